@@ -1,0 +1,237 @@
+// The Python module. It trusts ipusim.kernels for programs, dtypes and any strides that it is given.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#include <numpy/ndarraytypes.h>
+#include <numpy/ufuncobject.h>
+
+#include <cstring>
+
+#include "contract.hpp"
+#include "reduce.hpp"
+
+namespace py = pybind11;
+
+namespace ipusim {
+namespace {
+
+// A kernel bound to its arrays, which it keeps alive.
+struct Launch {
+    std::function<void(uint64_t seed)> run;
+    py::object arrays;
+};
+
+// Where `array` starts, with other strides.
+using Strided = std::pair<py::array, Dims>;
+using Position = std::pair<Index, Dims>;
+
+View view_of(const Strided& x) { return {Index(x.first.data()), x.first.itemsize(), x.second}; }
+
+Dims shape_of(const py::array& x) { return Dims(x.shape(), x.shape() + x.ndim()); }
+
+View broadcast(const py::array& x, const Dims& shape) {
+    View view{Index(x.data()), x.itemsize(), Dims(shape.size())};
+    for (Index axis = 0, first = shape.size() - x.ndim(); axis < x.ndim(); ++axis)
+        if (x.shape(axis) != 1) {
+            if (first + axis < 0 || x.shape(axis) != shape[first + axis])
+                throw Refusal(py::str("shape {} does not broadcast to {}")
+                                  .format(x.attr("shape"), py::tuple(py::cast(shape))));
+            view.strides[first + axis] = x.strides(axis);
+        }
+    return view;
+}
+
+// The numbers of the inputs whose bounds overlap those of `out`. In place, its very elements are exempt.
+Dims suspects(const py::array& out, const std::vector<py::array>& inputs, bool in_place) {
+    const auto bounds = [](const py::array& x) {
+        Index low = Index(x.data()), high = low + x.itemsize();
+        for (Index axis = 0; axis < x.ndim(); ++axis)
+            (x.strides(axis) < 0 ? low : high) += (x.shape(axis) - 1) * x.strides(axis);
+        return std::pair(low, high);
+    };
+    const auto same_elements = [&](const py::array& x) {
+        const Dims shape = shape_of(out);
+        return x.data() == out.data() && x.itemsize() == out.itemsize() && shape_of(x) == shape &&
+               broadcast(x, shape).strides == broadcast(out, shape).strides;
+    };
+    Dims found;
+    const auto written = bounds(out);
+    for (size_t k = 0; k < inputs.size(); ++k) {
+        const auto read = bounds(inputs[k]);
+        if (read.first >= written.second || written.first >= read.second) continue;
+        if (!(in_place && (inputs[k].is(out) || same_elements(inputs[k])))) found.push_back(k);
+    }
+    return found;
+}
+
+// The views of `out` and of its logical index, over its own axes and then `summed` more.
+Space results(const py::array& out, const std::optional<Position>& position, const Dims& summed = {}) {
+    if (!out.writeable()) throw Refusal("the output array is read-only");
+    const Dims shape = shape_of(out);
+    Space space{
+        shape,
+        {broadcast(out, shape), position ? View{position->first, 1, position->second} : row_major(shape, 1)}};
+    if (space.views[kIndex].strides.size() != shape.size())
+        throw Refusal("a position needs one stride for each axis");
+
+    Space memory{shape, {space.views[kOut]}};
+    memory.follow(0);
+    for (Index axis = memory.rank(), span = out.itemsize(); axis-- > 0 && out.size() != 0;) {
+        const Index extent = memory.shape[axis], stride = std::abs(memory.views[0].strides[axis]);
+        if (extent > 1 && stride < span) throw Refusal("the output array may overlap itself; pass a copy");
+        span += (extent - 1) * stride;
+    }
+
+    space.shape.insert(space.shape.end(), summed.begin(), summed.end());
+    for (View& view : space.views) view.strides.resize(space.rank());
+    return space;
+}
+
+// The padded and dilated copy of a windowed kernel's input. It is made in scratch memory at each launch.
+struct Padding {
+    Index bytes;
+    Map fill, copy;
+
+    Padding(Index elements, Index itemsize, SharedProgram filler, SharedProgram widen, const py::array& x,
+            const Position& interior)
+        : bytes(elements * itemsize),
+          fill(filler, {{elements}, {row_major({elements}, itemsize), row_major({elements}, 1)}}),
+          copy(widen, {shape_of(x),
+                       {{interior.first, itemsize, interior.second},
+                        row_major(shape_of(x), 1),
+                        broadcast(x, shape_of(x))}}) {}
+
+    Index stage() const {
+        const Index shifts[] = {scratch(Use::Padded, bytes), 0, 0};
+        fill.run(0, shifts);
+        copy.run(0, shifts);
+        return shifts[kOut];
+    }
+};
+
+// A kernel's last operand is read from its array or, given a padding, from the padded copy of that.
+template <class Kernel, class Recipe>
+Launch bind(const Recipe& recipe, const py::array& out, const std::optional<Position>& position,
+            const Dims& summed, const std::vector<Strided>& inputs, const std::optional<Padding>& padding) {
+    Space space = results(out, position, summed);
+    if (out.size() == 0) return {[](uint64_t) {}, py::none()};
+    for (const Strided& x : inputs) space.views.push_back(view_of(x));
+    if (padding) space.views.back().address = 0, space.views.back().itemsize = recipe.itemsize;
+    return {[kernel = Kernel(recipe, std::move(space)), padding](uint64_t seed) {
+                kernel.run(seed, padding ? padding->stage() : 0);
+            },
+            py::make_tuple(out, inputs)};
+}
+
+Launch bind_map(SharedProgram program, const py::array& out, const std::optional<Position>& position,
+                const std::vector<py::array>& inputs) {
+    Space space = results(out, position);
+    for (const py::array& x : inputs) space.views.push_back(broadcast(x, space.shape));
+    return {[map = Map(program, std::move(space))](uint64_t seed) { map.run(seed); },
+            py::make_tuple(out, inputs)};
+}
+
+// Runs table[:, row] = program(table[:, row], updates[:, i]) for each row = rows[i] in turn.
+Launch bind_scatter(SharedProgram program, const py::array& table, const py::array& rows,
+                    const py::array& updates) {
+    const View target = results(table, std::nullopt).views[kOut], numbers = broadcast(rows, shape_of(rows));
+    const Dims shape = shape_of(updates);
+    Space space{shape, {target, row_major(shape, 1), target, broadcast(updates, shape)}};
+    Dims steps;
+    for (const View& view : space.views) steps.push_back(view.strides[1]);
+    space.select({0, 2});
+    const auto run = [=, map = Map(program, space), height = table.shape(1)](uint64_t seed) {
+        for (Index i = 0; i < shape[1]; ++i) {
+            const auto read = [&](auto value) -> Index {
+                std::memcpy(&value, pointer(numbers.address + i * numbers.strides[0]), sizeof value);
+                return value;
+            };
+            const Index row = numbers.itemsize == 4 ? read(int32_t{}) : read(int64_t{});
+            if (row < 0 || row >= height) continue;
+            const Index shifts[] = {row * steps[0], i * steps[1], row * steps[2], i * steps[3]};
+            map.run(seed, shifts);
+        }
+    };
+    return {run, py::make_tuple(table, rows, updates)};
+}
+
+MatmulLoop matmul_loop(const py::dtype& dtype) {
+    const py::object matmul = py::module_::import("numpy").attr("matmul");
+    const auto* ufunc = reinterpret_cast<const PyUFuncObject*>(matmul.ptr());
+    for (int k = 0; k < ufunc->ntypes; ++k)
+        if (ufunc->types[k * ufunc->nargs] == dtype.num()) return ufunc->functions[k];
+    throw Refusal("NumPy has no matmul for this dtype");
+}
+
+using Listing = std::vector<std::tuple<std::string, int, std::vector<int>, uint64_t>>;
+
+std::vector<Instruction> assemble(const Listing& listing) {
+    std::vector<Instruction> instructions;
+    for (const auto& [name, out, in, immediate] : listing)
+        instructions.push_back({Step(name), out, in, immediate});
+    return instructions;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, m) {
+    py::register_local_exception_translator([](std::exception_ptr thrown) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (const Refusal& refusal) {
+            py::set_error(py::module_::import("ipusim.errors").attr("Error"), refusal.what());
+        }
+    });
+
+    m.def("isa_names", isa_names);
+    m.def("configure", configure);
+    m.def("suspects", suspects);
+#define IPUSIM_NAME(name) #name,
+    m.attr("LINK_OPS") = std::vector<std::string>{IPUSIM_LINK_OPS(IPUSIM_NAME)};
+
+    py::class_<Launch>(m, "Launch").def("__call__", [](const Launch& launch, const py::object& seed) {
+        const uint64_t bits = PyLong_AsUnsignedLongLongMask(seed.ptr());
+        if (PyErr_Occurred()) throw py::error_already_set();
+        py::gil_scoped_release unlocked;
+        launch.run(bits);
+    });
+    py::class_<Program, SharedProgram>(m, "Program")
+        .def(py::init([](const Listing& prologue, const Listing& body,
+                         const std::vector<std::array<int, 4>>& links, float overflow, int registers,
+                         const std::vector<bool>& varying, bool indexed, bool streaming) {
+            std::vector<Link> chain;
+            for (const auto& [op, operand, stride, factor] : links)
+                chain.push_back({LinkOp(op), operand, stride, factor});
+            return Program{assemble(prologue), assemble(body), chain,   overflow,
+                           registers,          varying,        indexed, streaming};
+        }));
+    py::class_<Reducer>(m, "Reducer")
+        .def(
+            py::init([](const std::optional<std::string>& widen, const std::string& fold,
+                        const std::string& merge, Index itemsize, SharedProgram start, SharedProgram finish) {
+                return Reducer{widen ? std::optional(Step(*widen)) : std::nullopt,
+                               Step(fold),
+                               Step(merge),
+                               itemsize,
+                               start,
+                               finish};
+            }));
+    py::class_<Multiplier>(m, "Multiplier")
+        .def(py::init([](const py::dtype& dtype, SharedProgram left, SharedProgram right, SharedProgram zero,
+                         SharedProgram add, SharedProgram finish) {
+            return Multiplier{matmul_loop(dtype), dtype.itemsize(), left, right, zero, add, finish};
+        }));
+    py::class_<Padding>(m, "Padding")
+        .def(py::init<Index, Index, SharedProgram, SharedProgram, const py::array&, const Position&>());
+
+    m.def("bind_map", bind_map);
+    m.def("bind_scatter", bind_scatter);
+    m.def("bind_reduction", bind<Reduction, Reducer>);
+    m.def("bind_contraction", bind<Contraction, Multiplier>);
+}
+
+}  // namespace ipusim

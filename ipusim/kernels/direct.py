@@ -1,0 +1,112 @@
+"""The kernels as plain functions of arrays. Unless told otherwise, they overflow as NumPy does."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ipusim.dtypes import DOUBLE, F143, F152, FLOAT, Array, DType, describe
+from ipusim.errors import Error, unknown
+from ipusim.kernels import _native, expr
+from ipusim.kernels.elementwise import Scale, bind_map, bind_program, bind_scaled_add
+from ipusim.kernels.expr import Expr
+from ipusim.kernels.numerics import Numerics, Overflow
+from ipusim.kernels.program import NARROW_FLOATS, compile_program, lane
+from ipusim.kernels.threads import configure
+from ipusim.kernels.trace import trace
+
+Rounding: TypeAlias = Literal["nearest", "stochastic"]
+
+_AS_NUMPY = Numerics()
+_INTEGERS = (int, np.integer)
+_FP8 = (F143, F152)
+_FP8_SCALES = range(-32, 32)
+
+
+def scaled_add_to(x: Array, y: Array, b: Scale, a: Scale = 1.0) -> None:
+    """`x <- a*x + b*y`, with one rounding to x's dtype. A scale is a number or an array of one element."""
+    _check_arrays(x, y)
+    if x.shape != y.shape:
+        raise Error(
+            f"cannot add {describe(y.dtype, y.shape)} to {describe(x.dtype, x.shape)}: the shapes differ"
+        )
+    configure()
+    bind_scaled_add(x, y, a, b, _AS_NUMPY)(0)
+
+
+def map_in_place(function: Callable[..., Any], *arrays: Array) -> None:
+    """`arrays[0] <- function(*arrays)` for each element, in one pass. The others broadcast to the first."""
+    if not arrays:
+        raise Error("map_in_place needs an array to write")
+    _check_arrays(*arrays)
+    configure()
+    bind_map(trace(function, [x.dtype for x in arrays]), arrays[0], arrays, _AS_NUMPY)(0)
+
+
+def cast(
+    x: Array,
+    dtype: DTypeLike,
+    out: Array | None = None,
+    *,
+    overflow: Overflow = "inf",
+    rounding: Rounding = "nearest",
+    seed: int = 0,
+    scale: int = 0,
+) -> Array:
+    """`x` as `dtype`, in `out` or a new array. An FP8 byte stands for its value times 2**scale."""
+    _check_arrays(x)
+    try:
+        target: DType = np.dtype(dtype)
+    except TypeError as error:
+        raise Error(f"cannot cast to {dtype!r}, which is not a dtype") from error
+    if not isinstance(seed, _INTEGERS) or not isinstance(scale, _INTEGERS):
+        raise Error(f"the seed and the scale must be integers, not {seed!r} and {scale!r}")
+    program = _conversion(x.dtype, target, overflow, rounding, int(scale))
+    if out is None:
+        out = np.empty_like(x, target, subok=False)
+    _check_arrays(out)
+    if out.dtype != target or out.shape != x.shape:
+        raise Error(f"out is {describe(out.dtype, out.shape)}, not {describe(target, x.shape)}")
+    configure()
+    bind_program(program, out, [x], None)(int(seed))
+    return out
+
+
+@lru_cache(maxsize=256)
+def _conversion(
+    source: DType, target: DType, overflow: Overflow, rounding: Rounding, scale: int
+) -> _native.Program:
+    lane(target)
+    if rounding not in get_args(Rounding):
+        raise unknown("rounding", rounding, get_args(Rounding))
+    if rounding == "stochastic" and target not in NARROW_FLOATS:
+        raise Error(f"stochastic rounding is for half, bfloat16 and FP8 results, not {target}")
+    node = scaled_cast(expr.placeholder(0, source), target, scale)
+    return compile_program(node, Numerics(overflow, rounding == "stochastic"), (True,))
+
+
+def scaled_cast(x: Expr, dtype: DType, scale: int) -> Expr:
+    """A cast to or from FP8 whose bytes stand for their value times 2**scale."""
+    if scale == 0:
+        return expr.cast(x, dtype)
+    if (x.dtype in _FP8) == (dtype in _FP8):
+        raise Error(f"a scale applies between FP8 and another dtype, not from {x.dtype} to {dtype}")
+    if scale not in _FP8_SCALES:
+        raise Error(
+            f"an FP8 scale is a whole number from {_FP8_SCALES[0]} to {_FP8_SCALES[-1]}, not {scale!r}"
+        )
+    x = expr.cast(x, DOUBLE if x.dtype == DOUBLE else FLOAT)
+    scaled = expr.apply("multiply", x, 2.0 ** (-scale if dtype in _FP8 else scale))
+    if dtype in _FP8 and scale < 0:
+        # Only an infinite input is exempt from saturation, so a finite one must stay finite.
+        scaled = expr.where(expr.apply("isinf", scaled), x, scaled)
+    return expr.cast(scaled, dtype)
+
+
+def _check_arrays(*arrays: Array) -> None:
+    for x in arrays:
+        if not isinstance(x, np.ndarray):
+            raise Error(f"the kernels take NumPy arrays, not a {type(x).__name__}")
+        lane(x.dtype)
