@@ -1,0 +1,49 @@
+"""Variables on tiles, and programs over them: the part that Poplar plays. It knows nothing of ops."""
+
+from ipusim.tile.compute import Access, ComputeSet, Vertex
+from ipusim.tile.graph import Graph
+from ipusim.tile.layout import Layout
+from ipusim.tile.program import (
+    AllReduce,
+    Call,
+    Copy,
+    Execute,
+    Function,
+    If,
+    Program,
+    Repeat,
+    Sequence,
+    Stream,
+    StreamIn,
+    StreamOut,
+    Sync,
+)
+from ipusim.tile.tensor import Tensor, concat, full
+
+INPUT, OUTPUT, INOUT = Access.INPUT, Access.OUTPUT, Access.INOUT
+
+__all__ = [
+    "INOUT",
+    "INPUT",
+    "OUTPUT",
+    "AllReduce",
+    "Call",
+    "ComputeSet",
+    "Copy",
+    "Execute",
+    "Function",
+    "Graph",
+    "If",
+    "Layout",
+    "Program",
+    "Repeat",
+    "Sequence",
+    "Stream",
+    "StreamIn",
+    "StreamOut",
+    "Sync",
+    "Tensor",
+    "Vertex",
+    "concat",
+    "full",
+]

@@ -1,0 +1,3 @@
+from ipusim.dtypes import Ints
+
+def place(events: Ints, sizes: Ints, addresses: Ints, gap_start: Ints, gap_stop: Ints) -> int: ...

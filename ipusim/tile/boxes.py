@@ -1,0 +1,114 @@
+"""The block of a tensor that each vertex of a family works on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ipusim.dtypes import Array, Ints, Shape
+from ipusim.tile.layout import Layout
+
+Span: TypeAlias = tuple[Array | int, Array | int]
+
+
+class Boxes:
+    """Vertex v runs on `tiles[v]` and touches the elements from `low[v]` up to `high[v]`.
+
+    Boxes may overlap or coincide. Like layouts, they are immutable and interned.
+    """
+
+    tiles: Ints
+    low: Ints
+    high: Ints
+    inner: int | None
+    """The axis that the vertex needs contiguous in memory, if it cares."""
+
+    def __new__(cls, tiles: Array, low: Array, high: Array, inner: int | None = None) -> Boxes:
+        raw = [np.asarray(each, np.int64).tobytes() for each in (tiles, low, high)]
+        key = (inner, low.shape, *raw)
+        if (boxes := _INTERNED.get(key)) is None:
+            boxes = _INTERNED[key] = super().__new__(cls)
+            boxes.tiles = np.frombuffer(raw[0], np.int64)
+            boxes.low, boxes.high = (np.frombuffer(each, np.int64).reshape(low.shape) for each in raw[1:])
+            boxes.inner = inner
+        return boxes
+
+    @staticmethod
+    def grid(tiles: Array, spans: Sequence[Span], inner: int | None = None) -> Boxes:
+        """Vertices arranged like `tiles`. Each axis has a (low, high) that broadcasts against it."""
+        bounds = np.empty((2, *tiles.shape, len(spans)), np.int64)
+        for axis, (low, high) in enumerate(spans):
+            bounds[0, ..., axis], bounds[1, ..., axis] = low, high
+        low, high = bounds.reshape(2, tiles.size, len(spans))
+        return Boxes(tiles.ravel(), low, high, inner)
+
+    @staticmethod
+    def whole(shape: Shape, tile: int) -> Boxes:
+        return Boxes.grid(np.array([tile]), [(0, extent) for extent in shape])
+
+    def __len__(self) -> int:
+        return len(self.tiles)
+
+    @cached_property
+    def extents(self) -> Ints:
+        return self.high - self.low
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return np.asarray(self.extents.prod(axis=1))
+
+    def block(self, vertex: int, array: Array) -> Array:
+        """The vertex's part of the whole operand, as a view."""
+        index = tuple(map(slice, self.low[vertex].tolist(), self.high[vertex].tolist()))
+        return array[index] if index else array
+
+
+_INTERNED: WeakValueDictionary[object, Boxes] = WeakValueDictionary()
+
+
+@lru_cache(4096)
+def projected(boxes: Boxes, shape: Shape) -> Boxes:
+    """The same vertices' boxes in a tensor of `shape` that is broadcast along its axes of extent 1."""
+    single = np.array(shape, np.int64) == 1
+    inner = None if boxes.inner is None or single[boxes.inner] else boxes.inner
+    high = np.where(single, np.minimum(boxes.extents, 1), boxes.high)
+    return Boxes(boxes.tiles, np.where(single, 0, boxes.low), high, inner)
+
+
+def joined(several: Sequence[Boxes]) -> Boxes:
+    """Boxes in one tensor, with one `inner`, as a single family."""
+    if len(several) == 1:
+        return several[0]
+    tiles, low, high = map(np.concatenate, zip(*((b.tiles, b.low, b.high) for b in several), strict=True))
+    return Boxes(tiles, low, high, several[0].inner)
+
+
+@lru_cache(4096)
+def holdings(layout: Layout, apart: Collection[int] = ()) -> Boxes:
+    """What each tile holds. Neighbouring cells of one tile are joined, except along the axes kept `apart`."""
+    tiles = layout.tiles
+    leads = np.ones(tiles.shape, bool)  # the cells at which a box starts
+    ends: list[Array] = list(np.indices(tiles.shape) + 1)
+    for axis in reversed(range(tiles.ndim)):
+        if axis in apart or tiles.shape[axis] < 2:
+            continue
+        lead, end = np.moveaxis(leads, axis, -1), np.moveaxis(ends[axis], axis, -1)
+        continues = lead[..., 1:] & lead[..., :-1]
+        for table in (tiles, *ends[axis + 1 :]):
+            continues &= np.diff(np.moveaxis(table, axis, -1)) == 0
+        stops = np.array(end)
+        stops[..., :-1][continues] = tiles.shape[axis]
+        ends[axis] = np.moveaxis(np.minimum.accumulate(stops[..., ::-1], axis=-1)[..., ::-1], -1, axis)
+        lead[..., 1:] &= ~continues
+    starts = np.argwhere(leads)
+    spans = [(cuts[starts[:, axis]], cuts[ends[axis][leads]]) for axis, cuts in enumerate(layout.cuts)]
+    return Boxes.grid(tiles[leads], spans, layout.inner)
+
+
+def grid_spans(cuts: Sequence[Ints]) -> list[Span]:
+    """For vertices arranged by the pieces of these axes, the span of each axis."""
+    return list(zip(np.ix_(*(each[:-1] for each in cuts)), np.ix_(*(each[1:] for each in cuts)), strict=True))

@@ -1,0 +1,222 @@
+"""Which tile holds each element of a tensor, as a grid of cells.
+
+  cuts[1] =  0   2     5       Any mapping is a grid with enough cuts, and every view of a grid is a grid.
+cuts[0] = 0  +---+-----+       So there is one representation and no fallback. Work is in proportion to
+             | 7 |  8  |       the cells, never the elements, and layouts are kept in their coarsest form:
+          3  +---+-----+       what a reshape has to cut up, its inverse joins again.
+             | 9 |  7  |
+          4  +---+-----+
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ipusim.dtypes import Array, Ints, Shape
+from ipusim.tile.pertile import PerTile
+
+UNMAPPED = -1
+EVERYWHERE = -2  # padding and other fills, which any tile makes for itself
+
+
+class Layout:
+    """Immutable and interned: equal layouts are one object, which makes them cheap cache keys."""
+
+    shape: Shape
+    cuts: tuple[Ints, ...]
+    """For each axis, the boundaries of its cells, from 0 to the extent."""
+    tiles: Array
+    """The tile of each cell."""
+    inner: int | None
+    """The axis along which elements are neighbours in tile memory. None if no axis is."""
+
+    def __new__(cls, cuts: Sequence[Array], tiles: Array, inner: int | None) -> Layout:
+        cuts, tiles = _coarsest(list(cuts), np.asarray(tiles, np.int32))
+        raw_tiles, raw_cuts = tiles.tobytes(), [np.asarray(each, np.int64).tobytes() for each in cuts]
+        key = (inner, raw_tiles, *raw_cuts)
+        if (layout := _INTERNED.get(key)) is None:
+            layout = _INTERNED[key] = super().__new__(cls)
+            layout.cuts = tuple(np.frombuffer(each, np.int64) for each in raw_cuts)
+            layout.tiles = np.frombuffer(raw_tiles, np.int32).reshape(tiles.shape)
+            layout.shape = tuple(int(each[-1]) for each in cuts)
+            layout.inner = inner
+        return layout
+
+    @staticmethod
+    def uniform(shape: Shape, tile: int) -> Layout:
+        cuts = [np.array([0, extent] if extent else [0]) for extent in shape]
+        return Layout(cuts, np.full([len(each) - 1 for each in cuts], tile), last_long_axis(shape))
+
+    def __repr__(self) -> str:
+        return f"{'x'.join(map(str, self.tiles.shape)) or 1} cells on {len(self.elements.tiles())} tiles"
+
+    @cached_property
+    def is_complete(self) -> bool:
+        return not (self.tiles == UNMAPPED).any()
+
+    @cached_property
+    def elements(self) -> PerTile:
+        """How many each tile holds."""
+        sizes = reduce(np.multiply.outer, map(np.diff, self.cuts), np.ones((), np.int64))
+        held = self.tiles >= 0
+        return PerTile.tally(self.tiles[held], np.asarray(sizes)[held])
+
+    def owners(self) -> Array:
+        """The tile of every element."""
+        owners = self.tiles
+        for axis, cuts in enumerate(self.cuts):
+            owners = owners.repeat(np.diff(cuts), axis)
+        return owners
+
+    def with_inner(self, inner: int | None) -> Layout:
+        return self if inner == self.inner else Layout(self.cuts, self.tiles, inner)
+
+    def over(self, below: Layout) -> Layout:
+        """This layout, and `below` wherever this one is unmapped."""
+        if self.is_complete:
+            return self
+        cuts = [np.union1d(ours, theirs) for ours, theirs in zip(self.cuts, below.cuts, strict=True)]
+        top = self._on_grid(cuts)
+        inner = self.inner if self.elements else below.inner
+        return Layout(cuts, np.where(top == UNMAPPED, below._on_grid(cuts), top), inner)
+
+    def transpose(self, perm: Sequence[int]) -> Layout:
+        inner = None if self.inner is None else list(perm).index(self.inner)
+        return Layout([self.cuts[axis] for axis in perm], self.tiles.transpose(perm), inner)
+
+    def broadcast(self, shape: Shape) -> Layout:
+        """To a shape of the same rank."""
+        if 0 in shape:
+            return Layout.uniform(shape, UNMAPPED)
+        cuts = [np.append(each[:-1], extent) for each, extent in zip(self.cuts, shape, strict=True)]
+        return Layout(cuts, self.tiles, self.inner)
+
+    def slice(self, ranges: Sequence[range]) -> Layout:
+        cuts, tiles = list(self.cuts), self.tiles
+        for axis, kept in enumerate(ranges):
+            ahead = cuts[axis] - kept.start
+            crossings = -(-ahead // kept.step) if kept.step > 0 else ahead // kept.step + 1
+            new = np.union1d(crossings.clip(0, len(kept)), [0, len(kept)])
+            tiles = tiles.take(_cell_of(cuts[axis], kept.start + new[:-1] * kept.step), axis)
+            cuts[axis] = new
+        unbroken = self.inner is not None and ranges[self.inner].step == 1 and len(ranges[self.inner]) > 1
+        return Layout(cuts, tiles, self.inner if unbroken else None)
+
+    def unslice(self, ranges: Sequence[range], shape: Shape) -> Layout:
+        """The layout of `shape` whose slice this is, unmapped outside the slice."""
+        if 0 in self.shape:
+            return Layout.uniform(shape, UNMAPPED)
+        cuts, tiles = list(self.cuts), self.tiles
+        for axis, kept in enumerate(ranges):
+            if abs(kept.step) == 1:
+                edges = kept.start + cuts[axis] * kept.step + (kept.step < 0)
+            else:
+                edges = np.add.outer(np.array(kept), [0, 1])
+            new = np.union1d(edges, [0, shape[axis]])
+            index, between = np.divmod(new[:-1] - kept.start, kept.step)
+            inside = (between == 0) & (index >= 0) & (index < len(kept))
+            tiles = tiles.take(_cell_of(cuts[axis], index * inside), axis)
+            np.moveaxis(tiles, axis, 0)[~inside] = UNMAPPED
+            cuts[axis] = new
+        return Layout(cuts, tiles, last_long_axis(shape) if self.inner is None else self.inner)
+
+    def reshape(self, shape: Shape) -> Layout:
+        if 0 in shape:
+            return Layout.uniform(shape, UNMAPPED)
+        cuts: list[Ints] = []
+        tiles, inner = self.tiles, None
+        for old, new in reshape_groups(self.shape, shape):
+            at = len(cuts)  # the axes before this one are new already
+            flat, tiles = _merge([self.cuts[axis] for axis in old], tiles, at)
+            parts, tiles = _split(flat, [shape[axis] for axis in new], tiles, at)
+            cuts += parts
+            if self.inner is not None and self.inner == last_long_axis(self.shape, old):
+                inner = last_long_axis(shape, new)
+        return Layout(cuts, tiles, inner)
+
+    @staticmethod
+    def concat(parts: Sequence[Layout], axis: int) -> Layout:
+        cuts = [np.unique(np.concatenate(each)) for each in zip(*(part.cuts for part in parts), strict=True)]
+        tiles = [part._on_grid([*cuts[:axis], part.cuts[axis], *cuts[axis + 1 :]]) for part in parts]
+        cuts[axis] = np.concatenate([[0], *(np.diff(part.cuts[axis]) for part in parts)]).cumsum()
+        largest = max(parts, key=lambda part: part.elements.total())
+        return Layout(cuts, np.concatenate(tiles, axis), largest.inner)
+
+    def _on_grid(self, finer: Sequence[Ints]) -> Array:
+        tiles = self.tiles
+        for axis, cuts in enumerate(finer):
+            if len(cuts) != len(self.cuts[axis]):
+                tiles = tiles.take(_cell_of(self.cuts[axis], cuts[:-1]), axis)
+        return tiles
+
+
+_INTERNED: WeakValueDictionary[object, Layout] = WeakValueDictionary()
+
+
+def last_long_axis(shape: Shape, among: Sequence[int] | None = None) -> int | None:
+    """The axis that is contiguous in row-major order."""
+    return max(
+        (axis for axis in (range(len(shape)) if among is None else among) if shape[axis] > 1), default=None
+    )
+
+
+def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
+    """The shortest runs of axes that hold the same elements on both sides. An axis of 1 pairs with none."""
+    i = j = 0
+    while i < len(old) or j < len(new):
+        if i < len(old) and old[i] == 1:
+            end_i, end_j = i + 1, j
+        elif j < len(new) and new[j] == 1:
+            end_i, end_j = i, j + 1
+        else:
+            end_i, end_j = i + 1, j + 1
+            while (left := math.prod(old[i:end_i])) != (right := math.prod(new[j:end_j])):
+                end_i, end_j = (end_i + 1, end_j) if left < right else (end_i, end_j + 1)
+        yield range(i, end_i), range(j, end_j)
+        i, j = end_i, end_j
+
+
+def _cell_of(cuts: Ints, indices: Array) -> Ints:
+    return np.searchsorted(cuts, indices, "right") - 1
+
+
+def _merge(axes: Sequence[Ints], tiles: Array, at: int) -> tuple[Ints, Array]:
+    """Join the axes from `at` on. Where an inner axis is cut, every index of the outer needs those cuts."""
+    cuts, tiles = np.array([0, 1]), np.expand_dims(tiles, at)
+    for inner in axes:
+        rows, width = cuts[-1], inner[-1]
+        if len(inner) > 2:
+            tiles = tiles.repeat(np.diff(cuts), at)
+            cuts = np.append(np.add.outer(np.arange(rows) * width, inner[:-1]), rows * width)
+        else:
+            cuts = cuts * width
+        tiles = tiles.reshape(*tiles.shape[:at], len(cuts) - 1, *tiles.shape[at + 2 :])
+    return cuts, tiles
+
+
+def _split(cuts: Ints, extents: Sequence[int], tiles: Array, at: int) -> tuple[list[Ints], Array]:
+    """Divide axis `at` into axes of these extents. A cut within a row sets that row apart."""
+    parts = []
+    for index in range(len(extents)):
+        width = math.prod(extents[index + 1 :])
+        outer, inner = np.union1d(cuts // width, -(-cuts // width)), np.union1d(cuts % width, [width])
+        tiles = tiles.take(_cell_of(cuts, np.add.outer(outer[:-1] * width, inner[:-1])), at + index)
+        parts.append(outer)
+        cuts = inner
+    return parts, tiles.squeeze(at + len(extents))
+
+
+def _coarsest(cuts: list[Array], tiles: Array) -> tuple[list[Array], Array]:
+    """Drop every cut that has the same tiles on both sides."""
+    for axis, count in enumerate(tiles.shape):
+        if count > 1:
+            others = tuple(other for other in range(tiles.ndim) if other != axis)
+            differs = np.append(True, np.diff(tiles, axis=axis).any(others))
+            if not differs.all():
+                cuts[axis], tiles = cuts[axis][np.append(differs, True)], tiles.compress(differs, axis)
+    return cuts, tiles

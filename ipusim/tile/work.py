@@ -1,0 +1,229 @@
+"""What a step asks of each tile. Steps that differ only in their variables' names share one `Work`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from ipusim.dtypes import Array, device_bytes
+from ipusim.errors import Error
+from ipusim.target import Target
+from ipusim.tile.boxes import Boxes, holdings, joined, projected
+from ipusim.tile.compute import Access, Codelet, Operand, Vertex, Workload
+from ipusim.tile.layout import Layout
+from ipusim.tile.pertile import NOTHING, PerTile
+from ipusim.tile.program import (
+    AllGather,
+    AllReduce,
+    Copy,
+    Execute,
+    If,
+    ReduceScatter,
+    RemoteLoad,
+    RemoteStore,
+    Step,
+    StreamIn,
+    StreamOut,
+    Sync,
+)
+from ipusim.tile.tensor import Fill, Tensor
+from ipusim.tile.traffic import Traffic, fetch
+
+_POINTER_BYTES = 4
+_Need: TypeAlias = tuple[Layout, Boxes, int]  # the arguments of `fetch`
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    inbound: tuple[Traffic, ...] = ()
+    outbound: tuple[Traffic, ...] = ()  # outputs that live on other tiles than their vertices
+    compute_cycles: PerTile = NOTHING
+    flops: int = 0
+    copied_bytes: PerTile = NOTHING  # within a tile
+    buffer_bytes: PerTile = NOTHING  # needed during the step alone
+    host_bytes: PerTile = NOTHING
+    is_remote: bool = False  # the host bytes go no further than the streaming memory
+    reduced_bytes: PerTile = NOTHING  # over the replicas
+    scatters: bool = True  # the two halves of an all-reduce
+    gathers: bool = True
+    state_bytes: PerTile = NOTHING  # the vertices' pointers and counts
+    code: dict[Hashable, PerTile] = field(default_factory=dict)  # bytes of each codelet
+    preparing_cycles: PerTile = NOTHING  # padding or repeating operands for the vertices
+
+    @property
+    def traffic(self) -> tuple[Traffic, ...]:
+        return self.inbound + self.outbound
+
+    def ipus(self, target: Target) -> list[int]:
+        """Those that take part."""
+        ports = (port.bytes for each in self.traffic for port in (each.sent, each.received))
+        busy = PerTile.sum(
+            (self.compute_cycles, self.copied_bytes, self.host_bytes, self.reduced_bytes, *ports)
+        )
+        return [int(ipu) for ipu in np.flatnonzero(np.bincount(busy.tiles() // target.tiles))]
+
+
+def work_of(step: Step | If, target: Target) -> Work:
+    match step:
+        case Execute(compute_set):
+            operands = [x for family in compute_set.families for x in family.operands]
+            families = tuple((family.codelet, family.workload) for family in compute_set.families)
+            reads, writes, fresh = (
+                _needs(x for x in operands if x.access in accesses)
+                for accesses in (
+                    (Access.INPUT, Access.INOUT),
+                    (Access.OUTPUT, Access.INOUT),
+                    (Access.OUTPUT,),
+                )
+            )
+            return _execute(families, reads, writes, fresh, target)
+        case Copy(pairs=pairs):
+            return _copy(_needs(Operand(x, holdings(mapped(y))) for x, y in pairs), _written(pairs), target)
+        case StreamIn(destination=tensor) | StreamOut(source=tensor):
+            return _stream(mapped(tensor), device_bytes(tensor.dtype))
+        case AllReduce(tensor):
+            return _all_reduce(mapped(tensor), device_bytes(tensor.dtype))
+        case RemoteLoad(tensor=tensor) | RemoteStore(tensor=tensor):
+            return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=True)
+        case ReduceScatter(whole, shard, op):
+            return _sharding(mapped(whole), mapped(shard), device_bytes(whole.dtype), op != "local", False)
+        case AllGather(shard, whole):
+            return _sharding(mapped(whole), mapped(shard), device_bytes(whole.dtype), False, True)
+        case If(predicate):
+            mapped(predicate)
+            return _IDLE
+        case Sync():
+            return _IDLE
+
+
+_IDLE = Work()
+
+
+def as_stored(operand: Operand) -> Operand:
+    """Without its broadcast, since a repeated element travels once."""
+    stored = operand.tensor.before_broadcast()
+    return operand if stored is operand.tensor else Operand(stored, projected(operand.boxes, stored.shape))
+
+
+def traffic_of(operands: Iterable[Operand], target: Target) -> list[Traffic]:
+    """Of bringing these operands to their vertices."""
+    return [fetch(*need, target) for need in _needs(operands) if not _in_place(need)]
+
+
+def mapped(tensor: Tensor) -> Layout:
+    if not (layout := tensor.layout).is_complete:
+        raise Error(
+            f"{tensor} is not wholly mapped to tiles; use set_tile_mapping, map_linearly or complete_mappings"
+        )
+    return layout
+
+
+def _needs(operands: Iterable[Operand]) -> tuple[_Need, ...]:
+    """Operands that are the same view are served together, so that their common blocks are multicast."""
+    by_view: dict[Hashable, tuple[Tensor, list[Boxes]]] = {}
+    for x in map(as_stored, operands):
+        if not isinstance(x.tensor.source, Fill):
+            by_view.setdefault((x.tensor.key, x.boxes.inner), (x.tensor, []))[1].append(x.boxes)
+    return tuple((mapped(x), joined(boxes), device_bytes(x.dtype)) for x, boxes in by_view.values())
+
+
+def _written(pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[tuple[Layout, int], ...]:
+    return tuple((y.layout, device_bytes(y.dtype)) for _, y in pairs)
+
+
+@lru_cache(4096)
+def _execute(
+    families: tuple[tuple[Codelet, Workload], ...],
+    reads: tuple[_Need, ...],
+    writes: tuple[_Need, ...],
+    write_only: tuple[_Need, ...],
+    target: Target,
+) -> Work:
+    inbound = tuple(fetch(*need, target) for need in reads if not _in_place(need))
+    outbound = tuple(fetch(*need, target).reversed() for need in writes if not _in_place(need))
+    staged = [*inbound, *(fetch(*need, target) for need in write_only if not _in_place(need))]
+    code: dict[Hashable, PerTile] = {}
+    for codelet, work in families:
+        key, size = codelet.code(work)
+        tiles = np.union1d(work.tiles, code.get(key, NOTHING).tiles())
+        code[key] = PerTile.tally(tiles, size)
+    prepared = [(work.tiles, *codelet.preparation(target, work)) for codelet, work in families]
+    scratch = PerTile.sum(PerTile.tally(tiles, size) for tiles, _, size in prepared if np.any(size))
+    return Work(
+        inbound,
+        outbound,
+        _compute_cycles(families, target),
+        flops=sum(codelet.flops(work) for codelet, work in families),
+        copied_bytes=PerTile.sum(each.copied_bytes for each in inbound + outbound),
+        buffer_bytes=PerTile.sum(each.staged_bytes + each.reordered_bytes for each in staged) + scratch,
+        state_bytes=PerTile.sum(
+            PerTile.tally(work.boxes[0].tiles, _POINTER_BYTES * (len(work.boxes) + 1)) for _, work in families
+        ),
+        code=code,
+        preparing_cycles=PerTile.sum(PerTile.tally(t, cycles) for t, cycles, _ in prepared if np.any(cycles)),
+    )
+
+
+def _in_place(need: _Need) -> bool:
+    """The commonest case, known without counting: the vertices follow the operand's own layout."""
+    layout, boxes, _ = need
+    return len(boxes) <= layout.tiles.size and holdings(layout) is boxes
+
+
+def _compute_cycles(families: tuple[tuple[Codelet, Workload], ...], target: Target) -> PerTile:
+    costs = [(codelet, work, codelet.cycles(target, work)) for codelet, work in families]
+    total = PerTile.sum(
+        PerTile.tally(work.tiles, cycles) for c, work, cycles in costs if not isinstance(c, Vertex)
+    )
+    if single := [(work.boxes[0].tiles, cycles) for c, work, cycles in costs if isinstance(c, Vertex)]:
+        tiles, cycles = map(np.concatenate, zip(*single, strict=True))
+        total += _on_workers(tiles, cycles, target.workers)
+    return total + PerTile.tally(total.tiles(), target.launch_cycles)
+
+
+def _on_workers(tiles: Array, cycles: Array, workers: int) -> PerTile:
+    """Deal each tile's vertices to its workers, longest first. An idle worker's turns are lost."""
+    order = np.lexsort((-cycles, tiles))
+    tiles, cycles = tiles[order], cycles[order]
+    first_dealt = (np.arange(len(tiles)) - np.searchsorted(tiles, tiles)) % workers == 0
+    return PerTile.tally(tiles[first_dealt], cycles[first_dealt] * workers)
+
+
+@lru_cache(4096)
+def _copy(reads: tuple[_Need, ...], written: tuple[tuple[Layout, int], ...], target: Target) -> Work:
+    """Messages land in the destination itself. The tile fills in the rest, repeats included."""
+    inbound = tuple(fetch(*need, target) for need in reads)
+    filled = PerTile.sum(layout.elements * item_bytes for layout, item_bytes in written)
+    return Work(
+        inbound,
+        copied_bytes=filled + PerTile.sum(each.received.bytes + each.looped_bytes for each in inbound) * -1,
+        buffer_bytes=PerTile.sum(each.reordered_bytes for each in inbound),
+    )
+
+
+@lru_cache(4096)
+def _stream(layout: Layout, item_bytes: int, is_remote: bool = False) -> Work:
+    return Work(host_bytes=layout.elements * item_bytes, is_remote=is_remote)
+
+
+@lru_cache(4096)
+def _sharding(whole: Layout, shard: Layout, item_bytes: int, scatters: bool, gathers: bool) -> Work:
+    """Each tile copies its own share. A sum passes through a buffer of that size."""
+    share = shard.elements * item_bytes
+    return Work(
+        copied_bytes=share,
+        buffer_bytes=share if scatters else NOTHING,
+        reduced_bytes=whole.elements * item_bytes if scatters or gathers else NOTHING,
+        scatters=scatters,
+        gathers=gathers,
+    )
+
+
+@lru_cache(4096)
+def _all_reduce(layout: Layout, item_bytes: int) -> Work:
+    held = layout.elements * item_bytes
+    return Work(reduced_bytes=held, buffer_bytes=held * 0.5)  # a ring takes in at most half at a time

@@ -1,0 +1,206 @@
+"""Look-ups in a table that stays spread over the tiles, and their adjoint.
+
+Every tile is sent the indices, copies out the rows that it holds and leaves zeros for the rest. If the rows
+are divided among tiles, a second stage merges the answers.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from ipusim.dtypes import INT64, Array, Shape, device_bytes
+from ipusim.errors import Error
+from ipusim.kernels import indexing
+from ipusim.kernels.linear import bind_scatter_add
+from ipusim.kernels.numerics import Launch
+from ipusim.target import Target
+from ipusim.tile import mapping
+from ipusim.tile.boxes import Boxes, grid_spans
+from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
+from ipusim.tile.graph import Graph
+from ipusim.tile.layout import Layout
+from ipusim.tile.tensor import Tensor
+from ipusim.tilelib.reduce import reduce_into
+
+
+@dataclass(frozen=True)
+class MultiSlice(Codelet):
+    """out [1, A, n, D] from table [A, V, D] and indices [n]."""
+
+    def bind(self, site: Site, *arrays: Array) -> Launch:
+        out, table, indices = arrays
+
+        def launch(seed: int) -> None:
+            rows = _local_rows(indices, site.shapes[1][1], site.corners[1][1])
+            out[0] = table[:, rows.clip(0, table.shape[1] - 1)]
+            out[0][:, (rows < 0) | (rows >= table.shape[1])] = 0
+
+        return launch
+
+    def cycles(self, target: Target, work: Workload) -> Array:
+        _, outer, lookups, width = work.boxes[0].extents.T
+        return work.total(lookup_cycles(target, outer * lookups, width))
+
+
+@dataclass(frozen=True)
+class MultiUpdateAdd(Codelet):
+    """table [A, V, D] += updates [A, n, D] at indices [n]."""
+
+    def bind(self, site: Site, *arrays: Array) -> Launch:
+        table, updates, indices = arrays
+        rows = np.empty(indices.shape, INT64)
+        add = bind_scatter_add(table, rows, updates, site.numerics)
+
+        def launch(seed: int) -> None:
+            rows[...] = _local_rows(indices, site.shapes[0][1], site.corners[0][1])
+            add(seed)
+
+        return launch
+
+    def cycles(self, target: Target, work: Workload) -> Array:
+        outer, lookups, width = work.boxes[1].extents.T
+        return work.total(lookup_cycles(target, outer * lookups, 2 * width))  # guessed: a read and a write
+
+    def flops(self, work: Workload) -> int:
+        return int(work.boxes[1].sizes[work.boxes[0].low[:, 1] == 0].sum())
+
+
+@dataclass(frozen=True)
+class MultiUpdate(MultiUpdateAdd):
+    """The same with another way to combine, for A = 1."""
+
+    combiner: indexing.Combiner
+
+    def bind(self, site: Site, *arrays: Array) -> Launch:
+        [table], [updates], indices = arrays
+
+        def launch(seed: int) -> None:
+            rows = _local_rows(indices, site.shapes[0][1], site.corners[0][1])
+            held = (rows >= 0) & (rows < len(table))
+            indexing.scatter(self.combiner, table, rows[held], updates[held])
+
+        return launch
+
+    def describe(self) -> str:
+        return f"multiUpdate {self.combiner}"
+
+
+def _local_rows(indices: Array, extent: int, first: int) -> Array:
+    return indexing.checked_indices(indices, extent) - first
+
+
+def lookup_cycles(target: Target, lookups: Array, width: Array) -> Array:
+    """PopLibs' estimate, taking every index to be on this tile, since cost may not depend on data."""
+    return np.asarray(
+        target.workers * (30 + np.ceil(lookups / target.workers) * (19 + 2 * np.ceil(width / 2)))
+    )
+
+
+def gather(g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = "gather") -> Tensor:
+    """np.take. An index out of range is refused when the program runs."""
+    rows, shape = _as_rows(table, indices, axis, name)
+    out = g.variable(table.dtype, (rows.shape[0], indices.size, rows.shape[2]), name)
+    if out.size:
+        grid = _plan(rows.shape, indices.size, device_bytes(table.dtype), g.target, g.tiles, share_rows=True)
+        g.suggest(rows, lambda: grid.table_layout)
+        if (split := grid.tiles.shape[0]) == 1:
+            answers = out[None]
+        else:
+            answers = g.variable(out.dtype, (split, *out.shape), f"{name}/partials", partial_axes=(0,))
+        g.suggest(answers, lambda: grid.answers_layout)
+        operands = Operand(rows, grid.table), Operand(indices.flatten(), grid.indices)
+        g.execute(name, MultiSlice(), Operand(answers, grid.answers, Access.OUTPUT), *operands)
+        if split > 1:
+            reduce_into(g, out[None], answers, "bitwise_or", 1.0, f"{name}/merge")
+    return out.reshape(shape)
+
+
+def scatter_add(
+    g: Graph, table: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, name: str = "scatterAdd"
+) -> None:
+    """Add each update to the table, where `gather` would have read it."""
+    _update(g, MultiUpdateAdd(), table, indices, updates, axis, name)
+
+
+def scatter(
+    g: Graph,
+    table: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    combiner: indexing.Combiner,
+    name: str = "scatter",
+) -> None:
+    """Combine each update into a row of the table, in some other way than by adding."""
+    _update(g, MultiUpdate(combiner), table, indices, updates, 0, name)
+
+
+def _update(
+    g: Graph, codelet: Codelet, table: Tensor, indices: Tensor, updates: Tensor, axis: int, name: str
+) -> None:
+    rows, shape = _as_rows(table, indices, axis, name)
+    if updates.shape != shape:
+        raise Error(f"{name}: {updates} is not the shape of {table} at {indices}")
+    if updates.size:
+        grid = _plan(rows.shape, indices.size, device_bytes(table.dtype), g.target, g.tiles, share_rows=False)
+        g.suggest(rows, lambda: grid.table_layout)
+        terms = Operand(updates.reshape((rows.shape[0], indices.size, rows.shape[2])), grid.updates)
+        operands = Operand(rows, grid.table, Access.INOUT), terms, Operand(indices.flatten(), grid.indices)
+        g.execute(name, codelet, *operands)
+
+
+def _as_rows(table: Tensor, indices: Tensor, axis: int, name: str) -> tuple[Tensor, Shape]:
+    """The table as [A, V, D], and the shape of what the indices pick from it."""
+    if (
+        not -table.rank <= axis < table.rank
+        or indices.dtype.kind not in "iu"
+        or (indices.size and not table.shape[axis])
+    ):
+        raise Error(f"{name}: cannot index axis {axis} of {table} with {indices}")
+    before, (count, *after) = table.shape[:axis], table.shape[axis:]
+    return table.reshape((math.prod(before), count, math.prod(after))), (*before, *indices.shape, *after)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    tiles: Array  # by pieces of V, A, n and D
+    table: Boxes
+    indices: Boxes
+    updates: Boxes
+    answers: Boxes
+    table_layout: Layout
+    answers_layout: Layout
+
+
+@lru_cache(1024)
+def _plan(
+    shape: Shape, lookups: int, item_bytes: int, target: Target, tiles: range, *, share_rows: bool
+) -> _Grid:
+    """The split with the fewest cycles, if the table had to be fetched: that also keeps it well spread."""
+    outer, count, width = shape
+    grain = max(2, 4 // item_bytes)
+    extents = count, outer, lookups if share_rows else 1, mapping.ceil_div(width, grain)
+    options = mapping.all_splits(extents, len(tiles))
+    v, a, n, d = np.ceil(np.array([count, outer, lookups, extents[3]]) / options).T
+    merged = options[:, 0] > 1
+    moved = (a * v + 2 * merged * a * n) * d * grain * item_bytes + 4 * n
+    step = target.sync_cycles + target.exchange_latency_cycles + target.launch_cycles
+    cycles = moved / target.exchange_bytes_per_cycle + lookup_cycles(target, a * n, d * grain) + merged * step
+    splits = options[cycles.argmin()].tolist()
+
+    cuts = list(map(mapping.even_cuts, (count, outer, lookups, width), splits, (1, 1, 1, grain)))
+    grid = np.array(tiles[: math.prod(splits)]).reshape(splits)
+    pieces = np.arange(splits[0] + 1)
+    (rows, batch, asked, columns), (piece, *_) = grid_spans(cuts), grid_spans([pieces, *cuts[1:]])
+    return _Grid(
+        grid,
+        table=Boxes.grid(grid, [batch, rows, columns]),
+        indices=Boxes.grid(grid, [asked]),
+        updates=Boxes.grid(grid, [batch, asked, columns]),
+        answers=Boxes.grid(grid, [piece, batch, asked, columns]),
+        table_layout=mapping.shared_out([cuts[1], cuts[0], cuts[3]], grid.transpose(1, 0, 3, 2), grain, 2),
+        answers_layout=Layout([pieces, *cuts[1:]], grid, 3),
+    )

@@ -1,0 +1,117 @@
+import runpy
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ipusim import tile, tilelib
+from ipusim.tile import allocator
+from ipusim.tile.liveness import analyse
+from ipusim.tile.memory import MemoryMap
+from ipusim.tile.pertile import PerTile
+from tests.support.tiles import small_graph, stored
+
+
+def random_buffers(random, count=40, tiles=3):
+    first, last = np.sort(random.integers(30, size=(2, count)), axis=0)
+    return [PerTile(0, 8 * random.integers(6, size=tiles)) for _ in range(count)], first, last, range(tiles)
+
+
+def test_buffers_that_are_live_together_never_overlap():
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        sizes, first, last, tiles = buffers = random_buffers(random)
+        for each, (start, span) in zip(tiles, allocator.allocate(*buffers), strict=True):
+            size = np.array([x.counts[each] for x in sizes])
+            for a, b in combinations(np.flatnonzero(size), 2):
+                if first[a] <= last[b] and first[b] <= last[a]:
+                    assert start[a] + size[a] <= start[b] or start[b] + size[b] <= start[a]
+            most_live = max(size[(first <= time) & (time <= last)].sum() for time in range(30))
+            assert most_live <= span == (start + size)[size > 0].max() <= 1.5 * most_live
+
+
+@pytest.mark.parametrize("reversed_in_time", [False, True])
+def test_a_buffer_that_would_just_miss_a_gap_costs_no_memory(reversed_in_time):
+    sizes = [PerTile(0, np.array([size])) for size in (100, 10, 101)]
+    first, last = np.array([0, 1, 2]), np.array([1, 2, 3])
+    first, last = (3 - last, 3 - first) if reversed_in_time else (first, last)
+    assert [span for _, span in allocator.allocate(sizes, first, last, range(1))] == [111]
+
+
+def test_the_allocator_gives_the_same_uncompiled(monkeypatch):
+    pytest.importorskip("cython")
+    buffers = random_buffers(np.random.default_rng(1))
+    compiled = [(start.tolist(), span) for start, span in allocator.allocate(*buffers)]
+    source = runpy.run_path(Path(allocator.__file__).with_name("_placement.py"))
+    monkeypatch.setattr(allocator, "place", source["place"])
+    assert [(start.tolist(), span) for start, span in allocator.allocate(*buffers)] == compiled
+
+
+def lives(g):
+    live = analyse(g)
+    temporaries = zip(live.temporaries, live.first, live.last, strict=True)
+    return {v.name: "always" for v in live.always} | {v.name: (first, last) for v, first, last in temporaries}
+
+
+def variables(g, names):
+    return [g.variable(np.float32, [4], name) for name in names]
+
+
+ZERO = tile.full([4], 0, np.float32)
+
+
+def test_what_enters_a_loop_lasts_through_it():
+    g = small_graph()
+    a, b, c = variables(g, "abc")
+    g.append(
+        tile.Copy(ZERO, a), tile.Repeat(2, tile.Sequence([tile.Copy(a, b), tile.Copy(b, c), tile.Sync()]))
+    )
+    assert lives(g) == {"a": (0, 3), "b": (1, 2), "c": (2, 2)}
+
+
+def test_what_a_run_may_read_without_having_written_it_is_always_live():
+    g = small_graph()
+    part, whole, one, both, sink = variables(g, ["part", "whole", "one", "both", "sink"])
+    g.append(tile.Copy(ZERO[:2], part[:2]), tile.Copy(ZERO[:2], part[1:3]))
+    g.append(tile.Copy(ZERO[:2], whole[::2]), tile.Copy(ZERO[:2], whole[1::2]))
+    g.append(tile.If(whole[0], tile.Copy([ZERO, ZERO], [one, both]), tile.Copy(ZERO, both)))
+    g.append(*(tile.Copy(x, sink) for x in (part, whole, one, both)))
+    assert [name for name, life in lives(g).items() if life == "always"] == ["part", "one"]
+
+
+def test_a_functions_temporaries_avoid_what_is_live_at_any_call():
+    g = small_graph()
+    argument, local, across, between = variables(g, ["argument", "local", "across", "between"])
+    call = tile.Call(tile.Function("f", tile.Copy(argument, local)))
+    g.append(tile.Copy(ZERO, argument), call, tile.Copy(ZERO, between), tile.Copy(between, across), call)
+    g.append(tile.Copy(across, argument))
+    assert lives(g) == {"argument": (0, 5), "local": (1, 1), "across": (1, 5), "between": (2, 3)}
+
+
+def chain(layers):
+    g = small_graph(16)
+    x = stored(g, np.ones((64, 64), np.float32))
+    for _ in range(layers):
+        x = tilelib.softmax(g, tilelib.matmul(g, x, g.constant(np.ones((64, 64), np.float32))))
+    return MemoryMap(g)
+
+
+def test_repeated_layers_share_their_code_and_their_temporaries():
+    few, many = chain(3), chain(9)
+    calls = 6 * many.graph.target.step_code_bytes  # each further layer copies its weights to the shared code
+    np.testing.assert_array_equal(many.reserved_bytes, few.reserved_bytes + calls)
+    assert all(size.max() > 0 for size in few.reserved.values())
+    assert (many.always_live_bytes - few.always_live_bytes - calls).sum() == 6 * 64 * 64 * 4
+    assert (many.peak_bytes - many.always_live_bytes).max() <= 1.2 * (
+        few.peak_bytes - few.always_live_bytes
+    ).max()
+
+
+def test_variables_are_aligned_and_64_bit_types_take_32():
+    g = small_graph(1)
+    for dtype, size in ((np.float16, 3), (np.int64, 4), (np.bool_, 9)):
+        g.map_linearly(stored(g, np.ones(size, dtype)))
+    memory = MemoryMap(g)
+    [addresses] = memory.addresses(range(1))
+    assert np.diff([*addresses, memory.peak_bytes[0]]).tolist() == [8, 16, 16]
