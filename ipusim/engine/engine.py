@@ -1,0 +1,292 @@
+"""Run a graph's programs: control flow, streams and replicas. A memory carries out the steps."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, Protocol, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ipusim.dtypes import Array, Ints, Shape
+from ipusim.engine import shards
+from ipusim.engine.arrays import as_dtype
+from ipusim.engine.buffers import Buffers
+from ipusim.engine.tiles import TileMemory
+from ipusim.errors import Error, unknown
+from ipusim.kernels.numerics import Launch, Numerics, Overflow
+from ipusim.kernels.reduce import bind_reduce
+from ipusim.kernels.threads import cores
+from ipusim.tile import program as programs
+from ipusim.tile.graph import Graph
+from ipusim.tile.liveness import Liveness, analyse
+from ipusim.tile.memory import MemoryMap
+from ipusim.tile.program import (
+    AllGather,
+    AllReduce,
+    Call,
+    Collective,
+    Copy,
+    Execute,
+    If,
+    Program,
+    ReduceScatter,
+    RemoteLoad,
+    RemoteStore,
+    Repeat,
+    Stream,
+    StreamIn,
+    StreamOut,
+)
+from ipusim.tile.tensor import Tensor, Variable, view_of
+
+Mode: TypeAlias = Literal["buffers", "tiles"]
+
+
+class Memory(Protocol):
+    """One replica's variables."""
+
+    def bind(self, step: Execute | Copy) -> Launch: ...
+    def read(self, tensor: Tensor) -> Array: ...
+    def write(self, tensor: Tensor, contents: Array) -> None: ...
+
+
+@dataclass
+class _Run:
+    feeds: dict[Stream, Array]  # [transfers, replicas, *shape]
+    seed: int
+    taken: dict[tuple[Stream, int], int] = field(default_factory=dict)
+    results: dict[Stream, dict[int, list[Array]]] = field(default_factory=dict)
+
+
+class Engine:
+    """Holds the variables of a finished graph from one run to the next.
+
+    Mode `buffers` applies each step's kernel once, to whole tensors. Mode `tiles` gives every tile its own
+    memory, at the allocator's addresses, and moves every byte: slow, and the proof of the compiler's work.
+    """
+
+    def __init__(
+        self, graph: Graph, *, overflow: Overflow = "nan", stochastic_rounding: bool = False, seed: int = 0
+    ) -> None:
+        self.graph = graph
+        self.seed = seed
+        self.runs = 0
+        """Runs of the main program so far. With the seed, it keys stochastic rounding."""
+        self._numerics = Numerics(overflow, stochastic_rounding)
+        self._mode: Mode | None = None
+        self._memories: list[Memory] = []
+        self._launches: dict[Execute | Copy, list[Launch]] = {}
+        self._remote: dict[Variable, list[Array]] = {}  # by replica; an array is replaced, never changed
+        self._lock = threading.RLock()
+
+    def run(
+        self, feeds: Mapping[str, ArrayLike] | None = None, *, mode: Mode = "buffers", program: str = "main"
+    ) -> dict[str, Array]:
+        """Feeds and results are [transfers, replicas, *shape], with the factors that are 1 left out."""
+        if program not in self.graph.programs:
+            raise unknown("program", program, self.graph.programs)
+        queues = dict(self._queue(name, contents) for name, contents in (feeds or {}).items())
+        with self._lock, cores(), np.errstate(all="ignore"):
+            self._enter(mode)
+            run = _Run(queues, _mixed(self.seed, self.runs))
+            self._execute(self.graph.programs[program], list(range(self.graph.replicas)), run)
+            self.runs += program == "main"
+        return {stream.name: self._stacked(stream, results) for stream, results in run.results.items()}
+
+    def read(self, tensor: Tensor, replica: int = 0) -> Array:
+        """The contents of a tensor that persists between runs. A sharded variable is read whole."""
+        self._check_replica(replica)
+        with self._lock:
+            if (shape := self._whole_shape(tensor)) is None:
+                return self._read(tensor, replica)
+            return shards.join([self._read(tensor, each) for each in range(self.graph.replicas)], shape)
+
+    def write(self, tensor: Tensor, contents: ArrayLike, replica: int | None = None) -> None:
+        """Set a tensor that persists between runs, on one replica or on all."""
+        if not tensor.is_writable:
+            raise Error(f"cannot write to {tensor}: it is constant, or repeats elements")
+        array = as_dtype(f"the tensor {tensor.name!r}", contents, tensor.dtype)
+        if array.shape != (shape := self._whole_shape(tensor) or tensor.shape):
+            raise Error(f"cannot write {list(array.shape)} values to {tensor.name!r}, which is {list(shape)}")
+        if replica is not None:
+            self._check_replica(replica)
+        with self._lock:
+            parts = self._by_replica(tensor, array)
+            for each in range(self.graph.replicas) if replica is None else [replica]:
+                if (remote := self._remote_variable(tensor)) is None:
+                    self._memory_of(tensor, each).write(tensor, parts[each])
+                else:
+                    self._streaming_memory(remote)[each] = parts[each].copy()
+
+    @property
+    def moved_bytes(self) -> tuple[Ints, Ints]:
+        """What each tile of the first replica sent and received in the last run, in mode `tiles`."""
+        if not (self._memories and isinstance(memory := self._memories[0], TileMemory)):
+            raise Error("only a run in mode 'tiles' moves bytes between tiles")
+        shape = self.graph.ipus, self.graph.target.tiles
+        return memory.sent_bytes.reshape(shape).copy(), memory.received_bytes.reshape(shape).copy()
+
+    @cached_property
+    def _liveness(self) -> Liveness:
+        return analyse(self.graph)
+
+    def _check_replica(self, replica: int) -> None:
+        if replica not in range(self.graph.replicas):
+            raise Error(f"there is no replica {replica} of {self.graph.replicas}")
+
+    def _read(self, tensor: Tensor, replica: int) -> Array:
+        if remote := self._remote_variable(tensor):
+            return np.array(self._streaming_memory(remote)[replica])
+        return self._memory_of(tensor, replica).read(tensor)
+
+    def _whole_shape(self, tensor: Tensor) -> Shape | None:
+        return self.graph.sharded.get(tensor.source) if isinstance(tensor.source, Variable) else None
+
+    def _remote_variable(self, tensor: Tensor) -> Variable | None:
+        return next((each for each in tensor.variables() if each in self.graph.remote), None)
+
+    def _by_replica(self, tensor: Tensor, contents: Array) -> list[Array]:
+        if self._whole_shape(tensor) is None:
+            return [contents] * self.graph.replicas
+        return list(shards.split(contents, self.graph.replicas))
+
+    def _streaming_memory(self, variable: Variable) -> list[Array]:
+        if variable not in self._remote:
+            assert variable.initial
+            self._remote[variable] = self._by_replica(view_of(variable), variable.initial())
+        return self._remote[variable]
+
+    def _memory_of(self, tensor: Tensor, replica: int) -> Memory:
+        if not self._liveness.persistent.issuperset(tensor.variables()):
+            raise Error(f"{tensor} does not persist between runs; give it initial contents, or stream it")
+        if not self._memories:
+            self._enter("buffers")
+        return self._memories[replica]
+
+    def _enter(self, mode: Mode) -> None:
+        """Set up this mode's memories, and carry over what earlier runs have left in the other's."""
+        if mode not in get_args(Mode):
+            raise unknown("mode", mode, get_args(Mode))
+        if mode != self._mode:
+            replicas = range(self.graph.replicas)
+            loaded = {
+                v: self._by_replica(view_of(v), v.initial())
+                for v in self._liveness.always
+                if v.initial and len(replicas) > 1
+            }
+            initial = [{v: parts[replica] for v, parts in loaded.items()} for replica in replicas]
+            memories: list[Memory]
+            if mode == "tiles":
+                plan = MemoryMap(self.graph)
+                memories = [TileMemory(plan, initial[r], self._numerics, r) for r in replicas]
+            else:
+                memories = [Buffers(self._liveness, initial[r], self._numerics, r) for r in replicas]
+            for old, new in zip(self._memories, memories, strict=False):
+                for tensor in (view_of(v) for v in self._liveness.always if not v.constant):
+                    new.write(tensor, old.read(tensor))
+            self._mode, self._memories, self._launches = mode, memories, {}
+        for memory in self._memories:
+            if isinstance(memory, TileMemory):
+                memory.reset_counts()
+
+    def _execute(self, program: Program, replicas: list[int], run: _Run) -> None:
+        memories = self._memories
+        match program:
+            case Execute() | Copy():
+                if (launches := self._launches.get(program)) is None:
+                    launches = self._launches[program] = [memory.bind(program) for memory in memories]
+                run.seed = _mixed(run.seed, 1)  # the same on every replica, so that their weights stay equal
+                for replica in replicas:
+                    launches[replica](run.seed)
+            case programs.Sequence(origin=origin):
+                try:
+                    for each in program.programs:
+                        self._execute(each, replicas, run)
+                except Error as error:
+                    raise (Error(f"{origin.type} {origin.name!r}: {error}") if origin else error) from None
+            case Repeat(count, body):
+                for _ in range(count):
+                    self._execute(body, replicas, run)
+            case Call(function):
+                self._execute(function.body, replicas, run)
+            case If(predicate, then, otherwise):
+                truths = {replica: bool(memories[replica].read(predicate).any()) for replica in replicas}
+                for truth, branch in ((True, then), (False, otherwise)):
+                    if takers := [replica for replica in replicas if truths[replica] == truth]:
+                        self._execute(branch, takers, run)
+            case StreamIn(stream, destination):
+                for replica in replicas:
+                    memories[replica].write(destination, _next(run, stream, replica))
+            case StreamOut(source, stream):
+                for replica in replicas:
+                    sent = run.results.setdefault(stream, {}).setdefault(replica, [])
+                    sent.append(memories[replica].read(source))
+            case RemoteLoad(remote, tensor):
+                for replica in replicas:
+                    memories[replica].write(tensor, self._streaming_memory(remote)[replica])
+            case RemoteStore(tensor, remote):
+                for replica in replicas:
+                    self._streaming_memory(remote)[replica] = memories[replica].read(tensor)
+            case AllReduce() | ReduceScatter() | AllGather():
+                self._collective(program, replicas, run)
+
+    def _collective(self, step: Collective, replicas: list[int], run: _Run) -> None:
+        tensors = [tensor for tensor, _ in programs.accesses(step)]
+        source, destination, count = tensors[0], tensors[-1], len(self._memories)
+        if len(replicas) < count:
+            raise Error(f"only the replicas {replicas} reach the all-reduce of {source}")
+        held = [memory.read(source) for memory in self._memories]
+        match step:
+            case AllReduce(op=op):
+                results = [self._reduced(held, op == "mean", run)] * count
+            case ReduceScatter(op="local"):
+                results = [shards.split(whole, count)[replica] for replica, whole in enumerate(held)]
+            case ReduceScatter(op=op):
+                results = list(shards.split(self._reduced(held, op == "mean", run), count))
+            case AllGather():
+                results = [shards.join(held, destination.shape)] * count
+        for memory, result in zip(self._memories, results, strict=True):
+            memory.write(destination, result)
+
+    def _reduced(self, held: list[Array], mean: bool, run: _Run) -> Array:
+        terms = np.stack(held)
+        total = np.empty_like(terms[:1])
+        run.seed = _mixed(run.seed, 1)
+        bind_reduce("add", total, terms, self._numerics, scale=1 / len(terms) if mean else 1)(run.seed)
+        return total[0, ...]
+
+    def _queue(self, name: str, contents: ArrayLike) -> tuple[Stream, Array]:
+        if name not in self.graph.streams:
+            raise unknown("stream", name, self.graph.streams)
+        stream, replicas = self.graph.streams[name], self.graph.replicas
+        array = np.asarray(contents, stream.dtype)
+        each = (replicas,) * (replicas > 1) + stream.shape
+        if array.shape[max(array.ndim - len(each), 0) :] != each:
+            raise Error(f"the stream {name!r} takes arrays that end in {list(each)}, not {list(array.shape)}")
+        transfers = int(np.prod(array.shape[: array.ndim - len(each)]))
+        return stream, array.reshape(transfers, replicas, *stream.shape)
+
+    def _stacked(self, stream: Stream, results: dict[int, list[Array]]) -> Array:
+        queues = [results.get(replica, []) for replica in range(self.graph.replicas)]
+        if len(set(map(len, queues))) > 1:
+            raise Error(f"the replicas wrote the stream {stream.name!r} unequally often")
+        arrays = [array for transfer in zip(*queues, strict=True) for array in transfer]
+        factors = [factor for factor in (len(queues[0]), len(queues)) if factor > 1]
+        return np.stack(arrays).reshape(*factors, *stream.shape) if factors else arrays[0]
+
+
+def _next(run: _Run, stream: Stream, replica: int) -> Array:
+    taken = run.taken.get((stream, replica), 0)
+    if taken == len(run.feeds.get(stream, ())):
+        raise Error(f"the program reads the stream {stream.name!r} more than the {taken} times it was fed")
+    run.taken[stream, replica] = taken + 1
+    return run.feeds[stream][taken, replica, ...]
+
+
+def _mixed(seed: int, count: int) -> int:
+    """A step of Knuth's 64-bit congruential generator. The kernels do the real scrambling."""
+    return (seed * 6364136223846793005 + count * 1442695040888963407) % 2**64

@@ -1,0 +1,158 @@
+"""Record the timeline: the steps, with their per-tile counts and reasons, and the blocks that they run in."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from itertools import accumulate
+from typing import Any
+
+from ipusim.dtypes import FLOAT, HALF
+from ipusim.origin import Origin
+from ipusim.profile import timeline
+from ipusim.profile.counts import Counts
+from ipusim.profile.notes import Notes
+from ipusim.profile.reasons import Explainer
+from ipusim.profile.records import Block, Event, Execution, Link, Step
+from ipusim.target import Target
+from ipusim.tile import program
+from ipusim.tile.compute import Family
+from ipusim.tile.graph import NO_ORIGIN
+from ipusim.tile.memory import MemoryMap
+from ipusim.tile.pertile import PerTile
+from ipusim.tile.work import Work
+from ipusim.tilelib.conv_cycles import Arithmetic
+
+_STAGE = re.compile(r"stage (\d+)")
+_KINDS = {
+    program.Execute: "compute",
+    program.Copy: "copy",
+    program.StreamIn: "stream in",
+    program.StreamOut: "stream out",
+    program.AllReduce: "all-reduce",
+    program.ReduceScatter: "reduce-scatter",
+    program.AllGather: "all-gather",
+    program.RemoteLoad: "remote load",
+    program.RemoteStore: "remote store",
+    program.Sync: "sync",
+    program.If: "branch",
+}
+
+
+def record_execution(memory: MemoryMap, main: timeline.Block, notes: Notes) -> Execution:
+    recorder = _Recorder(memory, main, notes)
+    recorder.block(main, None)
+    return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts)
+
+
+def step_name(step: program.Step | program.If | program.Call) -> str:
+    match step:
+        case program.Execute(compute_set):
+            return compute_set.name or "compute set"
+        case program.Copy(pairs=[(_, destination)]):
+            return f"copy to {destination.name}"
+        case program.Copy(pairs=pairs):
+            return f"copy of {len(pairs)} tensors"
+        case program.StreamIn(stream) | program.StreamOut(stream=stream):
+            return stream.name
+        case program.AllReduce(tensor) | program.If(tensor):
+            return tensor.name
+        case program.ReduceScatter(whole) | program.AllGather(whole=whole):
+            return whole.name
+        case program.RemoteLoad(remote) | program.RemoteStore(remote=remote):
+            return remote.name
+        case program.Call(function):
+            return f"call {function.name}"
+    return _KINDS[type(step)]
+
+
+def unnamed_origins(memory: MemoryMap) -> dict[object, Origin]:
+    """Ops for the steps of a hand-built program that have none. The step `a/b` works for `a`."""
+    steps = [step for step, origin in memory.liveness.steps if origin == NO_ORIGIN]
+    ops: dict[str, Origin] = {}
+    for step in steps:
+        families = step.compute_set.families if isinstance(step, program.Execute) else []
+        kind = families[0].codelet.describe().partition(" ")[0] if families else type(step).__name__
+        ops.setdefault(step_name(step), Origin(step_name(step), kind))
+    scopes = {step: accumulate(step_name(step).split("/"), "{}/{}".format) for step in steps}
+    return {step: next(ops[name] for name in names if name in ops) for step, names in scopes.items()}
+
+
+class _Recorder:
+    def __init__(self, memory: MemoryMap, main: timeline.Block, notes: Notes) -> None:
+        self.steps: list[Step] = []
+        self.blocks: list[Block] = []
+        self.counts = Counts()
+        self._main, self._target = main, memory.graph.target
+        self._explainer = Explainer(self._target, notes)
+        self._variables = {x.owner: number for number, x in enumerate(memory.always + memory.temporaries)}
+        self._origins = unnamed_origins(memory)
+        self._numbers: dict[timeline.Block | timeline.TimedStep, int] = {}
+        self._shared: dict[Work, dict[str, Any]] = {}
+
+    def block(self, block: timeline.Block, stage: int | None) -> int:
+        if block not in self._numbers:
+            stage = int(match[1]) if (match := _STAGE.fullmatch(block.name)) else stage
+            events = [
+                Event(None, self.block(each.what, stage), each.count, each.start)
+                if isinstance(each.what, timeline.Block)
+                else Event(self._step(each.what, stage), None, each.count, each.start)
+                for each in block.events
+            ]
+            self._numbers[block] = len(self.blocks)
+            self.blocks.append(Block(block.name, block.kind, tuple(block.ipus), block.duration, events))
+        return self._numbers[block]
+
+    def _step(self, timed: timeline.TimedStep, stage: int | None) -> int:
+        if timed not in self._numbers:
+            step, origin = timed.step, self._origins.get(timed.step, timed.origin)
+            if timed.work not in self._shared:
+                families = step.compute_set.families if isinstance(step, program.Execute) else []
+                self._shared[timed.work] = self._work_fields(timed.work, families)
+            touched = (x for tensor, _ in program.accesses(step) for x in tensor.variables())
+            self._numbers[timed] = len(self.steps)
+            self.steps.append(
+                Step(
+                    name=step_name(step),
+                    kind=_KINDS[type(step)],
+                    origin=origin,
+                    stage=stage,
+                    ipus=tuple(timed.ipus),
+                    executions=self._main.executions[timed],
+                    critical_executions=self._main.critical_executions[timed],
+                    cycles=timed.cycles,
+                    variables=tuple(dict.fromkeys(self._variables[x] for x in touched)),
+                    moves=self._explainer.moves(step, origin, timed.work, timed.cycles),
+                    **self._shared[timed.work],
+                )
+            )
+        return self._numbers[timed]
+
+    def _work_fields(self, work: Work, families: list[Family]) -> dict[str, Any]:
+        links: Counter[tuple[int, int]] = Counter()
+        for each in work.traffic:
+            links.update({pair: load[0] for pair, load in each.links.items()})
+        plans = (str(plan) for each in families if (plan := getattr(each.codelet, "plan", None)))
+        return {
+            "flops": work.flops,
+            "cycles_at_peak": work.flops / _peak_flops(families[0], self._target) if work.flops else 0.0,
+            "vertices": "; ".join(dict.fromkeys(each.codelet.describe() for each in families)),
+            "plan": next(plans, ""),
+            "links": tuple(Link(*pair, size) for pair, size in sorted(links.items())),
+            "host_bytes": work.host_bytes.total(),
+            "reduced_bytes": work.reduced_bytes.total(),
+            "compute_row": self.counts.add(work.compute_cycles),
+            "external_row": self.counts.add(work.host_bytes + work.reduced_bytes),
+            "sent_row": self.counts.add(PerTile.sum(each.sent.bytes for each in work.traffic)),
+            "received_row": self.counts.add(PerTile.sum(each.received.bytes for each in work.traffic)),
+        }
+
+
+def _peak_flops(family: Family, target: Target) -> float:
+    """In a cycle of one IPU: what its AMP units can do in the family's precision."""
+    dtypes = [x.tensor.dtype for x in family.operands]
+    if hasattr(family.codelet, "plan"):
+        operands, partials = dtypes[1], dtypes[0]
+    else:
+        operands, partials = HALF if dtypes[0].itemsize < 4 else FLOAT, FLOAT
+    return 2 * Arithmetic(target, operands, partials).peak_macs * target.tiles

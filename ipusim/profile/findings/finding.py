@@ -1,0 +1,88 @@
+"""A finding, and what findings are drawn from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ipusim.dtypes import Ints
+from ipusim.origin import Origin
+from ipusim.profile.phases import Cycles
+from ipusim.profile.records import Execution, Memory, Setup, Step
+from ipusim.profile.words import counted, named, percent
+from ipusim.target import Target
+
+LITTLE_ROOM = 0.8  # of a tile; beyond it, a remedy that takes memory may not fit
+_NOTICEABLE = 0.005  # of the time on the chip
+_DWARFED = 20  # times its cycles, spent on host transfers
+_FEW_OPS = 16
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: str  # "blocker", "fault" or "cost"
+    title: str
+    evidence: str
+    remedy: str
+    cycles: int = 0  # at stake in one run
+    bytes: int = 0  # at stake on one tile
+    ops: tuple[str, ...] = ()  # the most affected first
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.evidence} {self.remedy}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    target: Target
+    replicas: int
+    setup: Setup
+    cycles: Cycles
+    peak_bytes: Ints
+    execution: Execution
+    memory: Memory
+
+    @cached_property
+    def critical_steps(self) -> list[Step]:
+        return [step for step in self.execution.steps if step.critical_executions]
+
+    @property
+    def is_model(self) -> bool:
+        """Compiled from a model, so that remedies may name options, and not built by hand."""
+        return self.setup.samples is not None
+
+    @property
+    def chip_cycles(self) -> int:
+        return self.cycles.total - self.cycles.host
+
+    @property
+    def is_host_bound(self) -> bool:
+        return self.cycles.host > self.chip_cycles
+
+    @cached_property
+    def is_excerpt(self) -> bool:
+        """A few ops, tried out on their own. The run is then mostly transfers, which say nothing of them."""
+        return len({step.origin for step in self.execution.steps if step.kind == "compute"}) <= _FEW_OPS
+
+    def severity(self, avoidable_cycles: int) -> str:
+        host_comes_first = self.is_host_bound and not self.is_excerpt
+        least = self.cycles.host / _DWARFED if host_comes_first else _NOTICEABLE * self.chip_cycles
+        return "fault" if avoidable_cycles >= max(least, 1) else "cost"
+
+    def wire_cycles(self, step: Step) -> int:
+        """What its bytes take on the link to the host."""
+        return self.target.cycles(step.host_bytes / self.target.host_bytes_per_second)
+
+    def of_run(self, cycles: float) -> str:
+        return f"{cycles:,.0f} cycles ({percent(cycles, self.cycles.total)} of the run)"
+
+
+def several(origins: Iterable[Origin]) -> str:
+    first, *others = dict.fromkeys(origins)
+    return named(first) + (f" and {counted(len(others), 'other op')}" if others else "")
+
+
+def op_names(origins: Iterable[Origin]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(origin.name for origin in origins))

@@ -1,0 +1,130 @@
+"""Why the fullest tile is as full as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ipusim.errors import listed
+from ipusim.profile import records
+from ipusim.profile.findings.balance import crowding, even_share, is_crowded, spreading_remedy
+from ipusim.profile.findings.finding import Evidence, Finding, op_names
+from ipusim.profile.variables import TileMemory, tile_memory
+from ipusim.profile.words import named, percent, quoted, size
+
+_NEARLY_FULL = 0.9
+_SUBSTANTIAL = 0.1  # of a tile
+
+
+def overflow(e: Evidence) -> Iterator[Finding]:
+    """One finding for each cause, on the IPU that suffers most from it."""
+    by_cause: dict[str, list[tuple[int, Finding]]] = {}
+    for ipu, peaks in enumerate(e.peak_bytes):
+        if peaks.max() > e.target.tile_bytes:
+            cause, finding = _overflow(e, tile_memory(e.memory, e.peak_bytes, ipu, int(peaks.argmax())))
+            by_cause.setdefault(cause, []).append((ipu, finding))
+    for found in by_cause.values():
+        worst, finding = max(found, key=lambda each: each[1].bytes)
+        if others := [f"IPU {ipu}" for ipu, _ in found if ipu != worst]:
+            finding = replace(
+                finding, evidence=f"{finding.evidence} The same cause overflows {listed(others)}."
+            )
+        yield finding
+
+
+def _overflow(e: Evidence, tile: TileMemory) -> tuple[str, Finding]:
+    limit = e.target.tile_bytes
+    over, peaks = tile.peak_bytes - limit, e.peak_bytes[tile.ipu]
+    evidence = (
+        f"Tile {tile.tile} of IPU {tile.ipu} is {size(over)} over its {size(limit)}; "
+        f"{(peaks > limit).sum():,} of that IPU's {len(peaks):,} tiles overflow."
+    )
+    live = (x for group in tile.groups for x in group.variables)
+    crowded = [x for x in live if is_crowded(e, x) and _held(e, tile, x) > 2 * even_share(e, x)]
+    if 2 * sum(_held(e, tile, x) - even_share(e, x) for x in crowded) >= over:
+        largest = max(_held(e, tile, x) for x in crowded)
+        cause = min((x for x in crowded if 2 * _held(e, tile, x) >= largest), key=lambda x: x.first)
+        title, why = crowding(e, cause)
+        title, ops = f"{title}, which overflows", op_names([cause.origin])
+        return title, Finding(
+            "mapping", "blocker", title, f"{why} {evidence}", spreading_remedy(e), 0, over, ops
+        )
+    # Weights are a given, so a stash that makes the difference is blamed even if it is the smaller.
+    stashes = tile.categories.get(records.STASHES, 0)
+    category = records.STASHES if stashes >= max(over, _SUBSTANTIAL * limit) else _largest_category(tile)
+    kind = "stash" if category == records.STASHES else "memory"
+    contents, ops = _contents(e, tile, category)
+    title = f"IPU {tile.ipu} is out of memory, because of its {category}"
+    if category != records.GAPS and (gaps := tile.categories[records.GAPS]) >= over:
+        contents += f" Gaps between variables add {size(gaps)}."
+    remedy = _remedy(e, category)
+    if (
+        e.is_model
+        and category != records.EXCHANGE_BUFFERS
+        and tile.categories.get(records.EXCHANGE_BUFFERS, 0) > over
+    ):
+        remedy += " A lower --memory-proportion may be enough, since it shrinks the exchange buffers."
+    return category, Finding(kind, "blocker", title, f"{evidence} {contents}", remedy, 0, over, ops)
+
+
+def little_headroom(e: Evidence) -> Iterator[Finding]:
+    limit, peak = e.target.tile_bytes, int(e.peak_bytes.max())
+    if _NEARLY_FULL * limit < peak <= limit:
+        tile = tile_memory(e.memory, e.peak_bytes, *divmod(int(e.peak_bytes.argmax()), e.target.tiles))
+        contents, ops = _contents(e, tile, category := _largest_category(tile))
+        yield Finding(
+            "headroom",
+            "cost",
+            f"Tile {tile.tile} of IPU {tile.ipu} is {percent(peak, limit)} full",
+            f"Only {size(limit - peak)} is free, and the sizes of code are estimates. {contents}",
+            _remedy(e, category),
+            bytes=int(peak - _NEARLY_FULL * limit),
+            ops=ops,
+        )
+
+
+def _held(e: Evidence, tile: TileMemory, variable: records.Variable) -> int:
+    number = tile.ipu * e.target.tiles + tile.tile
+    return int(e.memory.counts.rows[variable.bytes_row].dense(number, number + 1)[0])
+
+
+def _largest_category(tile: TileMemory) -> str:
+    return max(tile.categories, key=tile.categories.__getitem__)
+
+
+def _contents(e: Evidence, tile: TileMemory, category: str) -> tuple[str, tuple[str, ...]]:
+    ranked = sorted(tile.categories.items(), key=lambda each: (each[0] != category, -each[1]))
+    main, *others = (f"{size(count)} of {name}" for name, count in ranked[:3])
+    text = f"Beside {' and '.join(others)}, it holds {main}."
+    members = [x for group in tile.groups if group.category == category for x in group.variables]
+    members.sort(key=lambda x: -_held(e, tile, x))
+    if members and category != records.EXCHANGE_BUFFERS:
+        first = members[0]
+        owner = f", of {named(first.origin)}" if first.origin.name not in first.name else ""
+        which = f"Of those {len(members):,} variables, the largest is" if len(members) > 1 else "That is"
+        text += f" {which} {quoted(first.name)}{owner} ({size(_held(e, tile, first))})."
+    if category in (records.TEMPORARIES, records.EXCHANGE_BUFFERS):
+        text += f" The peak comes at the step {quoted(e.memory.moments[tile.peak_moment])}."
+    return text, op_names(x.origin for x in members[:10])
+
+
+def _remedy(e: Evidence, category: str) -> str:
+    if not e.is_model:
+        return "Spread the variables over more IPUs, or work on a part of them at a time."
+    options = e.setup.options
+    half = [] if "precision" in options and options["precision"] != "float" else ["--precision half"]
+    spread = ["more IPUs (--ipus)"]
+    if len(e.peak_bytes) > 1 and e.peak_bytes.max(axis=1).min() < _NEARLY_FULL * e.target.tile_bytes:
+        spread.insert(0, "a --split that leaves this IPU fewer layers")
+    recompute = ["--recompute"] if "optimizer" in options and "recompute" not in options else []
+    made_up = ", with --accumulation to make up for it" * ("optimizer" in options)
+    moves = {"shard_state": e.replicas > 1, "offload_state": e.target.streaming_bytes > 0}
+    state = [f"--{name.replace('_', '-')}" for name, can in moves.items() if can and name not in options]
+    choices = {
+        records.WEIGHTS: [*half, *spread],
+        records.OPTIMIZER_STATE: [*state, *spread, "an optimiser with less state", *half],
+        records.STASHES: [*recompute, "a smaller micro-batch", "fewer layers in the early stages (--split)"],
+        records.TEMPORARIES: [f"a smaller batch{made_up}", *recompute, *half],
+        records.EXCHANGE_BUFFERS: ["a lower --memory-proportion", "--serialize", "a smaller batch", *half],
+    }.get(category, spread)
+    return f"Try {', or '.join(choices)}."

@@ -1,0 +1,20 @@
+"""What a compiler knows of its tile program, and the program itself does not say."""
+
+from ipusim.origin import Origin
+from ipusim.profile.records import Setup
+from ipusim.tile.tensor import Variable
+
+
+class Notes:
+    """Those of a hand-built program. The profiler asks only when detail is wanted."""
+
+    def setup(self) -> Setup:
+        return Setup()
+
+    def category(self, variable: Variable) -> str | None:
+        """Where its liveness and initial contents do not tell."""
+        return None
+
+    def view(self, reader: Origin, variable: Variable) -> Origin | None:
+        """The op, such as a transpose, that decides how this reader sees the variable. It has no step."""
+        return None

@@ -1,0 +1,171 @@
+"""The cycles of one step. It goes in phases, and each lasts as long as its slowest tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ipusim.target import Target
+from ipusim.target.links import Load, host_seconds, transfer_seconds
+from ipusim.tile.pertile import PerTile
+from ipusim.tile.traffic import Traffic
+from ipusim.tile.work import Work
+
+
+class Cycles(NamedTuple):
+    compute: int = 0
+    exchange: int = 0  # between the tiles of an IPU, and rearrangement within tiles
+    sync: int = 0
+    link: int = 0
+    host: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def to_dict(self) -> dict[str, int]:
+        return {"total": self.total, **self._asdict()}
+
+
+def added(*terms: Cycles) -> Cycles:
+    return Cycles(*map(sum, zip(*terms, strict=True)))
+
+
+def guessed_constants(target: Target, cycles: Cycles) -> dict[str, str]:
+    """The basis of each guessed constant on which a run with these cycles, and its memory, rest."""
+    return target.guessed(["memory", *(phase for phase, count in cycles._asdict().items() if count)])
+
+
+@lru_cache(4096)
+def step_cycles(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
+    return added(
+        Cycles(compute=work.compute_cycles.max(), exchange=_on_tile(work, target)),
+        _exchange(work.inbound, target, ipus * replicas),
+        _exchange(work.outbound, target, ipus * replicas),
+        (_remote if work.is_remote else _host)(work.host_bytes, target, ipus, replicas),
+        _all_reduce(work, target, ipus, replicas),
+    )
+
+
+def barrier(target: Target, ipus: int) -> Cycles:
+    return Cycles(sync=target.sync_cycles if ipus == 1 else target.external_sync_cycles)
+
+
+def _on_tile(work: Work, target: Target) -> int:
+    """Copies and padding, which vertices of their own do."""
+    cycles = (work.copied_bytes * (1 / target.vector_bytes) + work.preparing_cycles).max()
+    return target.copy_setup_cycles + cycles if cycles else 0
+
+
+def _exchange(traffic: Sequence[Traffic], target: Target, system_ipus: int) -> Cycles:
+    reordering = 0
+    if reordered := PerTile.sum(each.reordered_bytes for each in traffic).max():
+        reordering = target.copy_setup_cycles + math.ceil(reordered / target.transpose_bytes_per_cycle)
+    if not (arriving := PerTile.sum(each.received.bytes for each in traffic)):
+        return Cycles(exchange=reordering)
+    sending = PerTile.sum(each.sent.cycles for each in traffic)
+    receiving = PerTile.sum(each.received.cycles for each in traffic)
+    busy = max(sending.max(), receiving.max())
+    # The die is flat, so distance grows as the root of the tiles spanned. Far messages are scheduled to
+    # travel while a port is busy with near ones.
+    spanned = np.concatenate([sending.tiles(), arriving.tiles()]) % target.tiles
+    distance = math.ceil(target.exchange_crossing_cycles * math.sqrt(np.ptp(spanned) / target.tiles))
+
+    loads: dict[tuple[int, int], Load] = {}
+    for each in traffic:
+        for pair, (size, senders) in each.links.items():
+            before = loads.get(pair, Load(0, 0))
+            loads[pair] = Load(before.bytes + size, min(before.senders + senders, target.tiles))
+    if not loads:
+        both_ways = bool((sending.dense(receiving.first, receiving.end) * receiving.counts).any())
+        moving = max(busy + both_ways * target.exchange_turnaround_cycles, distance)
+        return Cycles(exchange=reordering + target.exchange_latency_cycles + moving, sync=target.sync_cycles)
+    # An IPU finishes its own exchange before it turns to the links.
+    port_bytes = max(
+        PerTile.sum(each.sent.link_bytes for each in traffic).max(),
+        PerTile.sum(each.received.link_bytes for each in traffic).max(),
+    )
+    link = _over_links(target, system_ipus, loads, port_bytes, distance)
+    return Cycles(exchange=reordering + busy, sync=target.external_sync_cycles, link=link)
+
+
+def _over_links(
+    target: Target, system_ipus: int, loads: dict[tuple[int, int], Load], port_bytes: float, least: int = 0
+) -> int:
+    latency, flowing = transfer_seconds(target, system_ipus, loads)
+    port = math.ceil(port_bytes / (target.exchange_bytes_per_cycle * target.link_payload_share))
+    return target.cycles(latency) + max(target.cycles(flowing), port, least)
+
+
+def _host(held: PerTile, target: Target, ipus: int, replicas: int) -> Cycles:
+    """Every replica transfers at the same moment."""
+    if not held:
+        return Cycles()
+    loads = {
+        replica * ipus + ipu: size
+        for ipu, size in _per_ipu(held, target).items()
+        for replica in range(replicas)
+    }
+    return _off_chip(held, target, host_seconds(target, loads))
+
+
+def _remote(held: PerTile, target: Target, ipus: int, replicas: int) -> Cycles:
+    """The IPUs of a machine update their weights side by side, so each gets an equal share of its rate."""
+    if not held:
+        return Cycles()
+    share = target.streaming_bytes_per_second / min(ipus * replicas, target.machine_ipus)
+    rate = min(share, target.host_bytes_per_second)
+    return _off_chip(held, target, max(_per_ipu(held, target).values()) / rate)
+
+
+def _off_chip(held: PerTile, target: Target, wire_seconds: float) -> Cycles:
+    """The latency, and then the slower of the wire and the fullest tile's port."""
+    wire = target.cycles(wire_seconds)
+    port = math.ceil(held.max() / target.exchange_bytes_per_cycle)
+    return Cycles(sync=target.sync_cycles, host=target.cycles(target.host_latency_seconds) + max(wire, port))
+
+
+def _all_reduce(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
+    """Within each rack; and then between racks, on the share that this leaves to each replica."""
+    if replicas == 1 or not work.reduced_bytes:
+        return Cycles()
+    near = min(max(target.rack_ipus // ipus, 1) if target.rack_ipus else replicas, replicas)
+    racks = [range(first, min(first + near, replicas)) for first in range(0, replicas, near)]
+    peers = [range(place, replicas, near) for place in range(near)]
+    return added(_rings(work, target, ipus, racks, 1), _rings(work, target, ipus, peers, near))
+
+
+def _rings(work: Work, target: Target, ipus: int, groups: Sequence[range], parts: int) -> Cycles:
+    """A reduce-scatter, then an all-gather, of one of `parts` parts, in each group of replicas at once.
+
+    A group is a ring that goes up the ladder and back down. In each round a replica passes on one share, half
+    of it each way round.
+    """
+    if not (rounds := len(groups[0]) - 1):
+        return Cycles()
+    held, shares, ways = work.reduced_bytes, parts * len(groups[0]), min(2, rounds)
+    rings = ([*group[::2], *reversed(group[1::2]), group[0]] for group in groups if len(group) > 1)
+    neighbours = [pair for ring in rings for pair in pairwise(ring)]
+    loads: dict[tuple[int, int], Load] = {}
+    for ipu, size in _per_ipu(held, target).items():
+        senders = np.count_nonzero(held.dense(ipu * target.tiles, (ipu + 1) * target.tiles))
+        load = Load(size / shares / ways, math.ceil(senders / ways))
+        for one, other in neighbours:
+            loads[one * ipus + ipu, other * ipus + ipu] = loads[other * ipus + ipu, one * ipus + ipu] = load
+    share, halves = held.max() / shares, work.scatters + work.gathers
+    adding = target.launch_cycles + 3 * share / target.vector_bytes  # two loads and a store a vector
+    return Cycles(
+        compute=math.ceil(work.scatters * rounds * adding),
+        sync=halves * rounds * target.external_sync_cycles,
+        link=halves * rounds * _over_links(target, ipus * sum(map(len, groups)), loads, share),
+    )
+
+
+def _per_ipu(counts: PerTile, target: Target) -> dict[int, float]:
+    totals = np.bincount(np.arange(counts.first, counts.end) // target.tiles, counts.counts)
+    return {ipu: total for ipu, total in enumerate(totals.tolist()) if total}

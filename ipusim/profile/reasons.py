@@ -1,0 +1,174 @@
+"""Why a step moves data: which tensor, who left it where it was, and what that costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from ipusim.dtypes import device_bytes
+from ipusim.origin import Origin
+from ipusim.profile.notes import Notes
+from ipusim.profile.phases import Cycles, step_cycles
+from ipusim.profile.records import Cause, Move
+from ipusim.profile.words import named, quoted
+from ipusim.target import Target
+from ipusim.tile.compute import Access, Operand
+from ipusim.tile.pertile import NOTHING, PerTile
+from ipusim.tile.program import Copy, Execute, If, Step, accesses
+from ipusim.tile.tensor import Tensor, Variable
+from ipusim.tile.traffic import Traffic
+from ipusim.tile.work import Work, traffic_of, work_of
+
+_MULTICAST = 1.5  # bytes received for each byte sent, from which a move is a spreading and not a shuffle
+
+
+class _Load(NamedTuple):
+    """What one operand adds to an exchange. Steps with the same `Work` have the same loads."""
+
+    operand: int
+    received_bytes: int
+    fan_out: float
+    cycles: int
+    reordered_bytes: int
+    reordering_cycles: int
+    crosses_ipus: bool
+
+
+class Explainer:
+    """Give it the steps in program order, since it remembers who wrote each variable last."""
+
+    def __init__(self, target: Target, notes: Notes) -> None:
+        self._target, self._notes = target, notes
+        self._writers: dict[Variable, Origin] = {}
+        self._loads: dict[Work, list[_Load]] = {}
+
+    def moves(self, step: Step | If, origin: Origin, work: Work, cycles: Cycles) -> tuple[Move, ...]:
+        moves: tuple[Move, ...] = ()
+        if isinstance(step, Copy):
+            moves = tuple(self._copy(step, cycles))
+        elif isinstance(step, Execute) and cycles.exchange + cycles.link:
+            moves = (*self._execute(step, origin, work), *self._preparation(origin, work, cycles))
+        for tensor, access in accesses(step):
+            if Access.OUTPUT in access:
+                self._writers |= dict.fromkeys(tensor.variables(), origin)
+        return moves
+
+    def _copy(self, step: Copy, cycles: Cycles) -> Iterator[Move]:
+        """A merged copy lists its reasons, one for each pair, with semicolons between."""
+        reasons = step.reason.split("; ")
+        reasons = reasons if len(reasons) == len(step.pairs) else [step.reason] * len(step.pairs)
+        sizes = [y.size * device_bytes(y.dtype) for _, y in step.pairs]
+        for (source, destination), reason, size in zip(step.pairs, reasons, sizes, strict=True):
+            if not (size and any(source.variables())):
+                continue  # a fill
+            traffic = work_of(Copy(source, destination), self._target).traffic
+            if routes := sorted({pair for each in traffic for pair in each.links}):
+                cause: Cause = "link"
+                how = "from " + ", ".join(f"IPU {start} to IPU {end}" for start, end in routes)
+            elif any(each.received.bytes or each.reordered_bytes for each in traffic):
+                cause, how = "layout", f"to {quoted(destination.name)}, which has another layout"
+            else:
+                cause, how = "copy", f"to {quoted(destination.name)}, on the same tiles"
+            reason = reason or f"the program copies {quoted(source.name)} {how}"
+            yield Move(source.name, cause, reason, size, cycles.total * size // sum(sizes))
+
+    def _execute(self, step: Execute, origin: Origin, work: Work) -> Iterator[Move]:
+        operands = [x for family in step.compute_set.families for x in family.operands]
+        if work not in self._loads:
+            self._loads[work] = list(_loads(operands, _between_tiles(work, self._target), self._target))
+        planned = any(hasattr(family.codelet, "plan") for family in step.compute_set.families)
+        reader = named(origin)
+        for load in self._loads[work]:
+            operand = operands[load.operand]
+            tensor, name = operand.tensor, operand.tensor.name
+            if load.crosses_ipus:
+                cause: Cause = "link"
+                reason = f"{reader} runs on another IPU than the one that holds {quoted(name)}"
+            elif operand.access is Access.OUTPUT:
+                cause, reason = "layout", f"{reader} computes {quoted(name)} on other tiles than hold it"
+            elif self._is_own(tensor, origin):
+                cause, reason = "partials", f"{reader} passes its partial results between tiles"
+                if load.fan_out >= _MULTICAST:
+                    reason = f"{reader} shares an intermediate result with the tiles that need it"
+            elif load.fan_out >= _MULTICAST:
+                cause = "operand"
+                reason = f"{reader} needs each part of {quoted(name)} on {load.fan_out:.0f} tiles"
+            elif planned:
+                cause, reason = "operand", f"the plan of {reader} needs {quoted(name)} on other tiles"
+            else:
+                cause, reason = self._mismatch(tensor, origin)
+            # The operand would travel anyway, so only its reordering is to be blamed on the layout.
+            apart = cause == "operand" and load.reordered_bytes > 0
+            if load.received_bytes or not apart:
+                moved = load.received_bytes or load.reordered_bytes
+                yield Move(name, cause, reason, moved, load.cycles - apart * load.reordering_cycles)
+            if apart:
+                yield Move(
+                    name, *self._mismatch(tensor, origin), load.reordered_bytes, load.reordering_cycles
+                )
+
+    def _preparation(self, origin: Origin, work: Work, cycles: Cycles) -> Iterator[Move]:
+        """The rest of the exchange phase, in which each tile copies for itself."""
+        if (rest := cycles.exchange + cycles.link - _between_tiles(work, self._target)) > 0:
+            copied = work.copied_bytes.total()
+            joined = sum(each.copied_bytes.total() for each in work.traffic)
+            jobs = {
+                "pads or repeats operands": bool(work.preparing_cycles),
+                "copies weights to code that it shares with other layers": copied > joined,
+                "joins the parts of operands that it holds to those that arrive": joined > 0,
+            }
+            what = "; ".join(job for job, done in jobs.items() if done) or "prepares its operands"
+            yield Move("", "preparation", f"on each tile, {named(origin)} {what}", copied, rest)
+
+    def _is_own(self, tensor: Tensor, origin: Origin) -> bool:
+        """Made by an earlier step of the same op. Hand-built ops may share a name, so theirs has a scope."""
+        compiled = bool(origin.sources or origin.added_by)
+        return all(self._writers.get(x) == origin and (compiled or "/" in x.name) for x in tensor.variables())
+
+    def _mismatch(self, tensor: Tensor, origin: Origin) -> tuple[Cause, str]:
+        start = f"{named(origin)} reads {quoted(tensor.name)} in another layout than"
+        for variable in tensor.variables():
+            if view := self._notes.view(origin, variable):
+                return "layout" if view.added_by else "view", f"{start} {named(view)} left it in"
+        variable = next(tensor.variables())
+        if variable in self._writers:
+            return "layout", f"{start} {named(self._writers[variable])} left it in"
+        if variable.origin.name and variable.origin != origin:
+            return "layout", f"{start} it was given for {named(variable.origin)}"
+        return "layout", f"{start} it is mapped in"
+
+
+def _loads(operands: list[Operand], cycles: int, target: Target) -> Iterator[_Load]:
+    """The operands share one exchange. Each is charged in proportion to what it would take alone."""
+    groups: dict[object, list[int]] = {}
+    for index, x in enumerate(operands):
+        groups.setdefault((x.tensor.source, x.access), []).append(index)
+    traffic = {each[0]: traffic_of([operands[index] for index in each], target) for each in groups.values()}
+    alone = {index: _moving_cycles(each, target) for index, each in traffic.items()}
+    scale = cycles / (sum(alone.values()) or 1)
+    for index, each in traffic.items():
+        received, sent = sum(x.received.bytes.total() for x in each), sum(x.sent.bytes.total() for x in each)
+        reordered = PerTile.sum(x.reordered_bytes for x in each).total()
+        if received or reordered:
+            in_order = _moving_cycles([replace(x, reordered_bytes=NOTHING) for x in each], target)
+            yield _Load(
+                index,
+                received,
+                received / (sent or 1),
+                int(alone[index] * scale),
+                reordered,
+                int((alone[index] - in_order) * scale),
+                any(x.links for x in each),
+            )
+
+
+@lru_cache(4096)
+def _between_tiles(work: Work, target: Target) -> int:
+    return sum(_moving_cycles(list(each), target) for each in (work.inbound, work.outbound))
+
+
+def _moving_cycles(traffic: list[Traffic], target: Target) -> int:
+    cycles = step_cycles(Work(tuple(traffic)), target, 1, 1)
+    return cycles.exchange + cycles.link

@@ -1,0 +1,136 @@
+"""What a profile stores. All else is derived from these, so a loaded profile is as good as a fresh one.
+
+docs/profiling.md defines every field. One whose name ends in `_row` is a row of its owner's `counts`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from ipusim.origin import Origin
+from ipusim.profile.counts import Counts
+from ipusim.profile.phases import Cycles
+
+Cause: TypeAlias = Literal["operand", "partials", "preparation", "layout", "view", "copy", "link"]
+
+WEIGHTS = "weights"
+OPTIMIZER_STATE = "optimiser state"
+LOADED_STATE = "state loaded from streaming memory"
+STASHES = "stashes"
+IO_BUFFERS = "I/O buffers"
+OTHER_ALWAYS_LIVE = "other always-live"
+TEMPORARIES = "temporaries"
+EXCHANGE_BUFFERS = "exchange buffers"
+GAPS = "gaps"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was compiled. A hand-built tile program has the defaults."""
+
+    model: str = "tile program"
+    samples: int | None = None  # in one run
+    options: dict[str, str] = field(default_factory=dict)  # those that differ from their defaults
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Data that one execution of a step moves between or within tiles, and why."""
+
+    tensor: str
+    cause: Cause
+    reason: str
+    bytes: int
+    cycles: int
+
+
+class Link(NamedTuple):
+    source: int
+    destination: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The figures are for one execution."""
+
+    name: str
+    kind: str
+    origin: Origin
+    stage: int | None
+    ipus: tuple[int, ...]
+    executions: int  # in one run
+    critical_executions: int
+    cycles: Cycles
+    flops: int
+    cycles_at_peak: float  # what its FLOPs would take at the IPU's peak rate
+    vertices: str
+    plan: str
+    variables: tuple[int, ...]  # those that it reads or writes
+    moves: tuple[Move, ...]
+    links: tuple[Link, ...]
+    host_bytes: int
+    reduced_bytes: int
+    compute_row: int
+    sent_row: int
+    received_row: int
+    external_row: int  # bytes to or from the host, or all-reduced
+
+
+class Event(NamedTuple):
+    step: int | None
+    block: int | None
+    repeats: int
+    start: int  # cycles from the start of the block that it is in
+
+
+@dataclass(frozen=True)
+class Block:
+    """A loop's body, a function, a branch or a phase of a pipeline."""
+
+    name: str
+    kind: str
+    ipus: tuple[int, ...]
+    duration: int
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class Execution:
+    steps: list[Step]
+    blocks: list[Block]  # each after those that it contains, so the last is the whole run
+    pipeline_cycles: dict[str, int]
+    counts: Counts
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """A variable, or the exchange buffer of a step."""
+
+    name: str
+    type: str
+    category: str
+    cause: str  # shared by the variables that are listed as one line
+    origin: Origin
+    always_live: bool
+    first: int  # the moments from which and up to which it is live
+    last: int
+    bytes_row: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    variables: list[Variable]  # the always-live ones first, in the order of their addresses
+    moments: list[str]  # the program's steps in order, with each loop's body and each function once
+    moments_by_ipu: list[list[int]]  # those that concern each IPU
+    reserved_rows: dict[str, int]  # what is not variables, by category, in the order of the addresses
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Placement:
+    """For each variable that is not always live, how far it lies above those that are."""
+
+    offset_rows: list[int]
+    counts: Counts

@@ -1,0 +1,189 @@
+"""When each step runs. IPUs go side by side, and wait for each other at a step that they share.
+
+A loop, a call, a branch or a phase is timed once, as a block that all its IPUs enter together.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from ipusim.origin import Origin
+from ipusim.profile import streams
+from ipusim.profile.phases import Cycles, added, barrier, step_cycles
+from ipusim.tile.graph import NO_ORIGIN
+from ipusim.tile.memory import MemoryMap
+from ipusim.tile.program import Call, Function, If, Program, Repeat, Sequence, Step, StreamIn, StreamOut, Sync
+from ipusim.tile.work import Work
+
+Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
+
+
+@dataclass(frozen=True, eq=False)
+class TimedStep:
+    step: Step | If
+    origin: Origin
+    work: Work
+    ipus: list[int]
+    cycles: Cycles
+
+    @property
+    def duration(self) -> int:
+        return self.cycles.total
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    what: TimedStep | Block
+    count: int
+    start: int  # cycles from the start of the block
+    waited_for: Event | None
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count * self.what.duration
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    name: str
+    events: list[Event]
+    kind: Kind
+
+    @cached_property
+    def ipus(self) -> list[int]:
+        return sorted({ipu for event in self.events for ipu in event.what.ipus})
+
+    @cached_property
+    def duration(self) -> int:
+        return max((event.end for event in self.events), default=0)
+
+    @cached_property
+    def critical_events(self) -> list[Event]:
+        path = []
+        event = max(self.events, key=lambda each: each.end, default=None)
+        while event:
+            path.append(event)
+            event = event.waited_for
+        return path[::-1]
+
+    @cached_property
+    def executions(self) -> Counter[TimedStep]:
+        """How often each step runs."""
+        return _tally(self.events, "executions")
+
+    @cached_property
+    def critical_executions(self) -> Counter[TimedStep]:
+        """How often each step lies on the critical path."""
+        return _tally(self.critical_events, "critical_executions")
+
+    @cached_property
+    def phases(self) -> dict[str, int]:
+        """The cycles of the critical path in each phase, such as a pipeline's fill."""
+        totals: Counter[str] = Counter()
+        for event in self.critical_events:
+            if isinstance(inner := event.what, Block):
+                parts = {inner.name: inner.duration} if inner.kind == "phase" else inner.phases
+                totals.update({name: event.count * cycles for name, cycles in parts.items()})
+        return dict(totals)
+
+
+def _tally(events: list[Event], which: str) -> Counter[TimedStep]:
+    parts: Counter[TimedStep | Block] = Counter()
+    for event in events:
+        parts[event.what] += event.count
+    steps: Counter[TimedStep] = Counter()
+    for part, count in parts.items():
+        for step, times in getattr(part, which).items() if isinstance(part, Block) else [(part, 1)]:
+            steps[step] += count * times
+    return steps
+
+
+def timeline(memory: MemoryMap) -> Block:
+    """Transfers on I/O tiles stay in their place, and last only as long as the other tiles wait for them."""
+
+    def timed(exposed: float) -> Block:
+        return _Timer(memory, exposed).block("main", "main", memory.graph.program, NO_ORIGIN)
+
+    main = timed(1)
+    if not memory.graph.io_tiles:
+        return main
+    background = [
+        (step.ipus, step.duration, count)
+        for step, count in main.executions.items()
+        if streams.is_in_background(step.work, memory.graph)
+    ]
+    return timed(streams.exposed_share(background, timed(0).duration))
+
+
+class _Timer:
+    def __init__(self, memory: MemoryMap, exposed: float) -> None:
+        self._graph, self._work, self._exposed = memory.graph, memory.work, exposed
+        self._functions: dict[Function, Block] = {}
+        self._ipus = memory.ipus
+
+    def block(self, kind: Kind, name: str, program: Program, origin: Origin) -> Block:
+        latest: dict[int, Event] = {}
+        events = []
+        for what, count in self._parts(program, origin):
+            if what.ipus:
+                before = max((latest[ipu] for ipu in what.ipus if ipu in latest), key=_end, default=None)
+                if before and isinstance(what, TimedStep) and self._continues(what, before.what):
+                    what = replace(what, cycles=streams.merged(what.cycles, self._graph.target))
+                events.append(Event(what, count, before.end if before else 0, before))
+                latest |= dict.fromkeys(what.ipus, events[-1])
+        return Block(name, events, kind)
+
+    def _continues(self, step: TimedStep, last: TimedStep | Block) -> bool:
+        return (
+            isinstance(step.step, StreamIn | StreamOut)
+            and isinstance(last, TimedStep)
+            and (type(last.step), last.ipus) == (type(step.step), step.ipus)
+            and not streams.is_in_background(step.work, self._graph)
+        )
+
+    def _parts(self, program: Program, origin: Origin) -> Iterator[tuple[TimedStep | Block, int]]:
+        graph = self._graph
+        match program:
+            case Sequence(programs, own, str(phase)):
+                yield self.block("phase", phase, Sequence(programs, own), origin), 1
+            case Sequence(programs):
+                for each in programs:
+                    yield from self._parts(each, program.origin or origin)
+            case Repeat(count, body):
+                if count == 1:
+                    yield from self._parts(body, origin)
+                elif count:
+                    yield self.block("loop", "repeat", body, origin), count
+            case Call(function):
+                if function not in self._functions:
+                    self._functions[function] = self.block("call", function.name, function.body, origin)
+                yield self._functions[function], 1
+            case If(predicate, then, otherwise):
+                branches = (
+                    self.block("branch", "then", then, origin),
+                    self.block("branch", "else", otherwise, origin),
+                )
+                holders = predicate.layout.elements.tiles() // graph.target.tiles
+                ipus = sorted({*holders.tolist(), *branches[0].ipus, *branches[1].ipus})
+                cycles = added(
+                    barrier(graph.target, len(ipus)), Cycles(exchange=graph.target.exchange_latency_cycles)
+                )
+                yield TimedStep(program, origin, self._work[program], ipus, cycles), 1
+                yield max(branches, key=lambda branch: branch.duration), 1
+            case Sync():
+                cycles = barrier(graph.target, graph.ipus * graph.replicas)
+                yield TimedStep(program, origin, self._work[program], list(range(graph.ipus)), cycles), 1
+            case _:
+                work = self._work[program]
+                cycles = step_cycles(work, graph.target, graph.ipus, graph.replicas)
+                if graph.io_tiles and streams.is_in_background(work, graph):
+                    cycles = streams.overlapped(cycles, self._exposed)
+                yield TimedStep(program, origin, work, self._ipus[work], cycles), 1
+
+
+def _end(event: Event) -> int:
+    return event.end
