@@ -1,0 +1,170 @@
+"""Softmax and the normalisations."""
+
+import math
+from functools import partial, reduce
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ipusim.dtypes import DOUBLE, FLOAT, Array
+from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.ops.derivative import widen
+from ipusim.ops.elementwise import Add, mapped
+from ipusim.ops.reduce import ReduceMean, ReduceSum
+from ipusim.ops.rules import broadcast, check_axes, check_float, check_one_dtype, reduced, widened
+
+
+@op
+class Softmax(Op):
+    axis: int
+
+    def infer(self, x: Type) -> Type:
+        check_axes(x, [self.axis])
+        check_float(x)
+        return x
+
+    def reference(self, x: Array) -> Array:
+        powers = np.exp(_below_zero(x, self.axis))
+        return np.asarray(powers / powers.sum(self.axis, keepdims=True), x.dtype)
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
+        return [b(SoftmaxGrad(self.axis), node.output, dy)]
+
+
+@op
+class SoftmaxGrad(Op):
+    """Of the probabilities and their gradient: the gradient of the logits."""
+
+    axis: int
+
+    def infer(self, p: Type, dp: Type) -> Type:
+        if p != dp:
+            raise ShapeError(f"the gradient of {p} cannot be {dp}")
+        return Softmax(self.axis).infer(p)
+
+    def reference(self, p: Array, dp: Array) -> Array:
+        weighted = widened(p) * widened(dp)
+        return np.asarray(weighted - widened(p) * weighted.sum(self.axis, keepdims=True), p.dtype)
+
+
+@op
+class LogSoftmax(Op):
+    axis: int
+
+    def infer(self, x: Type) -> Type:
+        return Softmax(self.axis).infer(x)
+
+    def reference(self, x: Array) -> Array:
+        shifted = _below_zero(x, self.axis)
+        rest = np.where(shifted == 0, 0, np.exp(shifted)).sum(self.axis, keepdims=True)
+        # The largest terms are counted apart, so that a probability near 1 keeps its digits.
+        ties = (shifted == 0).sum(self.axis, keepdims=True)
+        return np.asarray(shifted - np.log1p(rest + (ties - 1)), x.dtype)
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
+        total = b(ReduceSum((self.axis,)), dy)
+        return [mapped(b, lambda d, y, total: d - np.exp(y) * total, dy, node.output, total)]
+
+
+def _below_zero(x: Array, axis: int) -> Array:
+    return np.asarray(widened(x) - widened(x).max(axis, keepdims=True, initial=-np.inf))
+
+
+@op
+class LayerNormalization(Op):
+    """(x - mean) * inverse_std * scale + bias, with statistics over `axes`.
+
+    Scale and bias broadcast against x. The outputs are the result, the mean and the inverse standard
+    deviation; the statistics are float even when x is narrower. The subclasses share this form.
+    """
+
+    centred: ClassVar[bool] = True
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def infer(self, x: Type, scale: Type, bias: Type) -> tuple[Type, Type, Type]:
+        check_axes(x, self.axes)
+        check_float(x)
+        check_one_dtype(x, scale, bias)
+        if broadcast(x.shape, scale.shape, bias.shape) != x.shape:
+            raise ShapeError(f"scale {scale} and bias {bias} must broadcast to {x}")
+        statistic = Type(DOUBLE if x.dtype == DOUBLE else FLOAT, reduced(x.shape, self.axes))
+        return x, statistic, statistic
+
+    def reference(self, x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
+        wide = widened(x)
+        mean = wide.mean(self.axes, keepdims=True)
+        if not self.centred:
+            mean = np.zeros_like(mean)
+        inverse_std = 1 / np.sqrt(np.square(wide - mean).mean(self.axes, keepdims=True) + self.epsilon)
+        return (
+            ((wide - mean) * inverse_std * widened(scale) + widened(bias)).astype(x.dtype),
+            mean,
+            inverse_std,
+        )
+
+    def grad(
+        self, b: Builder, node: Node, dy: Value | None, dmean: Value | None, dinverse: Value | None
+    ) -> list[Value | None]:
+        (x, _, _), (_, mean, inverse_std) = node.inputs, node.outputs
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        dx, dscale, dbias = (None, None, None) if dy is None else self._grad_of_result(b, node, dy)
+
+        def through_mean(x: Any, d: Any) -> Any:
+            return x * 0 + (d / count).astype(x.dtype)
+
+        def through_inverse_std(x: Any, mean: Any, s: Any, d: Any) -> Any:
+            return ((mean - widen(x)) * s * s * s * d / count).astype(x.dtype)
+
+        parts = [dx] if dx else []
+        if dmean and self.centred:
+            parts.append(mapped(b, through_mean, x, dmean))
+        if dinverse:
+            parts.append(mapped(b, through_inverse_std, x, mean, inverse_std, dinverse))
+        return [reduce(partial(b, Add()), parts) if parts else None, dscale, dbias]
+
+    def _grad_of_result(self, b: Builder, node: Node, dy: Value) -> tuple[Value, Value, Value]:
+        """With z the normalised x and g = dy * scale: dx = inverse_std * (g - mean(g) - z * mean(g * z)).
+
+        The axes along which scale and bias are constant are summed first, and those sums serve both the
+        means and the gradients of scale and bias. For batch normalisation that is all the axes.
+        """
+        (x, scale, bias), (_, mean, inverse_std) = node.inputs, node.outputs
+        affine = broadcast(scale.shape, bias.shape, (1,) * x.type.rank)
+        shared = tuple(axis for axis in self.axes if affine[axis] == 1)
+        rest = tuple(axis for axis in self.axes if axis not in shared)
+        share = 1 / max(math.prod(x.shape[axis] for axis in shared), 1)
+
+        def times_z(d: Any, x: Any, mean: Any, s: Any) -> Any:
+            return d * ((widen(x) - mean) * s).astype(x.dtype)
+
+        def scaled_mean(total: Value) -> Value:
+            scaled = mapped(b, lambda total, scale: widen(total) * widen(scale) * share, total, scale)
+            return b(ReduceMean(rest), scaled) if rest else scaled
+
+        def slope(d: Any, scale: Any, x: Any, mean: Any, s: Any, gz_mean: Any, g_mean: Any = 0) -> Any:
+            return ((widen(d) * widen(scale) - g_mean - (widen(x) - mean) * s * gz_mean) * s).astype(x.dtype)
+
+        dscale, dbias = (
+            b(ReduceSum(shared), each) if shared else each
+            for each in (mapped(b, times_z, dy, x, mean, inverse_std), dy)
+        )
+        means = [scaled_mean(dscale), scaled_mean(dbias)] if self.centred else [scaled_mean(dscale)]
+        return mapped(b, slope, dy, scale, x, mean, inverse_std, *means), dscale, dbias
+
+
+@op
+class GroupNormalization(LayerNormalization):
+    """Of x as [batch, groups, channels of a group, ...]. Instance normalisation has one channel a group."""
+
+
+@op
+class BatchNormalization(LayerNormalization):
+    """With the batch's own statistics, as in training."""
+
+
+@op
+class RMSNormalization(LayerNormalization):
+    """The mean is taken to be zero."""
+
+    centred = False

@@ -1,0 +1,64 @@
+"""Ops that move optimiser state: between replicas, and to and from streaming memory."""
+
+from typing import ClassVar
+
+from ipusim.ir import Op, ShapeError, Type, op
+
+
+def shard_type(whole: Type, replicas: int) -> Type:
+    """Flat, and padded with zeros so that every replica has as much."""
+    return whole.with_shape((-(-whole.size // replicas),))
+
+
+@op
+class ReplicaShard(Op):
+    """This replica's shard of a tensor that all replicas hold."""
+
+    replicas: int
+
+    def infer(self, x: Type) -> Type:
+        return shard_type(x, self.replicas)
+
+
+@op
+class ReplicatedReduceScatter(Op):
+    """This replica's shard of the sum or mean of a gradient. The weight only says how to divide it."""
+
+    replicas: int
+    mean: bool = False
+
+    def infer(self, gradient: Type, weight: Type) -> Type:
+        if gradient.shape != weight.shape:
+            raise ShapeError(f"{gradient} is no gradient of {weight}")
+        return shard_type(gradient, self.replicas)
+
+
+@op
+class ReplicatedAllGather(Op):
+    """Overwrite the first input with the replicas' shards."""
+
+    updates: ClassVar[int | None] = 0
+    replicas: int
+
+    def infer(self, whole: Type, shard: Type) -> Type:
+        if shard != shard_type(whole, self.replicas):
+            raise ShapeError(f"{shard} is not one of {self.replicas} shards of {whole}")
+        return whole
+
+
+@op
+class RemoteLoad(Op):
+    """A copy, on the tiles, of a variable in streaming memory."""
+
+    def infer(self, remote: Type) -> Type:
+        return remote
+
+
+@op
+class RemoteStore(Op):
+    updates: ClassVar[int | None] = 0
+
+    def infer(self, remote: Type, x: Type) -> Type:
+        if remote != x:
+            raise ShapeError(f"cannot store {x} in {remote}")
+        return remote

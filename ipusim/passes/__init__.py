@@ -1,0 +1,1 @@
+"""Transformations of the graph IR. Each is a plain function; the compiler puts them in order."""

@@ -1,0 +1,117 @@
+"""Constant folding. It computes nothing: a folded constant is a recipe over the data of its operands."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ipusim import ops
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+from ipusim.ir import Data, Graph, Node, Op, Role, Value
+from ipusim.passes.multi.estimate import size_bytes
+from ipusim.passes.prune import prune
+
+SMALL = 4096  # elements; a constant of this size is always cheaper than the step that would make it
+_MOST_INTERMEDIATE = 2**28  # bytes that a recipe may pass through, beyond those it starts from
+_MOST_BYTES = 2**34  # of a tensor computed from constants alone
+
+_PURE = (
+    ops.Bitcast,
+    ops.CheckIndices,
+    ops.Conv,
+    ops.Elementwise,
+    ops.Fft,
+    ops.Gather,
+    ops.GatherInRows,
+    ops.LayerNormalization,
+    ops.LogSoftmax,
+    ops.MatMul,
+    ops.Pool,
+    ops.Reduce,
+    ops.Scatter,
+    ops.ScatterAdd,
+    ops.Softmax,
+    ops.TopK,
+    ops.View,
+)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the node is just a function of its inputs, so that it may be moved, merged or replaced."""
+    if not isinstance(node.op, _PURE) or node.overwrites is not None or node.after or node.before:
+        return False
+    return not any(_is_overwritten(y) for y in node.outputs)
+
+
+def _is_overwritten(value: Value) -> bool:
+    return any(
+        node.overwrites is not None and node.inputs[node.overwrites] is value for node in value.consumers
+    )
+
+
+class _Recipe(NamedTuple):
+    data: Data
+    stored: int  # the bytes that are kept in memory if the value is not folded
+    shared: bool  # they stay there even if it is, because something else reads them
+
+
+def fold_constants(graph: Graph) -> None:
+    """Replace what depends only on constants, unless the result would take more memory than they do."""
+    prune(graph)
+    recipes = {x: _recipe(x) for x in graph.with_role(Role.CONSTANT) if not _is_overwritten(x)}
+    for node in graph.sorted():
+        if not (node.inputs and all(x in recipes for x in node.inputs) and is_pure(node)):
+            continue
+        operands = [recipes[x] for x in node.inputs]
+        stored, size = sum(each.stored for each in operands), size_bytes(node.output)
+        if size > stored and size > _MOST_BYTES:
+            raise Error(
+                f"node {node.name!r} makes a constant of {node.output.type}, "
+                f"beyond the limit of {_MOST_BYTES >> 30} GiB"
+            )
+        if size > stored + _MOST_INTERMEDIATE:
+            continue
+        results = _results(node.op, [each.data for each in operands], len(node.outputs))
+        shared = any(each.shared for each in operands)
+        if _is_worth_folding(node, stored, shared):
+            graph.erase(node)
+            for y, data in zip(node.outputs, results, strict=True):
+                y.role, y.producer, y.data = Role.CONSTANT, None, data
+                graph.values[y.name] = y
+                recipes[y] = _recipe(y)
+        else:  # what is made from it may still be small
+            recipes.update(
+                {y: _Recipe(data, stored, shared) for y, data in zip(node.outputs, results, strict=True)}
+            )
+    prune(graph)
+
+
+def folded(graph: Graph, name: str, op: Op, *constants: Value) -> Value:
+    """The constant that a one-output op makes of others."""
+    [type] = op.output_types([x.type for x in constants])
+    [data] = _results(op, [_recipe(x).data for x in constants], 1)
+    return graph.add_value(name, type, Role.CONSTANT, data)
+
+
+def _recipe(constant: Value) -> _Recipe:
+    assert constant.data
+    shared = constant.type.size > SMALL and len(constant.consumers) > 1
+    return _Recipe(constant.data, size_bytes(constant), shared)
+
+
+def _is_worth_folding(node: Node, stored: int, shared: bool) -> bool:
+    """By bytes, so that a quantised weight stays as narrow as it is stored."""
+    no_larger, small = size_bytes(node.output) <= stored, node.output.type.size <= SMALL
+    if node.op.is_view:  # free as it stands, so it must not cost memory: tied weights stay one tensor
+        return no_larger and (small or not shared)
+    return no_larger or small
+
+
+def _results(op: Op, operands: Sequence[Data], count: int) -> list[Data]:
+    def result(index: int) -> Data:
+        def make(*arrays: Array) -> Array:
+            results = op.reference(*arrays)
+            return results[index] if isinstance(results, Sequence) else results
+
+        return Data(make, *operands)
+
+    return [result(index) for index in range(count)]

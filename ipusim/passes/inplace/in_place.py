@@ -1,0 +1,97 @@
+"""InPlace: take the in-place variants in order of priority, and accept each that is safe.
+
+An op may overwrite a tensor once all its other readers, under any view, have run. The result is a new tensor
+with readers of its own, all later still, so a chain of overwrites needs no further check.
+"""
+
+from ipusim import ops
+from ipusim.ir import Context, Graph, Node, Role, Value
+from ipusim.ops.transfer import IpuCopy
+from ipusim.passes.inplace.order import MOST_VISITS, Order
+from ipusim.passes.inplace.variants import offered, priority
+from ipusim.passes.training import names
+
+# Through any other view the result would be scattered, repeated, or keep a larger tensor alive.
+_WHOLE_VIEWS = (ops.Identity, ops.Reshape)
+
+
+def in_place(graph: Graph) -> None:
+    _InPlacer(graph, is_called=False).run()
+    for each in graph.subgraphs():
+        _InPlacer(each, is_called=True).run()
+
+
+class _InPlacer:
+    def __init__(self, graph: Graph, is_called: bool) -> None:
+        self._graph, self._is_called = graph, is_called
+        self._order = Order(graph)
+        self._returned = set(graph.outputs.values())
+        self._viewed: dict[Value, Value] = {}  # the tensor of which a value is a whole view
+        for node in self._order.nodes():
+            if isinstance(node.op, _WHOLE_VIEWS):
+                self._viewed[node.output] = self._viewed.get(node.inputs[0], node.inputs[0])
+
+    def run(self) -> None:
+        candidates = [
+            (priority(node, index), node, index)
+            for node in self._graph
+            if "InPlace" not in node.settings.excluded_patterns
+            for index in offered(node)
+        ]
+        for rank, node, index in sorted(candidates, key=lambda each: (-each[0], -each[1].id, each[2])):
+            if rank > 0 and node.overwrites is None:
+                self._try(node, index)
+        self._graph.arrange(self._order.nodes())
+
+    def _try(self, node: Node, index: int) -> None:
+        tensor = self._viewed.get(node.inputs[index], node.inputs[index])
+        if not self._is_scratch(tensor, node) or not (aliases := _aliases(tensor)):
+            return
+        if not self._returned.isdisjoint(aliases) or sum(x in aliases for x in node.inputs) > 1:
+            return
+        readers = {n: None for x in aliases for n in x.consumers if n is not node and not n.op.is_view}
+        if all(self._can_go_first(n, node, aliases) for n in readers) and self._order.put_last(node, readers):
+            node.overwrites = index
+            for reader in readers:
+                self._graph.constrain(reader, node)
+
+    def _is_scratch(self, tensor: Value, writer: Node) -> bool:
+        """Whether it is made afresh each time that the writer runs, in storage of its own."""
+        if tensor.role is Role.INPUT:
+            return writer.settings.context is Context.NORMAL
+        maker = tensor.producer
+        if not maker or maker.op.is_view or names.is_optimizer_tensor(tensor.name):
+            return False
+        is_updated = maker.op.updates is not None and tensor is maker.output
+        return not is_updated and _run_together(maker, writer)
+
+    def _can_go_first(self, reader: Node, writer: Node, aliases: dict[Value, None]) -> bool:
+        if reader.overwrites is not None and reader.inputs[reader.overwrites] in aliases:
+            return False
+        if self._is_called and not self._returned.isdisjoint(reader.outputs):
+            return False
+        return _run_together(reader, writer)
+
+
+def _aliases(tensor: Value) -> dict[Value, None] | None:
+    """The tensor and all its views, unless they have too many readers to look at."""
+    found, stack, visits = {tensor: None}, [tensor], 0
+    while stack:
+        x = stack.pop()
+        if (visits := visits + len(x.consumers)) > MOST_VISITS:
+            return None
+        views = [node.output for node in x.consumers if node.op.is_view and node.output not in found]
+        found.update(dict.fromkeys(views))
+        stack += views
+    return found
+
+
+def _run_together(node: Node, writer: Node) -> bool:
+    """Whether the node runs once for each run of the writer, on the same micro-batch, where it is scheduled.
+
+    A pipeline makes all its copies together, at the end of the cycle.
+    """
+    own, theirs = node.settings, writer.settings
+    if (own.context, own.stage) != (theirs.context, theirs.stage):
+        return False
+    return own.stage is None or not isinstance(node.op, IpuCopy)

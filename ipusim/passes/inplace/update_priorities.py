@@ -1,0 +1,67 @@
+"""UpdateInplacePrioritiesForIpu: have a residual sum land in the buffer that a matmul laid out.
+
+    h --> MatMul --> Add --> MatMul --> Add -->
+    `----------------^  `---------------^
+
+The planner spreads each product over the tiles in the same way. If the first sum overwrites its product, the
+operands of the second are on the same tiles already. If it overwrites h, every later sum needs an exchange.
+"""
+
+from dataclasses import replace
+
+from ipusim import ops
+from ipusim.ir import Graph, Node, Value
+from ipusim.kernels.expr import Expr
+from ipusim.passes.inplace.variants import DEFAULT_PRIORITY, offered
+
+BONUS = 10.0
+
+_PRODUCTS = (ops.MatMul, ops.Conv)
+_TRANSPARENT = (ops.Dropout, ops.Identity, ops.Reshape, ops.GroupNormalization)
+
+
+def update_inplace_priorities_for_ipu(graph: Graph) -> None:
+    """Changes priorities only. One that is set already, by the user or by an earlier run, stands."""
+    for each in (graph, *graph.subgraphs()):
+        fed = _matmul_fed(each)
+        for node in each:
+            if "UpdateInplacePrioritiesForIpu" in node.settings.excluded_patterns:
+                continue
+            summands = _summands(node)
+            priorities = {
+                node.variant(index): DEFAULT_PRIORITY + BONUS * (node.inputs[index] in fed)
+                for index in offered(node)
+                if index in summands
+            }
+            if priorities:
+                priorities.update(node.settings.inplace_priorities)
+                node.settings = replace(node.settings, inplace_priorities=tuple(priorities.items()))
+
+
+def _matmul_fed(graph: Graph) -> set[Value]:
+    fed: set[Value] = set()
+    for node in graph.sorted():
+        if isinstance(node.op, _PRODUCTS) or (
+            isinstance(node.op, _TRANSPARENT) and not fed.isdisjoint(node.inputs)
+        ):
+            fed.update(node.outputs)
+    return fed
+
+
+def _summands(node: Node) -> set[int]:
+    """The inputs of an Add, including one that fusion has taken into a Map."""
+    if isinstance(node.op, ops.Add):
+        return {0, 1}
+    if isinstance(node.op, ops.Map):
+        terms = (_before_dropout(x) for each in node.op.body.nodes() if each.op == "add" for x in each.args)
+        return {x.value for x in terms if x.op == "input"}
+    return set()
+
+
+def _before_dropout(term: Expr) -> Expr:
+    """A fused Dropout is where(uniform(key) >= ratio, x * scale, 0), and as transparent as an unfused one."""
+    while term.op == "where" and term.args[1].op == "multiply":
+        if not any(x.op == "uniform" for x in term.args[0].args):
+            break
+        term = term.args[1].args[0]
+    return term

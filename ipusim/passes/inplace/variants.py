@@ -1,0 +1,19 @@
+"""The in-place variants that a node offers. `Node.variant` names them."""
+
+from ipusim import ops
+from ipusim.ir import Node
+
+DEFAULT_PRIORITY = 10.0
+
+
+def offered(node: Node) -> list[int]:
+    """The inputs that the node's Opx could overwrite: those with the dtype and the size of its result."""
+    if node.overwrites is not None or not isinstance(node.op, ops.Elementwise | ops.ScatterAdd):
+        return []
+    inputs = node.inputs if isinstance(node.op, ops.Elementwise) else node.inputs[:1]
+    result = node.output.type
+    return [index for index, x in enumerate(inputs) if (x.dtype, x.type.size) == (result.dtype, result.size)]
+
+
+def priority(node: Node, index: int) -> float:
+    return dict(node.settings.inplace_priorities).get(node.variant(index), DEFAULT_PRIORITY)

@@ -1,0 +1,1 @@
+"""The passes that spread a graph over several IPUs, and recomputation."""

@@ -1,0 +1,125 @@
+"""Copy each tensor to the IPUs that read it: once for each destination, and always from its source."""
+
+from collections.abc import Collection, Iterable
+from math import inf
+
+from ipusim import ops
+from ipusim.errors import Error, listed
+from ipusim.ir import Builder, Context, Graph, Node, Role, Settings, Value
+from ipusim.passes.training import names
+
+_PASS = "InterIpuCopy"
+_FOLLOWS_LOSS_SCALE = (
+    names.LOSS_SCALE,
+    *("scaledLearningRate0", "dampeningScaleFactor1", "dampeningScaleFactor2"),
+    *("adamGradientScaling", "adaptiveGradientScaling"),
+)
+
+
+def inter_ipu_copy(graph: Graph, automatic_scaling: bool = False, taken: Collection[str] = ()) -> bool:
+    """Returns whether the nodes are placed. `taken` has the names of the model's own tensors."""
+    graphs = [*graph.subgraphs(), graph]
+    nodes = [node for each in graphs for node in each if not isinstance(node.op, ops.IpuCopy)]
+    lacking = [repr(node.name) for node in nodes if node.settings.ipu is None]
+    if len(lacking) == len(nodes):
+        return False
+    if lacking:
+        raise Error(f"all nodes need an IPU, or none, but {listed(lacking, 5)} of {len(nodes)} have none")
+    for each in graphs:
+        router = _Router(each, taken)
+        arguments = each.inputs if each is not graph else []
+        for x in arguments:
+            router.route(x, x.ipu)  # a call leaves its argument where the first reader wants it
+        for node in each:
+            if not isinstance(node.op, ops.IpuCopy):
+                for index, y in enumerate(node.outputs):
+                    router.route(y, node.output_ipu(index), node.settings.stage)
+        for x in [x for x in each.values.values() if x.role is not Role.RESULT and x not in arguments]:
+            if _reads(x):
+                router.route(x, *_source(x))
+        for copy in router.copies:
+            copy.settings = Settings(stage=copy.settings.stage, context=_context(copy, automatic_scaling))
+    return True
+
+
+class _Router:
+    def __init__(self, graph: Graph, taken: Collection[str]) -> None:
+        self._graph, self._taken = graph, taken
+        self.copies: list[Node] = []
+
+    def route(self, x: Value, source: int | None, stage: int | None = None) -> None:
+        made = {copy.output_ipu(0): copy.output for copy in x.consumers if isinstance(copy.op, ops.IpuCopy)}
+        for reader, index in _reads(x):
+            if (destination := reader.input_ipu(index)) != source:
+                assert source is not None and destination is not None
+                if index == reader.op.updates:
+                    raise Error(
+                        f"{reader} on IPU {destination} would update a mere copy of {x.name!r}, which is on "
+                        f"IPU {source}; put it there"
+                    )
+                if destination not in made:
+                    made[destination] = self._copy(x, reader, source, destination, stage)
+                self._graph.set_input(reader, index, made[destination])
+
+    def _copy(self, x: Value, reader: Node, source: int, destination: int, stage: int | None) -> Value:
+        name = f"{x.name}_c{destination}"
+        if name in self._graph.values or name in self._taken:
+            raise Error(
+                f"the copy of {x.name!r} on IPU {destination} must be named {name!r}, but the model has a "
+                "tensor of that name; rename it"
+            )
+        kind = {Role.RESULT: "made on", Role.INPUT: "given to"}.get(x.role, "stored on")
+        reason = f"{x.name} is {kind} IPU {source}, and {reader.name} reads it on IPU {destination}"
+        position = (x.producer or reader).position
+        b = Builder(self._graph, None, reader.origin.sources, _PASS, Settings(stage=stage), position)
+        self.copies.append(b.node(ops.IpuCopy((source,), destination, reason), x, outputs=[name]))
+        return self.copies[-1].output
+
+
+def _reads(x: Value) -> list[tuple[Node, int]]:
+    """Each reader that is no copy, in order of id, with the index at which it reads."""
+    readers = sorted(
+        (node for node in x.consumers if not isinstance(node.op, ops.IpuCopy)), key=lambda n: n.id
+    )
+    return [(node, index) for node in readers for index, each in enumerate(node.inputs) if each is x]
+
+
+def _source(x: Value) -> tuple[int | None, int | None]:
+    """The IPU that holds a stream, a constant or a variable, and the first stage that reads it there."""
+    places = [(node.input_ipu(index), node.settings.stage) for node, index in _reads(x)]
+    if writers := _writers(x):
+        ipus = sorted({node.settings.ipu or 0 for node in writers})
+        if len(ipus) > 1:
+            raise Error(f"{x.name!r} is updated on the IPUs {ipus}; put its updates on one")
+        places = [place for place in places if place[0] == ipus[0]] or places
+    pipelined = any(stage is not None for _, stage in places)
+    direction = -1 if pipelined and all(node.settings.backward for node in x.consumers) else 1
+    return min(places, key=lambda place: (inf if place[1] is None else place[1], direction * (place[0] or 0)))
+
+
+def _writers(x: Value) -> list[Node]:
+    """The nodes that update x, directly or through views."""
+    writers, stack = [], [x]
+    while stack:
+        value = stack.pop()
+        for node in value.consumers:
+            if node.op.is_view:
+                stack.append(node.output)
+            elif node.op.updates is not None and node.inputs[node.op.updates] is value:
+                writers.append(node)
+    return writers
+
+
+def _context(copy: Node, automatic_scaling: bool) -> Context:
+    [x] = copy.inputs
+    if names.is_optimizer_tensor(x.name):
+        computed = x.producer and not _all_in([x.producer], Context.OPTIMIZER_FROM_HOST)
+        if not computed and not (automatic_scaling and x.name.startswith(_FOLLOWS_LOSS_SCALE)):
+            return Context.OPTIMIZER_FROM_HOST
+    if _all_in(copy.output.consumers, Context.ACCUMULATE_OUTER):
+        return Context.ACCUMULATE_OUTER
+    return Context.NORMAL
+
+
+def _all_in(nodes: Iterable[Node], context: Context) -> bool:
+    return all(node.settings.context is context for node in nodes)

@@ -1,0 +1,111 @@
+"""Put the nodes in the order in which they run.
+
+Contexts run one after another, and so do the stages of a pipeline, each with its copies last. Within those,
+the next of the nodes that are ready is chosen by three rules, each breaking the ties of the one before:
+
+1. The highest `Settings.priority`.
+2. One that frees at least as many bytes as it takes, since waiting can gain nothing.
+3. The one that is due first. That is its place in the model, except that a node whose result is no smaller
+   than its operands is due only when its first reader is.
+"""
+
+import heapq
+
+from ipusim import ops
+from ipusim.ir import Context, Graph, Node, Value
+from ipusim.passes.multi.estimate import size_bytes
+from ipusim.passes.training.ordering import RUN_ORDER
+
+
+def schedule(graph: Graph) -> None:
+    nodes = graph.sorted()
+    memory = _Memory(graph, nodes)
+    due = _due_places(nodes, memory)
+    place = {node: index for index, node in enumerate(nodes)}
+    waiting = {node: len(node.predecessors()) for node in nodes}
+    ready: list[tuple[tuple[int, int, bool], float, bool, int, int]] = []
+    order: dict[Node, None] = {}
+
+    def offer(node: Node) -> None:
+        if not waiting[node]:
+            terms = -node.settings.priority, not memory.shrinks(node), due[node], place[node]
+            heapq.heappush(ready, (_section(node), *terms))
+
+    for node in nodes:
+        offer(node)
+    while ready:
+        if (node := nodes[heapq.heappop(ready)[-1]]) in order:
+            continue  # it was offered again, on better terms
+        order[node] = None
+        for last_reader in memory.run(node):
+            offer(last_reader)
+        for successor in node.successors():
+            waiting[successor] -= 1
+            offer(successor)
+    graph.arrange(list(order))
+
+
+def _section(node: Node) -> tuple[int, int, bool]:
+    context, stage = node.settings.context, node.settings.stage
+    if stage is None or context is not Context.NORMAL:
+        return RUN_ORDER.index(context), -1, False
+    return RUN_ORDER.index(context), stage, isinstance(node.op, ops.IpuCopy)
+
+
+class _Memory:
+    """Which temporaries each node takes and frees. A view or an overwrite shares its operand's storage."""
+
+    def __init__(self, graph: Graph, nodes: list[Node]) -> None:
+        owners: dict[Value, Value] = {}
+        self._reads: dict[Node, list[Value]] = {}
+        self._readers: dict[Value, dict[Node, None]] = {}  # those that have yet to run
+        self.taken: dict[Node, int] = {}
+        for node in nodes:
+            storages = [owners.get(x, x) for x in node.inputs]
+            self._reads[node] = [x for x in dict.fromkeys(storages) if _is_temporary(x)]
+            for x in self._reads[node]:
+                self._readers.setdefault(x, {})[node] = None
+            shared = 0 if node.op.is_view and len(storages) == 1 else node.overwrites
+            if shared is not None:
+                owners[node.output] = storages[shared]
+            self.taken[node] = sum(
+                size_bytes(y) for y in node.outputs if y not in owners and _is_temporary(y)
+            )
+        self._returned = {owners.get(y, y) for y in graph.outputs.values()}
+        self._freed = dict.fromkeys(nodes, 0)  # the bytes that a node would free if it ran now
+        for x in self._readers:
+            self._credit_last_reader(x)
+
+    def read_bytes(self, node: Node) -> int:
+        return sum(map(size_bytes, self._reads[node]))
+
+    def shrinks(self, node: Node) -> bool:
+        """A view of a weight takes nothing, but gains nothing either, so it waits for its reader."""
+        return (
+            bool(self._reads[node] or node.overwrites is not None) and self._freed[node] >= self.taken[node]
+        )
+
+    def run(self, node: Node) -> list[Node]:
+        """Returns the nodes that are now the last to read something."""
+        for x in self._reads[node]:
+            del self._readers[x][node]
+        return [last for x in self._reads[node] if (last := self._credit_last_reader(x))]
+
+    def _credit_last_reader(self, x: Value) -> Node | None:
+        if len(self._readers[x]) != 1 or x in self._returned:
+            return None
+        [last] = self._readers[x]
+        self._freed[last] += size_bytes(x)
+        return last
+
+
+def _due_places(nodes: list[Node], memory: _Memory) -> dict[Node, int]:
+    due: dict[Node, int] = {}
+    for place, node in reversed(list(enumerate(nodes))):
+        can_wait = node.op.is_view or memory.taken[node] >= memory.read_bytes(node)
+        due[node] = min((due[each] for each in node.successors()), default=place) if can_wait else place
+    return due
+
+
+def _is_temporary(value: Value) -> bool:
+    return value.producer is not None and not isinstance(value.producer.op, ops.Stash)

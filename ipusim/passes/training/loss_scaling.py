@@ -1,0 +1,128 @@
+"""Automatic loss scaling: keep the gradients just under half's largest value, and skip broken updates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ipusim import ops
+from ipusim.dtypes import FLOAT, HALF
+from ipusim.errors import Error
+from ipusim.ir import Builder, Graph, Node, Type, Value
+from ipusim.ops.elementwise import mapped
+from ipusim.ops.rules import normal_range
+from ipusim.ops.state import Accumulation
+from ipusim.passes.precision import LARGEST_HALF
+from ipusim.passes.training import names
+from ipusim.passes.training.clipping import coordinator, squared_norm, sum_across_places, sums_by_place
+from ipusim.passes.training.decomposition import Saved, state_variable, whole_gradients
+from ipusim.passes.training.ordering import downstream
+
+_PASS = "AutomaticLossScale"
+
+
+@dataclass(frozen=True)
+class AutomaticScaling:
+    initial: float = 1.0
+    edge: float = 0.125  # a gradient is large from this share of half's largest value
+    threshold: float = 1e-7  # the share of large gradients above which the scale is halved
+    period: int = 1  # updates between changes
+
+    def __post_init__(self) -> None:
+        if not (self.initial > 0 and 0 <= self.edge <= 1 and 0 <= self.threshold <= 1 and self.period >= 1):
+            raise Error(f"{self} needs a positive initial scale and period, and shares from 0 to 1")
+
+
+def automatic_loss_scale(
+    graph: Graph,
+    settings: AutomaticScaling,
+    scale: Value,
+    powers: Mapping[Value, int],
+    micro_batches: int,
+    replicas: int,
+    saved: Saved,
+) -> None:
+    """`powers` has the scalars that the host writes for a scale of 1, and the power that each lacks."""
+    tracked = _tracked(graph, scale)
+    combos = whole_gradients(graph, saved, _PASS, always_zero=True)
+    if not combos:
+        raise Error("automatic loss scaling needs a weight to train")
+    b = coordinator(graph, combos, _PASS)
+    large = _count_large(b, tracked, settings.edge * LARGEST_HALF)
+    if replicas > 1:
+        large = b(ops.ReplicatedAllReduce(replicas), large)
+    allowed = settings.threshold * sum(x.type.size for x in tracked) * micro_batches * replicas
+    finite = mapped(b, lambda squares: squares < np.inf, squared_norm(b, combos))
+    _guard(b, combos, finite, scale, powers)
+
+    updates = state_variable(b, names.STEP + scale.name, Type(FLOAT, ()), saved)
+    updates = b(ops.Accumulate(Accumulation.ADD), updates, 1.0)
+    due = mapped(b, lambda count: count % settings.period == 0, updates)
+    lower = mapped(b, lambda count, finite: (count > allowed) | ~finite, large, finite)
+    update = ops.LossScaleUpdate(*normal_range(scale.dtype))
+    b(update, scale, due, lower, output=names.UPDATED + scale.name)
+
+
+def _tracked(graph: Graph, scale: Value) -> list[Value]:
+    """The gradients that products read and write, and the weights': the half ones, if there are any."""
+    backward = downstream(scale.consumers)
+    found: dict[Value, None] = {}
+    for node in graph.sorted():
+        if node in backward and isinstance(node.op, ops.MatMul | ops.Conv | ops.Combo):
+            for x in node.inputs[1:2] if isinstance(node.op, ops.Combo) else (*node.inputs, node.output):
+                while x.producer and isinstance(x.producer.op, ops.Identity | ops.Reshape | ops.Transpose):
+                    if x.producer.inputs[0] is scale:
+                        break
+                    x = x.producer.inputs[0]
+                if x.producer in backward:
+                    found[x] = None
+    return [x for x in found if x.dtype == HALF] or list(found)
+
+
+def _count_large(b: Builder, tracked: Sequence[Value], edge: float) -> Value:
+    """Over the micro-batches of an update, on one replica. A NaN counts as large."""
+
+    def is_large(x: Any) -> Any:
+        return (~(abs(x) < edge)).astype(x.dtype)
+
+    counts = []
+    for x in tracked:
+        assert x.producer
+        own = b.like(x.producer, f"{x.producer.name}_histogram")
+        counts.append(own(ops.SquaredNorm(), mapped(own, is_large, x)))
+    totals = []
+    for count in sums_by_place(b, counts):
+        assert count.producer
+        there = b.like(count.producer, _PASS)
+        name = f"{names.COUNTER}Large{names.place_suffix(there.settings)}"
+        counter = state_variable(b, name, Type(FLOAT, ()), {})
+        add = there.node(ops.Accumulate(Accumulation.ADD), counter, count)
+        once = there.with_settings(context=b.settings.context)
+        b.graph.constrain(add, once.node(ops.AccumulatorZero(), counter, outputs=[names.UPDATED + name]))
+        totals.append(add.output)
+    return sum_across_places(b, totals)
+
+
+def _guard(
+    b: Builder, combos: Sequence[Node], finite: Value, scale: Value, powers: Mapping[Value, int]
+) -> None:
+    """Make each combo wait for `finite`, and read scalars that follow the scale."""
+    followers: dict[tuple[Value, int | None, int | None], Value] = {}
+
+    def following(x: Value, node: Node) -> Value:
+        key = x, node.settings.ipu, node.settings.stage
+        if x in powers and key not in followers:
+            there = b.like(node, _PASS)
+            factor = scale if scale.dtype == x.dtype else there(ops.Cast(x.dtype), scale)
+            op = ops.Mul() if powers[x] > 0 else ops.Div()
+            followers[key] = there(op, x, factor, output=x.name.removesuffix(names.UNSCALED))
+        return followers.get(key, x)
+
+    for node in combos:
+        assert isinstance(node.op, ops.Combo)
+        inputs = [following(x, node) for x in node.inputs]
+        own = Builder(b.graph, added_by=node.origin.added_by).like(node)
+        guarded = own.node(replace(node.op, guarded=True), *inputs, finite, outputs=node.outputs)
+        b.graph.move_constraints(node, guarded)
+        b.graph.erase(node)

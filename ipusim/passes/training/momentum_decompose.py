@@ -1,0 +1,80 @@
+"""SGD with momentum."""
+
+from typing import TypeVar
+
+from ipusim import ops
+from ipusim.errors import Error
+from ipusim.ir import Data, Graph, Value
+from ipusim.ops.combos import MomentumCombo, OptimizerReduction
+from ipusim.ops.state import Accumulation
+from ipusim.passes.training import names
+from ipusim.passes.training.decomposition import Decomposition, Saved, decompositions
+
+MomentumT = TypeVar("MomentumT", bound=MomentumCombo)
+
+
+def sgd1_decompose(graph: Graph, saved: Saved) -> None:
+    """Gradients go straight into the velocity, which each update leaves ready for the next."""
+    for parts in decompositions(graph, ops.SGD1Combo, saved, "SGD1Decompose"):
+        combo, weight, scalars = parts.combo, parts.weight, parts.scalars
+        velocity = parts.state(names.VELOCITY, combo.accl_type, _decayed(weight, scalars["swd"]))
+        into_update = parts.name(names.VELOCITY_INTO_UPDATE)
+        if combo.nesterov:  # its step needs the gradient apart from the velocity
+            gradient = parts.collect()
+            velocity = _add_gradient(parts, velocity, gradient, into_update)
+        else:
+            gradient = parts.gradient
+            if combo.reduction is OptimizerReduction.ACCUMULATOR:
+                raise Error(f"{parts.node}: AccumReduce needs an accumulator; use AcclReduce")
+            if combo.reduction is OptimizerReduction.GRADIENT:
+                gradient = parts.all_reduce(gradient, "")
+            reduce = combo.reduction is OptimizerReduction.VELOCITY
+            to = parts.name(names.VELOCITY_INTO_REDUCE) if reduce else into_update
+            velocity = parts.accumulate(velocity, gradient, to, scale=scalars["dpsf"])
+            if reduce:
+                velocity = parts.all_reduce(velocity, into_update, in_place=True)
+        updated = _step(parts, ops.SGD1VarUpdate, velocity, gradient)
+        out = parts.name(names.VELOCITY_OUT)
+        parts.emit(
+            ops.SGD1AcclUpdate,
+            "_accl_update",
+            velocity,
+            updated,
+            to=out,
+            smm=scalars["smm"],
+            swd=scalars["swd"],
+        )
+
+
+def sgd2_decompose(graph: Graph, saved: Saved) -> None:
+    for parts in decompositions(graph, ops.SGD2Combo, saved, "SGD2Decompose"):
+        gradient = parts.collect()
+        velocity = parts.state(names.ACCL1, parts.combo.accl_type)
+        decay = {name: parts.scalars[name] for name in ("smm", "swd")}
+        velocity = parts.emit(ops.SGD2PartialAcclUpdate, "_accl_update", velocity, parts.weight, **decay)
+        _step(parts, ops.SGD2VarUpdate, _add_gradient(parts, velocity, gradient), gradient)
+
+
+def _add_gradient(parts: Decomposition[MomentumT], velocity: Value, gradient: Value, to: str = "") -> Value:
+    scale = parts.scalars["dpsf"]
+    return parts.emit(ops.Accumulate, "_accl", velocity, gradient, to=to, kind=Accumulation.ADD, scale=scale)
+
+
+def _step(
+    parts: Decomposition[MomentumT], kind: type[ops.SGD1VarUpdate], direction: Value, gradient: Value
+) -> Value:
+    if parts.combo.nesterov:
+        scalars = {name: parts.scalars[name] for name in ("smm", "swd", "dpsf")}
+        direction = parts.emit(ops.SGDNesterov, "_nesterov", direction, parts.weight, gradient, **scalars)
+    return parts.emit(
+        kind, "_var_update", parts.weight, direction, to=parts.node.output, slr=parts.scalars["slr"]
+    )
+
+
+def _decayed(weight: Value, swd: Value | float) -> Data | float:
+    """The velocity starts with the first update's weight decay in it."""
+    assert weight.data
+    if isinstance(swd, Value):
+        assert swd.data
+        return Data(lambda w, factor: w * factor, weight.data, swd.data)
+    return Data(lambda w: w.astype("float64") * swd, weight.data) if swd else 0.0

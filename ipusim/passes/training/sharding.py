@@ -1,0 +1,101 @@
+"""Divide the optimiser's state, and the work of each update, among the replicas.
+
+gradient -> all-reduce ------> [the optimiser's ops] -> weight
+gradient -> reduce-scatter --> [the same, on shards] -> all-gather -> weight
+
+The ops are element-wise, so they stay as they are. Only a norm needs the other replicas' parts.
+"""
+
+from collections.abc import Collection, Iterable
+
+from ipusim import ops
+from ipusim.errors import Error
+from ipusim.ir import Builder, Graph, Node, Role, Value
+from ipusim.ops.state_location import ReplicaShard, ReplicatedAllGather, ReplicatedReduceScatter, shard_type
+from ipusim.passes.training import names
+
+_PASS = "ShardState"
+_LINEAR = (ops.Add, ops.Concat, ops.ReduceSum, ops.Reshape)
+
+
+def shard_state(graph: Graph, weights: Iterable[Value], replicas: int, anchored: Collection[str]) -> None:
+    partial_sums: set[Value] = set()
+    for weight in weights:
+        if weight.type.size > 1:
+            partial_sums.update(_shard_update(graph, weight, replicas, anchored))
+    _complete_sums(graph, partial_sums, replicas)
+
+
+def _shard_update(graph: Graph, weight: Value, replicas: int, anchored: Collection[str]) -> list[Value]:
+    """Returns the squared norms that now cover one shard alone."""
+    updated = graph.values[names.UPDATED + weight.name]
+    step = updated.producer
+    assert step
+    nodes, tensors = _update_of(weight, step)
+    for x in tensors:
+        if x is not updated:
+            if x.name in anchored:
+                raise Error(f"cannot anchor {x.name!r}: with shard_state each replica has only a part of it")
+            if x.role is Role.VARIABLE:
+                x.whole_shape = x.shape
+            x.type = shard_type(x.type, replicas)
+
+    b = Builder(graph, added_by=_PASS)
+    own = b.like(step, f"{weight.name}_shard")(ReplicaShard(replicas), weight)
+    stepped = graph.add_value(graph.temporary_name(weight), own.type, Role.RESULT)
+    step.outputs, stepped.producer = [stepped], step
+    for node in nodes:
+        if isinstance(node.op, ops.ReplicatedAllReduce):
+            scatter = ReplicatedReduceScatter(replicas, node.op.mean)
+            graph.move_constraints(
+                node, b.like(node).node(scatter, *node.inputs, weight, outputs=node.outputs)
+            )
+            graph.erase(node)
+        else:
+            for index, x in enumerate(node.inputs):
+                if x is weight or x is updated:
+                    graph.set_input(node, index, own if x is weight else stepped)
+    gather = b.like(step, f"{weight.name}_gather")
+    gather.node(ReplicatedAllGather(replicas), weight, stepped, outputs=[updated])
+    return [node.output for node in nodes if isinstance(node.op, ops.SquaredNorm)]
+
+
+def _update_of(weight: Value, step: Node) -> tuple[dict[Node, None], dict[Value, None]]:
+    """The nodes from the all-reduce on, and their tensors of the weight's shape, other than the weight."""
+    nodes, tensors, stack = {step: None}, dict[Value, None](), [step]
+    while stack:
+        node = stack.pop()
+        inputs = [] if isinstance(node.op, ops.ReplicatedAllReduce) else node.inputs
+        for x in (*inputs, *node.outputs):
+            if x.shape == weight.shape and x is not weight and x not in tensors:
+                tensors[x] = None
+                new = [each for each in (x.producer, *x.consumers) if each and each not in nodes]
+                nodes |= dict.fromkeys(new)
+                stack += new
+    if any(x.name.startswith(names.VELOCITY_INTO_UPDATE) and _is_reduced(x) for x in tensors):
+        raise Error(
+            "shard_state cannot divide a velocity that also accumulates each replica's gradients; "
+            "use SGD(separate_accumulator=True), which takes more memory, or leave shard_state off"
+        )
+    return nodes, tensors
+
+
+def _is_reduced(x: Value) -> bool:
+    return x.producer is not None and isinstance(x.producer.op, ops.ReplicatedAllReduce)
+
+
+def _complete_sums(graph: Graph, partial: set[Value], replicas: int) -> None:
+    """All-reduce each as late as possible, so that a joint norm takes one collective and not hundreds."""
+    totals: dict[Value, Value] = {}
+    for node in graph.sorted():
+        if isinstance(node.op, _LINEAR) and partial.issuperset(node.inputs):
+            partial.add(node.output)
+            continue
+        for index, x in enumerate(node.inputs):
+            if x in partial:
+                if x not in totals:
+                    assert x.producer
+                    b, name = Builder(graph, added_by=_PASS).like(x.producer), x.name
+                    graph.rename(x, graph.temporary_name(x))
+                    totals[x] = b(ops.ReplicatedAllReduce(replicas), x, output=name)
+                graph.set_input(node, index, totals[x])

@@ -1,0 +1,73 @@
+"""Fuse the gradients of Nll and of the softmax before it, and then the loss itself.
+
+    p = Softmax(x)                                 p = Softmax(x)
+    loss = Nll(p, y)                        ->     loss, dx = NlllWithSoftmaxGradDirect(p, y, dloss)
+    dx = SoftmaxGrad(p, NllGrad(p, y, dloss))
+
+The fused gradient is p - one_hot(y). It divides by nothing, so it stays right when p underflows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ipusim import ops
+from ipusim.ir import Builder, Graph, Node, Op, Value
+from ipusim.passes.training.ordering import downstream
+
+
+def softmax_grad_direct(graph: Graph) -> None:
+    for node in _sweep(graph, "SoftmaxGradDirect"):
+        op = node.op
+        if not isinstance(op, ops.NllGrad) or op.log_probability or graph.is_output(node.output):
+            continue
+        p = node.inputs[0]
+        match list(node.output.consumers):
+            case [user] if (
+                user.op == ops.SoftmaxGrad(p.type.rank - 1)
+                and user.inputs == [p, node.output]
+                and _same_place(node, user)
+                and user not in downstream(later for later in node.before if later is not user)
+            ):
+                _fuse(
+                    graph,
+                    ops.SoftmaxGradDirect(op.reduction, op.ignore_index, op.loss),
+                    node,
+                    user,
+                    user.outputs,
+                )
+
+
+def nlll_with_softmax_grad_direct(graph: Graph) -> None:
+    for node in _sweep(graph, "NlllWithSoftmaxGradDirect"):
+        op = node.op
+        if not isinstance(op, ops.SoftmaxGradDirect) or op.loss not in graph.values:
+            continue
+        forward = graph.values[op.loss].producer
+        if (
+            forward is not None
+            and forward.op == ops.Nll(op.reduction, op.ignore_index)
+            and forward.inputs == node.inputs[:2]
+            and _same_place(node, forward)
+            and downstream([forward]).isdisjoint(node.predecessors())
+            and downstream([node]).isdisjoint(forward.predecessors())
+        ):
+            fused = ops.NlllWithSoftmaxGradDirect(op.reduction, op.ignore_index)
+            _fuse(graph, fused, node, forward, [forward.output, node.output])
+
+
+def _sweep(graph: Graph, pattern: str) -> list[Node]:
+    return [node for node in graph if pattern not in node.settings.excluded_patterns]
+
+
+def _same_place(a: Node, b: Node) -> bool:
+    return (a.settings.ipu, a.settings.stage) == (b.settings.ipu, b.settings.stage)
+
+
+def _fuse(graph: Graph, op: Op, kept: Node, other: Node, outputs: Sequence[Value]) -> None:
+    """The new node has the inputs and settings of `kept`, and the constraints of both."""
+    sources = tuple(dict.fromkeys((*kept.origin.sources, *other.origin.sources)))
+    b = replace(Builder(graph, added_by=op.type).like(kept), sources=sources)
+    fused = b.node(op, *kept.inputs, outputs=outputs)
+    for node in (other, kept):
+        graph.move_constraints(node, fused)
+        graph.erase(node)
