@@ -1,0 +1,78 @@
+"""The shape of one run.
+
+repeat iterations:
+    repeat accumulation:  stream the inputs in; the nodes of the normal context, with their anchors
+    the nodes of the accumulate-outer context
+the final and the summed anchors
+
+A pipeline takes the place of the inner loop, or of the outer one if there is no accumulation.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from ipusim import tile
+from ipusim.ir import Context, Graph, Node
+from ipusim.opx.anchors import Anchor, Returned
+from ipusim.opx.lowering import Lowering
+from ipusim.opx.pipeline import UPDATE, lower_pipeline
+
+OPTIMIZER_FROM_HOST = "optimizer from host"
+
+
+def lower(
+    g: Lowering,
+    graph: Graph,
+    returns: Mapping[str, Returned],
+    iterations: int,
+    accumulation: int,
+    pipelined: bool = False,
+) -> None:
+    """The graph is scheduled already. An input streams under its name, and output x under `x:out`."""
+    anchors = [Anchor(g, name, value, returns.get(name, "all")) for name, value in graph.outputs.items()]
+    nodes = {context: [node for node in graph if node.settings.context is context] for context in Context}
+    with g.sequence() as g.programs[OPTIMIZER_FROM_HOST]:
+        _grow(g, nodes[Context.OPTIMIZER_FROM_HOST], [])
+    for anchor in anchors:
+        anchor.start()
+    if pipelined and accumulation == 1:
+        lower_pipeline(g, graph, anchors, iterations)
+    else:
+        with _repeat(g, iterations):
+            if pipelined:
+                lower_pipeline(g, graph, anchors, accumulation)
+            else:
+                with _repeat(g, accumulation):
+                    _micro_batch(g, graph, nodes[Context.NORMAL], anchors)
+            with g.sequence() as update:
+                _grow(g, nodes[Context.ACCUMULATE_OUTER], anchors)
+            update.phase = UPDATE if pipelined else None
+            g.append(update)
+    for anchor in anchors:
+        anchor.finish()
+    g.complete_mappings()
+
+
+def _micro_batch(g: Lowering, graph: Graph, nodes: Iterable[Node], anchors: list[Anchor]) -> None:
+    for x in graph.inputs:
+        g.stream_in(graph, x)
+    _grow(g, nodes, anchors)
+    for anchor in anchors:
+        producer = anchor.value.producer
+        if not producer or producer.settings.context is Context.OPTIMIZER_FROM_HOST:
+            anchor.record()
+
+
+def _grow(g: Lowering, nodes: Iterable[Node], anchors: list[Anchor]) -> None:
+    for node in nodes:
+        g.grow(node)
+        for anchor in anchors:
+            if anchor.value.producer is node:
+                anchor.record()
+
+
+@contextmanager
+def _repeat(g: Lowering, count: int) -> Iterator[None]:
+    with g.sequence() as body:
+        yield
+    g.append(tile.Repeat(count, body) if count > 1 else body)
