@@ -1,0 +1,167 @@
+"""BERT and GPT-2."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ipusim import ops
+from ipusim.dtypes import FLOAT, INT32, Array
+from ipusim.errors import Error
+from ipusim.examples.layers import Example, Layers
+from ipusim.ir import Data, Role, Type, Value
+
+
+class Config(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    positions: int
+    epsilon: float
+    dropout: float = 0.1
+
+
+BERT_BASE = Config(layers=12, width=768, heads=12, vocabulary=30522, positions=512, epsilon=1e-12)
+BERT_LARGE = BERT_BASE._replace(layers=24, width=1024, heads=16)
+GPT2 = Config(layers=12, width=768, heads=12, vocabulary=50257, positions=1024, epsilon=1e-5)
+
+_MASKED_SHARE = 0.15  # of the positions, in BERT's training
+_HIDDEN = -10000.0  # added to a score; it leaves a weight of exactly 0, and fits half
+
+
+def bert(net: Layers, batch: int, sequence: int, config: Config) -> Example:
+    shape = (batch, sequence)
+    ids = net.indices("input_ids", shape, config.vocabulary)
+    mask = net.input("attention_mask", INT32, shape, lambda _: np.ones(shape))
+    types = net.indices("token_type_ids", shape, 2)
+
+    embedding = net / "embedding"
+    x, table = _embed(embedding, ids, config)
+    kinds = (embedding / "type")(
+        ops.Gather(0), embedding.weight("type/weight", (2, config.width), 0.02), types
+    )
+    x = (embedding / "norm").layer_norm((embedding / "type")(ops.Add(), x, kinds), config.epsilon)
+    x = embedding.dropout(x, config.dropout)
+
+    masking = net / "mask"
+    padding = masking(ops.Equal(), masking(ops.Reshape((batch, 1, 1, sequence)), mask), 0)
+    bias = masking(ops.Where(), padding, _HIDDEN, 0.0)
+    for index in range(config.layers):
+        layer = net / f"encoder/layer{index}"
+        mixing, mlp = layer / "attention", layer / "feed_forward"
+        x = _residual(mixing, x, attention(mixing, x, x, bias, config), config)
+        x = (mixing / "norm").layer_norm(x, config.epsilon)
+        x = _residual(mlp, x, feed_forward(mlp, x, 4 * config.width), config)
+        x = (mlp / "norm").layer_norm(x, config.epsilon)
+    return _masked_tokens(net, x, table, config) if net.training else _answer_span(net, x)
+
+
+def _answer_span(net: Layers, x: Value) -> Example:
+    head = net / "answer"
+    logits = head.linear(x, 2)
+    start, end = (
+        head(ops.Reshape(x.shape[:2]), head(ops.Slice.along(logits.shape, 2, range(i, i + 1)), logits))
+        for i in range(2)
+    )
+    return net.returning(start_logits=start, end_logits=end)
+
+
+def _masked_tokens(net: Layers, x: Value, table: Value, config: Config) -> Example:
+    batch, sequence, width = x.shape
+    shape = (batch, max(1, round(_MASKED_SHARE * sequence)))
+
+    def sample_positions(random: np.random.Generator) -> Array:
+        return np.sort(random.random((batch, sequence)).argsort()[:, : shape[1]])
+
+    positions = net.input("masked_positions", INT32, shape, sample_positions)
+    labels = net.indices("labels", shape, config.vocabulary)
+    head = net / "prediction"
+    select = head / "select"
+    starts = _table(select / "starts", Type(INT32, (batch, 1)), sequence)
+    x = select(
+        ops.Gather(0), select(ops.Reshape((batch * sequence, width)), x), select(ops.Add(), positions, starts)
+    )
+    x = (head / "activation")(ops.GeluTanh(), (head / "transform").linear(x, width))
+    logits = _project(head / "logits", (head / "norm").layer_norm(x, config.epsilon), table)
+    logits = (head / "logits")(ops.Add(), logits, head.weight("logits/bias", (config.vocabulary,), 0.02))
+    return net.minimising_cross_entropy(logits, labels)
+
+
+def gpt2(net: Layers, batch: int, sequence: int, config: Config) -> Example:
+    if net.training and sequence < 2:
+        raise Error("predicting the next token takes a sequence of at least 2")
+    ids = net.indices("input_ids", (batch, sequence), config.vocabulary)
+    x, table = _embed(net / "embedding", ids, config)
+    x = (net / "embedding").dropout(x, config.dropout)
+
+    masking = net / "mask"
+    queries = _table(masking / "queries", Type(INT32, (sequence, 1)))
+    future = masking(ops.Less(), queries, _table(masking / "keys", Type(INT32, (sequence,))))
+    bias = masking(ops.Where(), future, masking.builder.constant(_HIDDEN, FLOAT), 0.0)
+    for index in range(config.layers):
+        layer = net / f"decoder/layer{index}"
+        mixing, mlp = layer / "attention", layer / "feed_forward"
+        normal = (mixing / "norm").layer_norm(x, config.epsilon)
+        x = _residual(mixing, x, attention(mixing, normal, normal, bias, config), config)
+        normal = (mlp / "norm").layer_norm(x, config.epsilon)
+        x = _residual(mlp, x, feed_forward(mlp, normal, 4 * config.width), config)
+
+    head = net / "prediction"
+    predicting = range(sequence - 1) if net.training else range(sequence - 1, sequence)
+    x = (head / "norm").layer_norm(head(ops.Slice.along(x.shape, 1, predicting), x), config.epsilon)
+    logits = _project(head / "logits", x, table)
+    if net.training:
+        return net.minimising_cross_entropy(
+            logits, head(ops.Slice.along(ids.shape, 1, range(1, sequence)), ids)
+        )
+    return net.returning(logits=head(ops.Reshape((batch, config.vocabulary)), logits))
+
+
+def _table(net: Layers, type: Type, step: int = 1) -> Value:
+    """The constant 0, step, 2 * step, ..."""
+    data = Data(lambda: step * np.arange(type.size, dtype=type.dtype).reshape(type.shape))
+    return net.graph.add_value(net.path, type, Role.CONSTANT, data)
+
+
+def _embed(net: Layers, ids: Value, config: Config) -> tuple[Value, Value]:
+    """Tokens plus positions, and the table of tokens."""
+    if (sequence := ids.shape[1]) > config.positions:
+        raise Error(f"the model has {config.positions} positions, so sequence cannot be {sequence}")
+    token, position = net / "token", net / "position"
+    table = token.weight("weight", (config.vocabulary, config.width), 0.02)
+    places = position.weight("weight", (config.positions, config.width), 0.02)
+    places = position(ops.Slice.along(places.shape, 0, range(sequence)), places)
+    return position(ops.Add(), token(ops.Gather(0), table, ids), places), table
+
+
+def _project(net: Layers, x: Value, table: Value) -> Value:
+    return net(ops.MatMul(), x, net(ops.Transpose((1, 0)), table))
+
+
+def attention(net: Layers, x: Value, seen: Value, bias: Value | None, config: Config) -> Value:
+    """The queries come from x, and the keys and values from `seen`."""
+    depth = config.width // config.heads
+
+    def heads(name: str, x: Value, perm: tuple[int, ...]) -> Value:
+        part = net / name
+        split = part(ops.Reshape((*x.shape[:2], config.heads, depth)), part.linear(x, config.width))
+        return part(ops.Transpose(perm), split)
+
+    query, key = heads("query", x, (0, 2, 1, 3)), heads("key", seen, (0, 2, 3, 1))
+    value = heads("value", seen, (0, 2, 1, 3))
+    scoring, context = net / "scores", net / "context"
+    scores = scoring(ops.Mul(), scoring(ops.MatMul(), query, key), depth**-0.5)
+    scores = scores if bias is None else scoring(ops.Add(), scores, bias)
+    weights = (net / "softmax").dropout((net / "softmax")(ops.Softmax(3), scores), config.dropout)
+    mixed = context(ops.Transpose((0, 2, 1, 3)), context(ops.MatMul(), weights, value))
+    return (net / "output").linear(context(ops.Reshape(x.shape), mixed), config.width)
+
+
+def feed_forward(net: Layers, x: Value, width: int) -> Value:
+    """With GELU in its tanh form, as in the original BERT and GPT-2."""
+    wide = (net / "activation")(ops.GeluTanh(), (net / "expand").linear(x, width))
+    return (net / "output").linear(wide, x.shape[-1])
+
+
+def _residual(net: Layers, x: Value, branch: Value, config: Config) -> Value:
+    return (net / "residual")(ops.Add(), net.dropout(branch, config.dropout), x)

@@ -1,0 +1,28 @@
+"""ONNX's operators in terms of our ops, a module for each family. `registry` says how to write one."""
+
+from ipusim.onnx_io.converters import (  # noqa: F401  (importing them registers them)
+    activations,
+    arithmetic,
+    constants,
+    containers,
+    control,
+    cumulative,
+    einsum,
+    graphcore,
+    graphcore_adapters,
+    indexing,
+    linear,
+    losses,
+    normalization,
+    pools,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    scatters,
+    signal,
+    views,
+    windows,
+)

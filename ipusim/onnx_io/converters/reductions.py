@@ -1,0 +1,134 @@
+"""Reductions over axes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from ipusim import ops
+from ipusim.dtypes import is_float
+from ipusim.errors import Error
+from ipusim.ir import Value
+from ipusim.onnx_io.registry import OnnxBuilder, Operand, converts
+
+Axes: TypeAlias = tuple[int, ...]
+Reduction: TypeAlias = Callable[[OnnxBuilder, Value, Axes], Value]
+
+
+def _sum(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
+    return b(ops.ReduceSum(axes), x)
+
+
+def _mean(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
+    if is_float(x.dtype):
+        return b(ops.ReduceMean(axes), x)
+    return b(ops.Div(), _sum(b, x, axes), math.prod(x.shape[axis] for axis in axes))
+
+
+def _log_sum_exp(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
+    largest = b(ops.ReduceMax(axes), x)
+    shift = b(ops.Where(), b.apply("isinf", largest), 0, largest)
+    powers = b(ops.Exp(), b(ops.Sub(), x, shift))
+    count = math.prod(x.shape[axis] for axis in axes)  # a mean fits half, where a sum may not
+    logarithm = b(ops.Add(), b(ops.Log(), b(ops.ReduceMean(axes), powers)), math.log(count or 1))
+    return b(ops.Add(), logarithm, shift) if count else largest
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": lambda b, x, axes: _sum(b, b(ops.Abs(), x), axes),
+    "ReduceL2": lambda b, x, axes: root(b, _sum(b, magnitude(b, x, 2), axes), 2),
+    "ReduceLogSum": lambda b, x, axes: b(ops.Log(), _sum(b, x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": lambda b, x, axes: b(ops.ReduceMax(axes), x),
+    "ReduceMean": _mean,
+    "ReduceMin": lambda b, x, axes: b(ops.ReduceMin(axes), x),
+    "ReduceProd": lambda b, x, axes: b(ops.ReduceProd(axes), x),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda b, x, axes: _sum(b, b(ops.Square(), x), axes),
+}
+
+
+def _reduce(
+    reduction: Reduction,
+    b: OnnxBuilder,
+    x: Value,
+    axes: Operand | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    along = () if axes is None else tuple(sorted(b.axes(axes, x.type.rank)))
+    if not along and not noop_with_empty_axes:
+        along = tuple(range(x.type.rank))
+    result = reduction(b, x, along)
+    return result if keepdims else _without(b, result, along)
+
+
+def _arg_extreme(
+    extreme: Reduction,
+    b: OnnxBuilder,
+    x: Value,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Value:
+    """The least or greatest position that holds the extreme. Where that is NaN, every position does."""
+    axis = b.axis(axis, x)
+    if not x.shape[axis]:
+        raise Error(f"axis {axis} of {x.type} is empty")
+    best = extreme(b, x, (axis,))
+    misses = b(ops.Less() if extreme is _REDUCTIONS["ReduceMax"] else ops.Greater(), x, best)
+    pick, never = (ops.ReduceMax, 0) if select_last_index else (ops.ReduceMin, x.shape[axis] - 1)
+    result = b(pick((axis,)), b(ops.Where(), misses, never, b.positions(x.shape, axis)))
+    return result if keepdims else _without(b, result, (axis,))
+
+
+def _without(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
+    return b.reshape(x, (extent for axis, extent in enumerate(x.shape) if axis not in axes))
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    converts(_name)(partial(_reduce, _reduction))
+arg_max = converts("ArgMax")(partial(_arg_extreme, _REDUCTIONS["ReduceMax"]))
+converts("ArgMin")(partial(_arg_extreme, _REDUCTIONS["ReduceMin"]))
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(b: OnnxBuilder, x: Value) -> Value:
+    return b(ops.ReduceMean(tuple(range(2, x.type.rank))), x)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(b: OnnxBuilder, x: Value) -> Value:
+    return b(ops.ReduceMax(tuple(range(2, x.type.rank))), x)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(b: OnnxBuilder, x: Value, *, p: float = 2) -> Value:
+    return root(b, _sum(b, magnitude(b, x, p), tuple(range(2, x.type.rank))), p)
+
+
+@converts("LpNormalization")
+def lp_normalization(b: OnnxBuilder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = root(b, _sum(b, magnitude(b, x, p), (b.axis(axis, x),)), p)
+    return b(ops.Div(), x, b(ops.Where(), b(ops.Equal(), norm, 0), 1, norm))
+
+
+def magnitude(b: OnnxBuilder, x: Value, p: float) -> Value:
+    """|x| to the power p."""
+    if not p > 0:
+        raise Error(f"p must be positive, not {p}")
+    return b(ops.Square(), x) if p == 2 else b(ops.Pow(), b(ops.Abs(), x), p)
+
+
+def root(b: OnnxBuilder, x: Value, p: float) -> Value:
+    """The last step of a norm. A root is infinitely steep at 0, where PyTorch gives a norm no slope."""
+
+    def plain(x: Value) -> Value:
+        return b(ops.Sqrt(), x) if p == 2 else b(ops.Pow(), x, 1 / p)
+
+    if not b.training:
+        return plain(x)
+    is_zero = b(ops.Equal(), x, 0)
+    return b(ops.Where(), is_zero, 0, plain(b(ops.Where(), is_zero, 1, x)))
