@@ -1,0 +1,142 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ipusim.compiler.examples import Model
+from ipusim.compiler.notes import ModelNotes
+from ipusim.compiler.options import Options
+from ipusim.compiler.signature import Signature
+from ipusim.compiler.training import Training
+from ipusim.dtypes import Array
+from ipusim.engine import Engine, Mode
+from ipusim.errors import Error, SimulationWarning, within_memory
+from ipusim.ir import Graph, Role, Type
+from ipusim.opx import Lowering
+from ipusim.opx.program import OPTIMIZER_FROM_HOST
+from ipusim.passes.multi.placement import Placement
+from ipusim.passes.training import names
+from ipusim.profile import Profile
+from ipusim.tile import Sequence
+
+
+class Executable:
+    """What `ipusim.compile` returns. Weights are read by the first run, and never by `profile`."""
+
+    def __init__(
+        self,
+        source: Model,
+        options: Options,
+        graph: Graph,
+        lowered: Lowering,
+        signature: Signature,
+        training: Training,
+        placement: Placement | None,
+    ) -> None:
+        self.graph = graph
+        """The IR after all passes."""
+        self.placement = placement
+        """The `split` and `stage_ipus` given or chosen. None for one IPU or the file's own placement."""
+        self._source, self._lowered, self._signature, self._training = source, lowered, signature, training
+        self._options = options
+        self._engine = Engine(
+            lowered,
+            overflow=options.overflow,
+            stochastic_rounding=options.stochastic_rounding,
+            seed=options.seed,
+        )
+        self._engine.runs = training.earlier_runs
+        self._hyperparameters_sent = False
+
+    @property
+    def program(self) -> Sequence:
+        """The tile program of one run."""
+        return self._lowered.program
+
+    @property
+    def inputs(self) -> dict[str, Type]:
+        """The dtype and shape of each array that `run` takes."""
+        return dict(self._signature.inputs)
+
+    @within_memory()
+    def sample_inputs(self, seed: int = 0) -> dict[str, Array]:
+        return self._signature.sample(self.graph, _checked_seed(seed))
+
+    @within_memory()
+    def run(self, inputs: Mapping[str, ArrayLike], *, mode: Mode = "buffers") -> dict[str, Array]:
+        """The outputs and anchors by name. Mode `tiles` simulates every tile's memory, far more slowly."""
+        feeds = self._signature.feeds(self.graph, inputs)
+        if not (profile := self.profile()).fits:
+            needed, available = profile.worst_tile.peak_bytes, profile.target.tile_bytes
+            message = f"the model would not fit a real IPU: a tile needs {needed:,} of {available:,} bytes"
+            warnings.warn(message, SimulationWarning, stacklevel=3)  # past within_memory
+        if not self._hyperparameters_sent:
+            self._engine.run(mode=mode, program=OPTIMIZER_FROM_HOST)
+            self._hyperparameters_sent = True
+        results = self._engine.run(feeds, mode=mode)
+        return {
+            name: self._signature.result(name, y, results[f"{name}:out"])
+            for name, y in self.graph.outputs.items()
+        }
+
+    def profile(self) -> Profile:
+        return self._profile
+
+    def weights(self) -> dict[str, Array]:
+        """By initialiser name."""
+        return self._training.weights(self.read)
+
+    def set_hyperparameters(self, **changes: Any) -> None:
+        """Change those that were given as `Tunable`."""
+        for name, contents in self._training.hyperparameters(**changes).items():
+            self.write(name, contents)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model with its weights and optimiser state. Compiling that file resumes the training."""
+        self._training.save(self._source, path, self.read, self._engine.runs)
+
+    def read(self, name: str) -> Array:
+        """The contents of a variable, such as a weight or the optimiser's state."""
+        value = self.graph.value(name)
+        if not value.data:
+            raise Error(f"{name!r} is not kept between runs; compile with anchors=[{name!r}] to see it")
+        if value not in self._lowered.tensors:
+            return np.array(value.data.load())
+        return self._engine.read(self._lowered.tensors[value])
+
+    def write(self, name: str, contents: ArrayLike) -> None:
+        """Set a variable on every replica."""
+        if (value := self.graph.value(name)).role is not Role.VARIABLE:
+            raise Error(
+                f"cannot write {name!r}: only trained weights and the optimiser's state are variables"
+            )
+        if (tensor := self._lowered.tensors.get(value)) is not None:
+            self._engine.write(tensor, contents)
+        if names.is_optimizer_tensor(name):  # other IPUs may hold copies
+            self._hyperparameters_sent = False
+
+    def reseed(self, seed: int) -> None:
+        """Start the random numbers and stochastic rounding again, from another seed."""
+        seed = _checked_seed(seed)
+        self._engine.seed, self._engine.runs = seed, 0
+        if names.RANDOM_COUNT in self.graph.values:  # the program hashes its count, so start that elsewhere
+            self.write(names.RANDOM_COUNT, np.random.SeedSequence(seed).generate_state(1)[0])
+
+    @cached_property
+    def _profile(self) -> Profile:
+        return Profile.of(self._lowered, ModelNotes(self._source, self._options, self.graph, self._lowered))
+
+
+def _checked_seed(seed: object) -> int:
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise Error(f"a seed is a whole number of at least 0, not {seed!r}")
+    return int(seed)

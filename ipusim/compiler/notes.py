@@ -1,0 +1,77 @@
+"""What the profiler is told of a compiled model, beyond its tile program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields
+from functools import cached_property
+from pathlib import Path
+
+from ipusim import ops
+from ipusim.compiler.options import Options
+from ipusim.ir import Graph, Node, Value
+from ipusim.opx import Lowering
+from ipusim.origin import Origin
+from ipusim.passes.training import names
+from ipusim.profile import records
+from ipusim.profile.notes import Notes
+from ipusim.tile.tensor import Variable
+
+
+class ModelNotes(Notes):
+    def __init__(self, model: object, options: Options, graph: Graph, lowered: Lowering) -> None:
+        name = Path(model).name if isinstance(model, str | os.PathLike) else graph.name
+        self._name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
+        self._options, self._graph, self._tensors = options, graph, lowered.tensors
+
+    def setup(self) -> records.Setup:
+        options, changed = self._options, {}
+        for each in fields(options):
+            default = {} if each.default is MISSING else each.default
+            if each.name != "target" and (text := _text(getattr(options, each.name))) != _text(default):
+                changed[each.name] = text
+        leading = next((x.shape[0] for x in self._graph.inputs if x.type.rank > 1), 1)
+        batches = options.iterations * options.accumulation * options.replicas
+        return records.Setup(self._name, int(options.dims.get("batch", leading) * batches), changed)
+
+    def category(self, variable: Variable) -> str | None:
+        if variable.origin.type == "Stash":
+            return records.STASHES
+        if variable.origin.type in ("HostLoad", "HostStore") and variable.name.endswith("/io"):
+            return records.IO_BUFFERS
+        if variable.origin.type == "RemoteLoad":
+            return records.LOADED_STATE
+        if variable.initial and variable.name.startswith(names.RESERVED):
+            return records.OPTIMIZER_STATE
+        return None
+
+    def view(self, reader: Origin, variable: Variable) -> Origin | None:
+        return self._views.get((reader, variable))
+
+    @cached_property
+    def _views(self) -> dict[tuple[Origin, Variable], Origin]:
+        arrangers: dict[Value, Node] = {}
+        views = {}
+        for node in self._graph.sorted():
+            upstream = [(x, arrangers[x]) for x in node.inputs if x in arrangers]
+            for x, arranger in upstream:
+                for variable in self._tensors[x].variables() if x in self._tensors else ():
+                    views[node.origin, variable] = arranger.origin
+            if isinstance(node.op, ops.Transpose | ops.Slice | ops.Concat):
+                arrangers[node.output] = node
+            elif node.op.is_view or isinstance(node.op, ops.Elementwise):  # they hand a layout on
+                whole = [each for x, each in upstream if x.type.size == node.output.type.size]
+                if whole:
+                    arrangers[node.output] = whole[0]
+        return views
+
+
+def _text(option: object) -> str:
+    if isinstance(option, Mapping):
+        return ", ".join(f"{name}={value}" for name, value in option.items())
+    if isinstance(option, Collection) and not isinstance(option, str):
+        return ", ".join(map(str, option))
+    if isinstance(option, float):
+        return f"{option:g}"
+    return str(option) if option is None or isinstance(option, str | int) else type(option).__name__

@@ -1,0 +1,80 @@
+"""Plans: the options of a compilation, and how other options override them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ipusim.compiler.plan_file import Stored, options_as_toml, read_options
+from ipusim.errors import Error, listed
+from ipusim.files import replacing
+from ipusim.profile import Profile
+from ipusim.target import Target
+
+_BY_NAME = ("dims", "shapes")  # giving one entry beside a plan leaves the plan's others
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `ipusim.fit` returns, and what `plan=` takes besides a file."""
+
+    options: Mapping[str, Any]
+    """The keywords of `compile`: those that were given, and those that were chosen."""
+    profile: Profile
+    notes: tuple[str, ...] = ()
+    """What limited the search, and if nothing fits, what would."""
+    trials: int = 0
+    """How many set-ups were profiled."""
+
+    @property
+    def fits(self) -> bool:
+        return self.profile.fits
+
+    def to_toml(self) -> str:
+        profile = self.profile
+        return (
+            f"# A plan for {profile.setup.model!r}. Use it with --plan or plan=.\n"
+            f"# It {'fits' if self.fits else 'does NOT fit'}: the fullest tile needs "
+            f"{profile.peak_bytes.max():,} of {profile.target.tile_bytes:,} bytes. "
+            f"One run takes {profile.cycles.total:,} cycles.\n{options_as_toml(self.options)}"
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with replacing(path) as scratch:
+            scratch.write_text(self.to_toml(), encoding="utf-8", errors="replace")
+
+
+def with_plan(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords without `plan`. It supplies each option that they leave out or give as None."""
+    given = dict(keywords)
+    if (plan := given.pop("plan", None)) is None:
+        return given
+    planned, needs = _opened(plan)
+    if missing := [name for name in needs if given.get(name) is None]:
+        raise Error(f"the plan {plan} was made with a Python object for {listed(missing)}; give that too")
+    return given | overridden(planned, {name: x for name, x in given.items() if x is not None})
+
+
+def planned_target(plan: str | os.PathLike[str]) -> Target | None:
+    return _opened(plan).options.get("target")
+
+
+def overridden(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A split is for one number of IPUs, so another number drops it."""
+    kept = dict(options)
+    if "ipus" in changes and changes["ipus"] != kept.get("ipus", changes["ipus"]):
+        kept = {name: x for name, x in kept.items() if name not in ("split", "stage_ipus")}
+        if isinstance(proportions := kept.get("memory_proportion"), list | tuple):
+            kept["memory_proportion"] = min(proportions)
+        if changes["ipus"] == 1:
+            kept.pop("pipeline", None)
+    tables = (name for name in _BY_NAME if isinstance(changes.get(name), Mapping))
+    return {**kept, **changes, **{name: {**kept.get(name, {}), **changes[name]} for name in tables}}
+
+
+def _opened(plan: object) -> Stored:
+    if isinstance(plan, Plan):
+        return Stored(dict(plan.options), [])
+    if not isinstance(plan, str | os.PathLike):
+        raise Error(f"plan must be a file, or what ipusim.fit returns, not {plan!r}")
+    return read_options(plan)

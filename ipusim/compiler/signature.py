@@ -1,0 +1,162 @@
+"""A model's inputs and outputs as the host sees them: in the file's dtypes, with the loops' axes in front."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ipusim import kernels, ops
+from ipusim.compiler.options import Options
+from ipusim.dtypes import BOOL, Array, DType, Shape, is_float
+from ipusim.engine.arrays import as_dtype
+from ipusim.errors import Error, listed, unknown
+from ipusim.ir import Context, Graph, Op, Role, Type, Value
+from ipusim.kernels.expr import integer_range
+from ipusim.kernels.indexing import checked_labels
+from ipusim.ops.loss import LabelledOp
+from ipusim.passes.narrowing import warn_if_too_wide
+from ipusim.passes.uint8_inputs import Sampler
+
+
+class Signature:
+    def __init__(self, options: Options, sampler: Sampler | None) -> None:
+        self._options, self._sampler = options, sampler
+        self.inputs: dict[str, Type] = {}
+        self._output_dtypes: dict[str, DType] = {}
+        self._labels: list[tuple[str, int, int | None]] = []  # an input, its classes, and the ignored label
+        self.checks_labels = True  # else one out of range matches no class, as in PopART
+        self._stored: set[str] = set()
+        self._factors = _without_ones(options.iterations, options.accumulation, options.replicas)
+
+    def record(self, graph: Graph) -> None:
+        """Note the types before the precision changes."""
+        self.inputs = {x.name: x.type.with_shape((*self._factors, *x.shape)) for x in graph.inputs}
+        self._output_dtypes = {name: y.dtype for name, y in graph.outputs.items()}
+        self._stored = {name for name, x in graph.values.items() if x.initializer}
+        self._labels = [
+            (x.name, node.inputs[0].shape[-1], node.op.ignore_index)
+            for node in graph
+            if isinstance(node.op, LabelledOp)
+            and (x := _before_rearranging(node.inputs[1])).role is Role.INPUT
+        ]
+
+    def feeds(self, graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The inputs checked, and narrowed to the dtypes that the device takes."""
+        if not isinstance(given, Mapping):
+            raise Error(f"give the inputs as a dict by name; they are {listed(self.inputs)}")
+        for name in given:
+            if name in self._stored:
+                raise Error(f"{name!r} has an initialiser, so it is compiled in and cannot be fed")
+            if name not in self.inputs:
+                raise unknown("input", name, self.inputs)
+        needed = [x for x in graph.inputs if x.consumers or graph.is_output(x)]
+        if missing := [f"{x.name!r} ({self.inputs[x.name]})" for x in needed if x.name not in given]:
+            raise Error(f"missing the input {listed(missing)}")
+        checked = {name: self._checked(name, contents) for name, contents in given.items()}
+        for name, classes, ignored in self._labels if self.checks_labels else ():
+            try:
+                checked_labels(np.asarray(checked.get(name, ())), classes, ignored)
+            except Error as error:
+                raise Error(f"in the input {name!r}, {error}") from None
+        narrowed = {x.name: self._converted(checked[x.name], x.dtype) for x in needed}
+        return {name: warn_if_too_wide(f"the input {name!r}", array) for name, array in narrowed.items()}
+
+    def result(self, name: str, value: Value, streamed: Array) -> Array:
+        options, returned = self._options, self._options.returns.get(name, "all")
+        outer = value.producer and value.producer.settings.context is Context.ACCUMULATE_OUTER
+        iterations = options.iterations // returned if isinstance(returned, int) else options.iterations
+        loops = () if returned in ("final", "sum") else (iterations, 1 if outer else options.accumulation)
+        array = streamed.reshape((*_without_ones(*loops, options.replicas), *value.shape))
+        warn_if_too_wide(f"the output {name!r}", array)
+        return self._converted(array, self._output_dtypes.get(name, value.dtype))
+
+    def sample(self, graph: Graph, seed: int) -> dict[str, Array]:
+        """Random inputs that the model will accept."""
+        random = np.random.default_rng(seed)
+        if self._sampler:
+            batches = [self._sampler(random) for _ in np.ndindex(self._factors)]
+            known = {name: np.stack([each[name] for each in batches]) for name in batches[0]}
+        else:
+            known = {}
+        return {
+            name: known[name].reshape(type.shape)
+            if name in known
+            else random_input(random, type, graph.values[name])
+            for name, type in self.inputs.items()
+        }
+
+    def _checked(self, name: str, contents: ArrayLike) -> Array:
+        wanted = self.inputs[name]
+        array = checked_array(name, contents, wanted.dtype)
+        if array.shape != wanted.shape:
+            options = self._options
+            loops = {
+                "iterations": options.iterations,
+                "accumulation": options.accumulation,
+                "replicas": options.replicas,
+            }
+            leading = ", ".join(f"{loop}={count}" for loop, count in loops.items() if count > 1)
+            remedy = (
+                f"its first axes are for {leading}"
+                if leading
+                else "compile with other dims or shapes for that"
+            )
+            raise Error(
+                f"the input {name!r} must have the shape {list(wanted.shape)}, "
+                f"not {list(array.shape)}; {remedy}"
+            )
+        return array
+
+    def _converted(self, array: Array, dtype: DType) -> Array:
+        return array if array.dtype == dtype else kernels.cast(array, dtype, overflow=self._options.overflow)
+
+
+def checked_array(name: str, contents: ArrayLike, dtype: DType) -> Array:
+    return as_dtype(f"the input {name!r}", contents, dtype)
+
+
+def _without_ones(*factors: int) -> Shape:
+    return tuple(factor for factor in factors if factor > 1)
+
+
+def _before_rearranging(x: Value) -> Value:
+    while x.producer and isinstance(x.producer.op, ops.Identity | ops.Reshape | ops.Transpose | ops.Cast):
+        x = x.producer.inputs[0]
+    return x
+
+
+def random_input(random: np.random.Generator, type: Type, value: Value) -> Array:
+    """Integers are indices in range if something is looked up by them, and else ones, as suits a mask."""
+    if is_float(type.dtype):
+        return np.asarray(random.standard_normal(type.shape), type.dtype)
+    if type.dtype != BOOL and (bound := _index_bound(value)):
+        return np.asarray(
+            random.integers(min(bound, integer_range(type.dtype)[1]), size=type.shape), type.dtype
+        )
+    return np.ones(type.shape, type.dtype)
+
+
+def _index_bound(value: Value) -> int | None:
+    bounds, stack = [], [value]
+    while stack:
+        x = stack.pop()
+        for node in x.consumers:
+            if isinstance(node.op, ops.CheckIndices):
+                bounds.append(node.op.extent)
+            elif (axis := _indexed_axis(node.op)) is not None and node.inputs[1] is x:
+                bounds.append(node.inputs[0].shape[axis])
+            elif isinstance(node.op, ops.View | ops.Cast):
+                stack.append(node.output)
+    return min(bounds, default=None)
+
+
+def _indexed_axis(op: Op) -> int | None:
+    """The axis of the op's first input that its second indexes."""
+    match op:
+        case ops.Gather(axis) | ops.ScatterAdd(axis):
+            return axis
+        case ops.GatherInRows() | ops.ScatterInRows() | LabelledOp():
+            return -1
+    return 0 if isinstance(op, ops.Scatter) else None
