@@ -1,0 +1,114 @@
+"""Kernels that move data. The peak is the rate of the busiest tile's port, or of the links."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ipusim.bench.operands import Chip, check_sizes, contents, dtype_of, operand
+from ipusim.bench.result import Kernel, Result, measure
+from ipusim.dtypes import Array, Ints, device_bytes, is_float
+from ipusim.errors import Error, unknown
+from ipusim.target import Target
+from ipusim.tile import AllReduce, Copy, Graph, Layout, Tensor
+
+PATTERNS = ("p2p", "broadcast", "gather", "scatter", "all-to-all")
+_MOST_ALL_TO_ALL = 3000  # tiles; the messages are their square
+_BYTE = np.dtype(np.uint8)
+
+
+def exchange(
+    pattern: str,
+    tiles: int | None = None,
+    message_bytes: int = 1024,
+    *,
+    target: Chip = "gc200",
+    check: bool = False,
+) -> Result:
+    """Among the first `tiles` tiles, by default one IPU's. More reach on to further IPUs."""
+    chip = Target.load(target)
+    count = chip.tiles if tiles is None else tiles
+    check_sizes(2, tiles=count)
+    check_sizes(message_bytes=message_bytes)
+
+    def build() -> Kernel:
+        g = Graph(chip, ipus=-(-count // chip.tiles))
+        source, destination = add_pattern(g, pattern, np.arange(count), message_bytes)
+        messages = {"p2p": 1, "broadcast": 1 / chip.exchange_pair_speedup}.get(pattern, count - 1)
+        ideal = messages * message_bytes / chip.exchange_bytes_per_cycle
+        return Kernel(g, destination, lambda: contents(source), ideal)
+
+    return measure(build, check)
+
+
+def add_pattern(g: Graph, pattern: str, tiles: Ints, message_bytes: int) -> tuple[Tensor, Tensor]:
+    """Append one copy. Returns its source and destination, with a message in each row. The root is tile 0."""
+    roots = np.zeros_like(tiles)
+    match pattern:
+        case "p2p":
+            ring = np.random.default_rng(0).permutation(tiles)
+            return add_messages(g, tiles, np.roll(ring, 1)[ring.argsort()], message_bytes, pattern)
+        case "gather":
+            return add_messages(g, tiles, roots, message_bytes, pattern)
+        case "scatter":
+            return add_messages(g, roots, tiles, message_bytes, pattern)
+        case "broadcast":
+            source = _rows_on(g, operand(g, "source", _BYTE, (1, message_bytes)), roots[:1])
+            takers = tiles[tiles != 0]
+            destination = _rows_on(g, g.variable(_BYTE, (len(takers), message_bytes), "destination"), takers)
+            g.append(Copy(source.broadcast(destination.shape), destination, pattern))
+            return source, destination
+        case "all-to-all":
+            if (count := len(tiles)) > _MOST_ALL_TO_ALL:
+                raise Error(f"all-to-all is limited to {_MOST_ALL_TO_ALL} tiles, not {count}")
+            shape = (count, count, message_bytes)
+            source = _rows_on(g, operand(g, "source", _BYTE, shape), tiles)
+            destination = _rows_on(g, g.variable(_BYTE, shape, "destination"), tiles).transpose((1, 0, 2))
+            g.append(Copy(source, destination, pattern))
+            return source, destination
+    raise unknown("pattern", pattern, PATTERNS)
+
+
+def add_messages(
+    g: Graph, senders: Ints, receivers: Ints, message_bytes: int, reason: str
+) -> tuple[Tensor, Tensor]:
+    shape = (len(senders), message_bytes)
+    source = _rows_on(g, operand(g, "source", _BYTE, shape), senders)
+    destination = _rows_on(g, g.variable(_BYTE, shape, "destination"), receivers)
+    g.append(Copy(source, destination, reason))
+    return source, destination
+
+
+def rows_layout(shape: Sequence[int], tiles: Array) -> Layout:
+    """Row i is on `tiles[i]`."""
+    cuts = [np.arange(shape[0] + 1), *(np.array([0, extent]) for extent in shape[1:])]
+    return Layout(cuts, tiles.reshape(-1, *[1] * (len(shape) - 1)), len(shape) - 1)
+
+
+def _rows_on(g: Graph, x: Tensor, tiles: Array) -> Tensor:
+    g.set_tile_mapping(x, rows_layout(x.shape, tiles))
+    return x
+
+
+def all_reduce(
+    size: int, replicas: int = 4, *, dtype: DTypeLike = "half", target: Chip = "gc200", check: bool = False
+) -> Result:
+    """Sum a tensor over replicas of one IPU each."""
+    check_sizes(size=size)
+    check_sizes(2, replicas=replicas)
+
+    def build() -> Kernel:
+        g = Graph(target, replicas=replicas)
+        x = operand(g, "x", dtype_of(dtype), (size,))
+        if not is_float(x.dtype) or x.dtype.itemsize == 1:
+            raise Error(f"an all-reduce is benchmarked in half and float, not {x.dtype}")
+        g.map_linearly(x)
+        g.append(AllReduce(x))
+        passed = 2 * (replicas - 1) / replicas * size * device_bytes(x.dtype)
+        links = g.target.rung_links if replicas == 2 else 2
+        ideal = passed / (links * g.target.link_bytes_per_second) * g.target.clock_hz
+        return Kernel(g, x, lambda: replicas * contents(x), ideal)
+
+    return measure(build, check)

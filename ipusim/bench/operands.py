@@ -1,0 +1,73 @@
+"""The chip, sizes, dtypes and contents of a benchmark's operands."""
+
+import math
+import os
+import zlib
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ipusim.dtypes import F143, F152, FLOAT, HALF, Array, DType, is_float
+from ipusim.errors import Error, unknown
+from ipusim.target import Target
+from ipusim.tile import Graph, Tensor
+
+Chip: TypeAlias = str | os.PathLike[str] | Target
+_MOST_ELEMENTS = 2**36  # of one tensor
+# Positive, so that roots and logarithms are defined; small, so that sums fit half.
+LOWEST, HIGHEST = 0.0625, 0.3125
+DTYPES: dict[str, DType] = {
+    "float": FLOAT,
+    "half": HALF,
+    "fp8": F143,
+    "f143": F143,
+    "f152": F152,
+    **{name: np.dtype(name) for name in ("float32", "float16", "int32", "uint32", "int8", "uint8")},
+}
+
+
+def dtype_of(dtype: DTypeLike) -> DType:
+    """By name, "float" is the IPU's 32 bits, and not NumPy's 64."""
+    found = DTYPES.get(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    if found is None or found not in DTYPES.values():
+        raise unknown("dtype", dtype, DTYPES)
+    return found
+
+
+def check_sizes(least: int = 1, /, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, Integral) or not least <= int(size) <= _MOST_ELEMENTS:
+            raise Error(f"{name} must be a whole number from {least} to 2**36, not {size!r}")
+
+
+def check_elements(name: str, shape: Sequence[int]) -> None:
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise Error(f"{name} would have the shape {list(shape)}, beyond the limit of 2**36 elements")
+
+
+def check_supported(target: Target, dtype: DType) -> None:
+    if dtype in (F143, F152) and not target.amp_units_fp8:
+        raise Error(f"{target.name} has no FP8 arithmetic; c600 has")
+
+
+def operand(g: Graph, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+    """On the chip already, and laid out by the kernel that reads it. Only a check draws its contents."""
+    check_elements(name, shape)
+    check_supported(g.target, dtype)
+    return g.variable(dtype, shape, name, initial=lambda: _drawn(name, dtype, shape))
+
+
+def contents(x: Tensor) -> Array:
+    """What an operand starts with, in a type in which NumPy computes well."""
+    array = _drawn(x.name, x.dtype, x.shape)
+    return array.astype(np.float64) if is_float(x.dtype) else array
+
+
+def _drawn(name: str, dtype: DType, shape: Sequence[int]) -> Array:
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    if is_float(dtype):
+        return (LOWEST + random.random(shape, np.float32) * (HIGHEST - LOWEST)).astype(dtype)
+    return random.integers(1, 8, shape).astype(dtype)
