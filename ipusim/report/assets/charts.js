@@ -1,0 +1,149 @@
+// Canvas charts: axes, stacked columns and pointing.
+
+const FONT = '12px system-ui, "Liberation Sans", sans-serif';
+
+function ticks(low, high, count, least = 0) {
+  const rough = Math.max((high - low) / Math.max(count, 1), least) || 1;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = [1, 2, 5, 10].map((x) => x * power).find((x) => x >= rough);
+  const first = Math.ceil(low / step);
+  return range(Math.max(Math.floor(high / step) - first + 1, 0)).map((n) => (first + n) * step);
+}
+
+class Chart {
+  /** `draw` paints it. `describe` and `pick` take the x and y of the pointer, in the units of the axes. */
+  constructor(id, { draw, describe, pick, margins = {} }) {
+    this.canvas = $(id);
+    this.context = this.canvas.getContext("2d");
+    this.margins = { left: 68, right: 12, top: 10, bottom: 38, ...margins };
+    this.paint = draw;
+    this.canvas.onpointermove = (event) => showTip(event, this.pointed(event, describe));
+    this.canvas.onpointerleave = (event) => showTip(event, null);
+    this.canvas.onclick = (event) => this.pointed(event, pick);
+    new ResizeObserver(() => this.canvas.clientWidth !== this.drawnWidth && this.draw()).observe(this.canvas);
+  }
+
+  draw() {
+    const { canvas, context, margins } = this;
+    const { clientWidth: width, clientHeight: height } = canvas;
+    Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+    context.scale(devicePixelRatio, devicePixelRatio);
+    context.font = FONT;
+    context.textBaseline = "middle";
+    this.drawnWidth = width;
+    this.left = margins.left;
+    this.top = margins.top;
+    this.width = Math.max(width - margins.left - margins.right, 1);
+    this.height = height - margins.top - margins.bottom;
+    this.paint(this);
+  }
+
+  domain(xLow, xHigh, yLow, yHigh) {
+    Object.assign(this, { xLow, xHigh, yLow, yHigh });
+  }
+
+  x = (value) => this.left + ((value - this.xLow) / (this.xHigh - this.xLow)) * this.width;
+  y = (value) => this.top + ((this.yHigh - value) / (this.yHigh - this.yLow)) * this.height;
+
+  pointed(event, handler) {
+    const across = (event.offsetX - this.left) / this.width;
+    const down = (event.offsetY - this.top) / this.height;
+    if (!handler || across < 0 || across >= 1 || down < 0 || down >= 1) return null;
+    return handler(
+      this.xLow + across * (this.xHigh - this.xLow),
+      this.yHigh - down * (this.yHigh - this.yLow),
+    );
+  }
+
+  box(x, y, width, height, colour) {
+    this.context.fillStyle = colour;
+    this.context.fillRect(x, y, width, height);
+  }
+
+  outline(x, y, width, height) {
+    for (const [strokeStyle, lineWidth] of [
+      ["#fff", 5],
+      [INK, 2],
+    ]) {
+      Object.assign(this.context, { strokeStyle, lineWidth });
+      this.context.strokeRect(x, y, width, height);
+    }
+  }
+
+  text(text, x, y, align = "left", colour = SOFT) {
+    Object.assign(this.context, { fillStyle: colour, textAlign: align });
+    this.context.fillText(text, x, y);
+  }
+
+  xAxis(label, scale = 1, least = 1) {
+    const bottom = this.top + this.height;
+    this.box(this.left, bottom, this.width, 1, SOFT);
+    for (const tick of ticks(this.xLow / scale, this.xHigh / scale, this.width / 110, least)) {
+      const x = this.x(tick * scale);
+      this.box(Math.round(x), bottom, 1, 4, SOFT);
+      this.text(commas(tick), x, bottom + 13, x > this.left + this.width - 12 ? "right" : "center");
+    }
+    this.text(label, this.left + this.width / 2, bottom + 30, "center");
+  }
+
+  yAxis(label, unit) {
+    for (const tick of ticks(0, this.yHigh / unit.scale, this.height / 34, 1 / unit.scale)) {
+      const y = Math.round(this.y(tick * unit.scale));
+      this.box(this.left, y, this.width, 1, LINE);
+      this.text(commas(tick), this.left - 6, y, "right");
+    }
+    this.context.save();
+    this.context.rotate(-Math.PI / 2);
+    this.text(`${label} (${unit.name})`, -this.top - this.height / 2, 8, "center");
+    this.context.restore();
+  }
+
+  /** Where a pixel covers several columns it shows the tallest, so that no peak is lost. */
+  columns(layers, colours) {
+    const count = layers[0].length;
+    const heights = range(count).map((n) => sum(layers, (layer) => layer[n]));
+    const slots = Math.min(count, Math.floor(this.width));
+    this.tallest = (position) => {
+      const reach = Math.floor((2 * count) / this.width);
+      const start = Math.max(Math.floor(position) - reach, 0);
+      const near = heights.slice(start, start + 2 * reach + 1);
+      return largest(near) > 1.02 * heights[Math.floor(position)]
+        ? start + argmax(near)
+        : Math.floor(position);
+    };
+    for (let slot = 0; slot < slots; slot++) {
+      const [start, stop] = [slot, slot + 1].map((edge) => Math.floor((edge * count) / slots));
+      const [left, right] = [slot, slot + 1].map((edge) =>
+        Math.round(this.left + (edge * this.width) / slots),
+      );
+      const n = start + argmax(heights.slice(start, stop));
+      let below = 0;
+      layers.forEach((layer, index) => {
+        const [bottom, top] = [below, (below += layer[n])].map(this.y);
+        this.box(left, top, right - left - (right - left > 12), bottom - top, colours[index]);
+      });
+    }
+  }
+
+  limit(value, label) {
+    const y = Math.round(this.y(value));
+    for (let x = 0; x < this.width - 5; x += 9) this.box(this.left + x, y, 5, 1.5, BAD);
+    const width = this.context.measureText(label).width + 8;
+    this.box(this.left + this.width - width, y - 16, width, 14, "#ffffffe0");
+    this.text(label, this.left + this.width - 4, y - 8, "right", BAD);
+  }
+
+  marker(position) {
+    this.box(Math.round(this.x(position)), this.top, 1, this.height, "#1c243350");
+    this.text("▼", Math.round(this.x(position)) + 0.5, this.top - 3, "center", INK);
+  }
+}
+
+function showTip(event, text) {
+  const tip = $("tooltip");
+  tip.hidden = !text;
+  if (!text) return;
+  tip.textContent = text;
+  tip.style.left = `${clamp(event.clientX + 14, 0, innerWidth - tip.offsetWidth - 20)}px`;
+  tip.style.top = `${clamp(event.clientY + 14, 0, innerHeight - tip.offsetHeight - 4)}px`;
+}

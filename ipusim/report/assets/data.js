@@ -1,0 +1,96 @@
+// The profile, as in profile.json, and the page's shared selection.
+
+async function inflated(base64, format) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream(format)));
+}
+
+/** The rows of a table of per-tile counts. Tiles are numbered on through the IPUs. */
+async function unpackCounts(packed) {
+  const buffer = await (await inflated(packed.values, "deflate")).arrayBuffer();
+  const values = packed.dtype === "<u4" ? new Uint32Array(buffer) : new Float64Array(buffer);
+  let start = 0;
+  return packed.lengths.map((length, n) => {
+    const first = packed.first_tiles[n];
+    const counts = values.subarray(start, (start += length));
+    const on = (ipu) =>
+      counts.subarray(Math.max(ipu * TILES - first, 0), Math.max((ipu + 1) * TILES - first, 0));
+    const totals = [];
+    return { at: (tile) => counts[tile - first] ?? 0, on, total: (ipu) => (totals[ipu] ??= sum(on(ipu))) };
+  });
+}
+
+const profile = await (await inflated($("packed-profile").textContent, "gzip")).json();
+const { execution, memory, placement } = profile.detail;
+const { steps, blocks } = execution;
+const { variables, moments } = memory;
+const TILES = profile.target.tiles;
+const LIMIT = profile.target.tile_bytes;
+const IPUS = profile.tiles.peak_bytes.length;
+const [stepRows, memoryRows, offsetRows] = await Promise.all(
+  [execution, memory, placement].map((part) => unpackCounts(part.counts)),
+);
+
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const [INK, SOFT, LINE, BAD] = ["ink", "soft", "line", "bad"].map(themed);
+const PHASES = ["compute", "exchange", "sync", "link", "host"];
+const PHASE_COLOURS = PHASES.map(themed);
+const CODE = "code and stack";
+const CATEGORY_COLOURS = new Map([
+  [CODE, "#7b8698"],
+  ["weights", "#3b74d9"],
+  ["optimiser state", "#8fb4f0"],
+  ["stashes", "#9a5bd0"],
+  ["I/O buffers", "#d9739b"],
+  ["other always-live", "#c9a8e8"],
+  ["temporaries", "#21a593"],
+  ["state loaded from streaming memory", "#8fd9c9"],
+  ["exchange buffers", "#f0a030"],
+  ["gaps", "#b9c1cf"],
+]);
+
+const originKey = (x) => JSON.stringify([x.name, x.type, x.sources, x.added_by]);
+const named = (origin) => (origin.name ? `${origin.type} ${origin.name}` : "the program");
+
+function provenance({ name, sources, added_by }) {
+  const nodes = sources.length === 1 && sources[0] === name ? "" : sources.join(", ");
+  return [added_by && `added by ${added_by}`, nodes && `${added_by ? "for" : "from"} ${nodes}`]
+    .filter(Boolean)
+    .join(" ");
+}
+
+steps.forEach((step, number) =>
+  Object.assign(step, { number, duration: sum(step.cycles), key: originKey(step.origin) }),
+);
+const stepsByOrigin = groupBy(steps, (step) => step.key);
+const opOf = new Map(profile.ops.map((op) => [originKey(op), op]));
+const dearest = (some) => some[argmax(some.map((step) => step.executions * step.duration))];
+
+/** A value that several views follow. */
+function selection(value) {
+  const watchers = [];
+  return {
+    get: () => value,
+    set(next) {
+      value = next;
+      watchers.forEach((watcher) => watcher());
+    },
+    watch(watcher) {
+      watchers.push(watcher);
+      watcher();
+    },
+  };
+}
+
+const chosenTile = selection({ ipu: profile.worst_tile.ipu, tile: profile.worst_tile.tile });
+const chosenStep = selection({
+  step: dearest(steps.filter((step) => step.flops)) ?? dearest(steps),
+  reveal: false,
+});
+
+function goToStep(step) {
+  chosenStep.set({ step, reveal: true });
+  $("timeline").scrollIntoView();
+}

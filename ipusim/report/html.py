@@ -1,0 +1,64 @@
+"""report.html: the verdict in plain HTML, and the profile itself, from which scripts draw the rest."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ipusim.profile import Profile, words
+from ipusim.profile.ops import ops_csv
+
+_SCRIPTS = (
+    "dom",
+    "data",
+    "charts",
+    "memory",
+    "liveness",
+    "timeline",
+    "step",
+    "ops",
+    "traffic",
+    "program",
+    "main",
+)
+
+
+def page(profile: Profile, as_json: bytes) -> bytes:
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            profile=profile,
+            style=_asset("summary.css") + _asset("report.css"),
+            script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
+            packed_profile=_packed(as_json),
+            packed_csv=_packed(ops_csv(profile.ops).encode()),
+        )
+        .encode()
+    )
+
+
+def notebook_summary(profile: Profile) -> str:
+    return _templates().get_template("notebook.html").render(profile=profile, style=_asset("summary.css"))
+
+
+@cache
+def _templates() -> Environment:
+    loader = PackageLoader("ipusim.report", "assets")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.globals["words"] = words
+    environment.filters["commas"] = "{:,}".format
+    return environment
+
+
+def _asset(name: str) -> str:
+    return (files("ipusim.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _packed(contents: bytes) -> str:
+    """Base64 also means that no name in it can end the element that holds it."""
+    return base64.b64encode(gzip.compress(contents, 4, mtime=0)).decode()
