@@ -1,0 +1,146 @@
+"""PopART's Python API on ipusim's compiler and engine. docs/popart.md lists the differences."""
+
+import logging
+
+from ipusim.errors import Error
+from ipusim.popart import prefixes
+from ipusim.popart.builder import DEFAULT_OPSETS, Builder
+from ipusim.popart.dataflow import AnchorReturnType, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO
+from ipusim.popart.devices import DeviceInfo, DeviceManager
+from ipusim.popart.enums import (
+    AccumulateOuterFragmentSchedule,
+    AdamMode,
+    AdaptiveMode,
+    AnchorReturnTypeId,
+    CommGroupType,
+    DataType,
+    DeviceConnectionType,
+    DeviceSelectionCriterion,
+    DeviceType,
+    ExchangeStrategy,
+    GradientTensorTrackingMethod,
+    InitType,
+    Instrumentation,
+    IrSerializationFormat,
+    MeanReductionStrategy,
+    PatternsLevel,
+    RecomputationType,
+    RecomputeType,
+    ReductionType,
+    ReplicatedStreamMode,
+    ReplicatedTensorSharding,
+    ScatterReduction,
+    SGDAccumulatorAndMomentum,
+    SubgraphCopyingStrategy,
+    SyncPattern,
+    SyntheticDataMode,
+    TensorStorage,
+    TileSet,
+    VirtualGraphMode,
+    WeightDecayMode,
+)
+from ipusim.popart.optimizers import (
+    SGD,
+    Adam,
+    Adaptive,
+    ClipNormSettings,
+    ConstSGD,
+    Optimizer,
+    OptimizerValue,
+)
+from ipusim.popart.options import (
+    AccumulateOuterFragmentSettings,
+    AutomaticLossScalingSettings,
+    CommGroup,
+    SessionOptions,
+    TensorLocation,
+    TensorLocationSettings,
+)
+from ipusim.popart.patterns import Patterns
+from ipusim.popart.reports import OutOfMemoryException
+from ipusim.popart.session import InferenceSession, TrainingSession
+from ipusim.popart.tensors import InputSettings, InputShapeInfo, TensorInfo
+
+__all__ = [
+    "SGD",
+    "AccumulateOuterFragmentSchedule",
+    "AccumulateOuterFragmentSettings",
+    "Adam",
+    "AdamMode",
+    "Adaptive",
+    "AdaptiveMode",
+    "AnchorReturnType",
+    "AnchorReturnTypeId",
+    "AutomaticLossScalingSettings",
+    "Builder",
+    "ClipNormSettings",
+    "CommGroup",
+    "CommGroupType",
+    "ConstSGD",
+    "DataFlow",
+    "DataType",
+    "DeviceConnectionType",
+    "DeviceInfo",
+    "DeviceManager",
+    "DeviceSelectionCriterion",
+    "DeviceType",
+    "ExchangeStrategy",
+    "GradientTensorTrackingMethod",
+    "InferenceSession",
+    "InitType",
+    "InputSettings",
+    "InputShapeInfo",
+    "Instrumentation",
+    "IrSerializationFormat",
+    "MeanReductionStrategy",
+    "Optimizer",
+    "OptimizerValue",
+    "OutOfMemoryException",
+    "Patterns",
+    "PatternsLevel",
+    "PyStepIO",
+    "PyStepIOCallback",
+    "PyWeightsIO",
+    "RecomputationType",
+    "RecomputeType",
+    "ReductionType",
+    "ReplicatedStreamMode",
+    "ReplicatedTensorSharding",
+    "SGDAccumulatorAndMomentum",
+    "ScatterReduction",
+    "SessionOptions",
+    "SubgraphCopyingStrategy",
+    "SyncPattern",
+    "SyntheticDataMode",
+    "TensorInfo",
+    "TensorLocation",
+    "TensorLocationSettings",
+    "TensorStorage",
+    "TileSet",
+    "TrainingSession",
+    "VirtualGraphMode",
+    "WeightDecayMode",
+    "defaultAiOnnxOpset",
+    "getLogger",
+    "popart_exception",
+    "poplar_exception",
+]
+
+popart_exception = poplar_exception = Error
+defaultAiOnnxOpset = DEFAULT_OPSETS["ai.onnx"]
+
+globals().update(prefixes.FUNCTIONS)
+__all__ += prefixes.FUNCTIONS
+
+
+class _Logger(logging.LoggerAdapter[logging.Logger]):
+    """Python's logging, with PopART's names for the levels."""
+
+    def setLevel(self, level: int | str) -> None:
+        super().setLevel(
+            {"TRACE": 5, "ERR": logging.ERROR, "OFF": logging.CRITICAL + 1}.get(str(level), level)
+        )
+
+
+def getLogger(name: str = "all") -> _Logger:
+    return _Logger(logging.getLogger("popart" if name == "all" else f"popart.{name}"))
