@@ -1,0 +1,1 @@
+"""Searches over set-ups and chips."""

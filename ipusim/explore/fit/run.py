@@ -1,0 +1,174 @@
+"""`fit`: a search for each batch size, precision and number of IPUs that is allowed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+from ipusim.compiler.options import Options
+from ipusim.compiler.plan import Plan, overridden, with_plan
+from ipusim.errors import Error, unknown
+from ipusim.examples import default_dims
+from ipusim.explore.fit.pieces import Pieces
+from ipusim.explore.fit.search import Clock, Search, Trial
+from ipusim.explore.fit.shortfall import shortfall
+from ipusim.onnx_io import Source
+from ipusim.profile import Profile
+from ipusim.profile.words import counted
+from ipusim.target import Target
+
+_FREEDOMS = ("batch", "ipus", "precision")
+_LARGEST_BATCH = 2**16
+_LEAST_GAIN = 0.01  # for which the batch grows further
+
+
+class _Outcome(NamedTuple):
+    given: dict[str, Any]
+    pieces: Pieces
+    trial: Trial
+    seconds: float  # for the same number of samples
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.trial.overflow, self.seconds
+
+
+def fit(
+    model: Source,
+    *,
+    allow: Collection[str] = (),
+    batch_dim: str = "batch",
+    budget: float | None = None,
+    progress: Callable[[int, Profile], object] | None = None,
+    **options: Any,
+) -> Plan:
+    """The fastest plan that fits, or else the one that comes closest. Options that are given stay.
+
+    `allow` may name "batch", "ipus" and "precision", and `budget` is in seconds. `progress` is told the
+    number of profiles so far, and the best. docs/fit.md has the details.
+    """
+    allow = [allow] if isinstance(allow, str) else allow
+    if strange := [each for each in allow if each not in _FREEDOMS]:
+        raise unknown("thing to allow", strange[0], _FREEDOMS)
+    if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
+        raise Error(f"budget must be a positive number of seconds, not {budget!r}")
+    given = {name: x for name, x in with_plan(options).items() if x is not None and not _is_empty(x)}
+    given["target"] = Target.load(Options.of(given).target)
+    if "ipus" in allow and given.keys() & {"split", "stage_ipus"}:
+        raise Error("split and stage_ipus fix the number of IPUs; leave them out, or do not allow ipus")
+    if "batch" not in allow and batch_dim != "batch":
+        raise Error("batch_dim names the dimension to change; allow batch too")
+    return _Fit(model, allow, batch_dim, Clock(budget, progress)).plan(given)
+
+
+class _Fit:
+    def __init__(self, model: Source, allow: Collection[str], batch_dim: str, clock: Clock) -> None:
+        self._model, self._allow, self._batch_dim, self._clock = model, allow, batch_dim, clock
+
+    def plan(self, given: dict[str, Any]) -> Plan:
+        if "batch" in self._allow:
+            if not (batch := batch_size(self._model, given.get("dims", {}), self._batch_dim)):
+                raise Error(
+                    f"to change the batch, its dimension needs a value to start from, and "
+                    f"{self._batch_dim!r} has none; give it one, or name another dimension with batch_dim"
+                )
+            given = overridden(given, {"dims": {self._batch_dim: batch}})
+        best = self._over_precisions(given)
+        notes: list[str] = []
+        if "ipus" in self._allow and "ipus" in given:
+            counts = (1 << n for n in reversed(range((given["ipus"] - 1).bit_length())))
+            fewer = (
+                overridden(given, {"ipus": count})
+                for count in counts
+                if count > 1 or not given.get("pipeline")
+            )
+            best = self._best_of(best, fewer, self._over_precisions) if not best.trial.overflow else best
+        if best.trial.overflow:
+            notes, ipus = shortfall(self._model, best.given, best.pieces, best.trial, self._clock)
+            if ipus and "ipus" in self._allow and "ipus" not in given:
+                best = self._best_of(best, [overridden(given, {"ipus": ipus})], self._over_precisions)
+                notes = notes if best.trial.overflow else []
+        notes += _limits(best)
+        if self._clock.ran_out:
+            notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
+        return Plan(best.trial.keywords, best.trial.profile, tuple(notes), self._clock.trials)
+
+    def _over_precisions(self, given: dict[str, Any]) -> _Outcome:
+        best = self._over_batches(given)
+        if "precision" in self._allow:
+            half = {} if given.get("precision") in ("half", "fp8") else {"precision": "half"}
+            for changes in filter(None, (half, half | {"partials": "half"})):
+                if given | changes != given:
+                    best = self._best_of(best, [given | changes], self._over_batches)
+        return best
+
+    def _over_batches(self, given: dict[str, Any]) -> _Outcome:
+        first = self._search(given)
+        if "batch" not in self._allow:
+            return first
+        smaller, larger = map(list, self._other_batches(given))
+        best = first if first.trial.overflow else self._best_of(first, larger, self._search)
+        return self._best_of(first, smaller, self._search) if best is first else best
+
+    def _best_of(
+        self, best: _Outcome, series: Iterable[dict[str, Any]], search: Callable[[dict[str, Any]], _Outcome]
+    ) -> _Outcome:
+        """Go on along the series until one fits, and then for as long as it gains."""
+        for given in series:
+            if not self._clock.allows_another():
+                break
+            try:
+                before, best = best, min(best, search(given), key=lambda each: each.rank)
+            except Error:  # as when too few micro-batches are left for a pipeline
+                break
+            if not before.trial.overflow and best.seconds > (1 - _LEAST_GAIN) * before.seconds:
+                break
+        return best
+
+    def _search(self, given: dict[str, Any]) -> _Outcome:
+        search = Search(self._model, given, self._clock)
+        trial = search.fastest()
+        samples = given.get("dims", {}).get(self._batch_dim, 1) * given.get("accumulation", 1)
+        return _Outcome(given, search.pieces, trial, trial.profile.seconds / samples)
+
+    def _other_batches(self, given: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
+        """The smaller ones and the larger ones, nearest first. In training, an update keeps its samples."""
+        batch, training = given["dims"][self._batch_dim], "optimizer" in given
+        total = batch * given.get("accumulation", 1)
+        if training:
+            sizes = [size for size in range(1, min(total, _LARGEST_BATCH) + 1) if total % size == 0]
+        else:
+            sizes = [1 << n for n in range(_LARGEST_BATCH.bit_length())]
+        for series in ([x for x in reversed(sizes) if x < batch], [x for x in sizes if x > batch]):
+            yield (
+                overridden(
+                    given,
+                    {"dims": {self._batch_dim: size}} | ({"accumulation": total // size} if training else {}),
+                )
+                for size in series
+            )
+
+
+def batch_size(model: Source, dims: Mapping[str, int], name: str) -> int | None:
+    is_example = isinstance(model, str) and model.startswith("example:")
+    return {**(default_dims(str(model).removeprefix("example:")) if is_example else {}), **dims}.get(name)
+
+
+def _limits(outcome: _Outcome) -> Iterator[str]:
+    """Why some IPUs wait, or have no work."""
+    pieces, keywords = outcome.pieces, outcome.trial.keywords
+    used, stages = len(set(keywords.get("stage_ipus", [0]))), pieces.ipus + bool(pieces.ties)
+    if pieces.options.split or pieces.options.stage_ipus or pieces.ipus == 1:
+        return
+    if used < pieces.ipus:
+        yield f"Only {used} of the {pieces.ipus} IPUs have work."
+    is_full = keywords.get("pipeline") and used == pieces.ipus
+    if not is_full and not pieces.fills(stages) and outcome.given.get("pipeline") is not False:
+        name, least = ("accumulation", 2 * stages - 1) if pieces.options.optimizer else ("iterations", stages)
+        yield f"A pipeline over all {pieces.ipus} IPUs needs {name} of {least} or more; fit never raises it."
+
+
+def _is_empty(option: object) -> bool:
+    return isinstance(option, Collection) and not isinstance(option, str) and not len(option)

@@ -1,0 +1,209 @@
+"""The search for one model on one number of IPUs.
+
+A recipe is the options that trade time for memory. Each profile leaves ideas: the best untried split for
+its own recipe, and one for each recipe a step away. The most promising idea is profiled next, until none
+promises to beat the best.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ipusim.compiler.compile import compile
+from ipusim.compiler.options import Options
+from ipusim.errors import Error
+from ipusim.explore.fit.costs import Costs
+from ipusim.explore.fit.pieces import Pieces, Split
+from ipusim.explore.fit.remedies import STATE_OPTIONS, Remedy, more_room, relaxations, remedies
+from ipusim.explore.fit.splits import Candidates
+from ipusim.onnx_io import Source
+from ipusim.profile import Profile
+
+_LEAST_TRIALS, _MOST_TRIALS = 16, 120
+_NODE_TRIALS = 2400  # trials times nodes: a small model's profiles are cheap, so it gets more
+_MOST_TRIALS_TO_FIT = 6  # after these, speed no longer counts until something fits
+_LEAST_SECONDS, _MOST_PROFILE_TIMES = 40, 18  # without a budget, in case later profiles are far slower
+_DOUBT = 0.1  # with trials to spare, ideas that promise this much less than the best are still tried
+_LEAST_GAIN = 0.003
+
+
+class Clock:
+    """Counts the profiles of all searches, and says whether there is time for one more."""
+
+    def __init__(self, seconds: float | None, progress: Callable[[int, Profile], object] | None) -> None:
+        self.seconds, self.progress, self.trials, self.ran_out = seconds, progress, 0, False
+        self._start = self._last = time.monotonic()
+        self._longest = 0.0
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self._longest, self._last, self.trials = max(self._longest, now - self._last), now, self.trials + 1
+
+    @property
+    def trials_left(self) -> float:
+        if self.seconds is None or not self.trials:
+            return math.inf
+        return (self._start + self.seconds - time.monotonic()) / self._longest
+
+    def allows_another(self) -> bool:
+        self.ran_out |= self.trials_left < 1
+        return not self.ran_out
+
+
+class Trial(NamedTuple):
+    keywords: dict[str, Any]
+    recipe: dict[str, Any]
+    profile: Profile
+    costs: Costs
+
+    @property
+    def overflow(self) -> float:
+        return max(int(self.profile.peak_bytes.max()) / self.profile.target.tile_bytes - 1, 0)
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        return self.overflow, self.profile.cycles.total
+
+
+class _Idea(NamedTuple):
+    recipe: dict[str, Any]
+    split: Split
+    cycles: float = 0
+    overflow: float = 0
+    doubt: float = 1  # grows as the same recipe disappoints
+
+    @property
+    def promise(self) -> float:
+        """Cycles, and more of them the less likely it is to fit."""
+        return self.cycles * self.doubt * (1 + 10 * self.overflow + 0.05 * (self.overflow > 0))
+
+
+@dataclass
+class _History:
+    tried: list[Split] = field(default_factory=list)
+    costs: list[Costs] = field(default_factory=list)
+
+
+class Search:
+    def __init__(self, model: Source, given: Mapping[str, Any], clock: Clock) -> None:
+        """What is given stays as it is."""
+        self._model, self._clock = model, clock
+        self.pieces = Pieces(model, given)
+        self._given = {**given, "ipus": self.pieces.ipus}
+        self._guesses = {on: self.pieces.first_guesses(self.pieces.ipus, on) for on in (True, False)}
+        self._ideas: dict[str, _Idea] = {}
+        self._histories: dict[str, _History] = {}
+        self._results: set[object] = set()
+        self._best: Trial | None = None
+        self._refusal: Error | None = None
+
+    def fastest(self) -> Trial:
+        """The fastest that fits, or else the one that comes closest."""
+        limit = min(max(_NODE_TRIALS // max(self.pieces.node_count, 1), _LEAST_TRIALS), _MOST_TRIALS)
+        if self._clock.seconds is not None:
+            limit = _MOST_TRIALS
+        start, best = time.process_time(), self._begin({})
+        deadline = start + max(_LEAST_SECONDS, _MOST_PROFILE_TIMES * (time.process_time() - start))
+        for count in range(1, limit):
+            if self._clock.seconds is None and not best.overflow and time.process_time() > deadline:
+                break
+            if best.overflow and (
+                count >= max(_MOST_TRIALS_TO_FIT, limit // 3) or self._clock.trials_left < 4
+            ):
+                idea = self._smallest(best)
+            else:
+                idea = min(self._ideas.values(), key=lambda each: each.promise, default=None)
+                margin = 1 + _DOUBT if limit > 2 * _LEAST_TRIALS > count / 2 else 1 - _LEAST_GAIN
+                if idea and not best.overflow and idea.promise >= margin * best.profile.cycles.total:
+                    break
+            if not idea or not self._clock.allows_another():
+                break
+            best = self._try(idea) or best
+        return best
+
+    def any_that_fits(self, recipe: dict[str, Any]) -> Trial:
+        best = self._begin(recipe)
+        for _ in range(_MOST_TRIALS_TO_FIT):
+            if not best.overflow or not (idea := self._smallest(best)) or not self._clock.allows_another():
+                break
+            best = self._try(idea) or best
+        return best
+
+    def _begin(self, recipe: dict[str, Any]) -> Trial:
+        if "pipeline" in self._given:
+            starts = [(recipe, self._given["pipeline"])]
+        else:
+            starts = [({**recipe, "pipeline": True}, True)] * bool(self._guesses[True]) + [(recipe, False)]
+        for start, pipelined in starts:
+            if not (guesses := self._guesses[bool(pipelined)]):
+                compile(self._model, **self._given | start)  # its refusal says why
+                raise Error("no split suits these options; give split and stage_ipus")
+            if best := self._try(_Idea(start, guesses[0])):
+                return best
+        assert self._refusal
+        raise self._refusal
+
+    def _smallest(self, closest: Trial) -> _Idea | None:
+        idea = min(self._ideas.values(), key=lambda each: (each.overflow, each.promise), default=None)
+        return idea if idea and idea.overflow < 0.95 * closest.overflow else None
+
+    def _try(self, idea: _Idea) -> Trial | None:
+        """Returns the best so far."""
+        self._ideas.pop(key := _key(idea.recipe), None)
+        history = self._histories.setdefault(key, _History())
+        history.tried.append(idea.split)
+        keywords = {**self._given, **self.pieces.keywords(idea.split), **idea.recipe}
+        try:
+            profile = compile(self._model, **keywords).profile()
+        except Error as error:  # not every option suits every model
+            self._refusal = error
+            return self._best
+        options = Options.of(keywords)
+        costs = Costs(self.pieces, profile, idea.split, options.pipeline, bool(options.recompute))
+        history.costs.append(costs)
+        trial = Trial(keywords, idea.recipe, profile, costs)
+        if not self._best or trial.rank < self._best.rank:
+            self._best = trial
+        result = idea.split, profile.cycles, profile.peak_bytes.tobytes()
+        if result not in self._results:  # or else the recipe is an earlier one in all but name
+            self._results.add(result)
+            self._learn(trial, options, history)
+        self._clock.tick()
+        if self._clock.progress:
+            self._clock.progress(self._clock.trials, self._best.profile)
+        return self._best
+
+    def _learn(self, trial: Trial, options: Options, history: _History) -> None:
+        profile, count = trial.profile, len(history.tried)
+        starts = [*history.tried, *self._guesses[options.pipeline]]
+        candidates = Candidates(history.costs, starts, profile.target.tile_bytes)
+        if found := candidates.best(tried=history.tried):
+            doubt = (1.3 if found[2] else 1.003) ** (count - 1)
+            self._ideas[_key(trial.recipe)] = _Idea(trial.recipe, *found, doubt)
+        cures = list(remedies(profile, options, self.pieces.serializable))
+        if trial.costs.stored.sum() > profile.ipus * profile.target.tile_bytes:  # no other cure can be enough
+            cures = [each for each in cures if each.changes.keys() <= STATE_OPTIONS - self._given.keys()]
+        for remedy in (*cures, *relaxations(profile, options)):
+            if found := candidates.best(remedy.saved_bytes):
+                self._propose(trial, remedy, *found)
+        if trial is self._best and profile.fits:
+            for remedy in more_room(profile, options):
+                self._propose(trial, remedy, trial.costs.split, profile.cycles.total, 0)
+
+    def _propose(self, parent: Trial, remedy: Remedy, split: Split, cycles: float, overflow: float) -> None:
+        recipe = _without_defaults(parent.recipe | dict(remedy.changes))
+        if _key(recipe) not in self._histories and self._given.keys().isdisjoint(remedy.changes):
+            self._ideas[_key(recipe)] = _Idea(recipe, split, cycles * remedy.slowdown, overflow)
+
+
+def _without_defaults(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = Options()
+    return {name: choice for name, choice in recipe.items() if choice != getattr(defaults, name)}
+
+
+def _key(recipe: Mapping[str, Any]) -> str:
+    return repr(sorted(recipe.items()))

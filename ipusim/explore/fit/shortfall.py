@@ -1,0 +1,75 @@
+"""When nothing fits: what cannot be split, and how many IPUs would do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipusim.compiler.plan import overridden
+from ipusim.errors import Error
+from ipusim.explore.fit.pieces import Pieces
+from ipusim.explore.fit.search import Clock, Search, Trial
+from ipusim.onnx_io import Source
+from ipusim.profile.words import counted, quoted
+
+_MOST_IPUS = 64
+
+
+class Shortfall(NamedTuple):
+    notes: list[str]
+    ipus: int | None  # on which a profile fitted
+
+
+def shortfall(
+    model: Source, given: Mapping[str, Any], pieces: Pieces, closest: Trial, clock: Clock
+) -> Shortfall:
+    tile_bytes = closest.profile.target.tile_bytes
+    free = {name: x for name, x in given.items() if name not in ("split", "stage_ipus")}
+    what, needed = _largest_part(pieces, closest)
+    part = "stage" if pieces.options.split else "part that cannot be split"
+    notes = [
+        f"The largest {part} is {what}: alone it needs about {needed:,.0f} of a tile's {tile_bytes:,} bytes."
+    ]
+
+    recipe = {name: x for name, x in closest.recipe.items() if name != "pipeline"}
+    if isinstance(proportions := recipe.get("memory_proportion"), list):
+        recipe["memory_proportion"] = min(proportions)
+    ipus = tried = pieces.ipus
+    least = closest.costs.stored.sum() / tile_bytes
+    while ipus < _MOST_IPUS and (needed < 1.1 * tile_bytes or pieces.options.split):
+        if (ipus := 1 << ipus.bit_length()) < min(least, _MOST_IPUS):
+            continue
+        if not clock.allows_another():
+            guess = max(ipus, 1 << int(least).bit_length())
+            return Shortfall([*notes, f"About {guess} IPUs may do; there was no time to profile that."], None)
+        try:
+            trial = Search(model, overridden(free, {"ipus": ipus}), clock).any_that_fits(recipe)
+        except Error as error:
+            return Shortfall([*notes, f"{ipus} IPUs could not be tried: {error}."], None)
+        if trial.profile.fits:
+            return Shortfall([*notes, f"{ipus} IPUs would do: a profile on that many fits."], ipus)
+        tried, stuck, closest = ipus, trial.overflow > 0.98 * closest.overflow, trial
+        if stuck and not pieces.options.split:
+            break
+    verdict = (
+        "No number of IPUs would do" if tried == pieces.ipus else f"Even {counted(tried, 'IPU')} would not do"
+    )
+    return Shortfall(
+        [*notes, f"{verdict}; it takes a smaller batch, a narrower precision or larger tiles."], None
+    )
+
+
+def _largest_part(pieces: Pieces, trial: Trial) -> tuple[str, float]:
+    """With the bytes that it needs of a tile. A pipeline keeps the readers of a tied weight together."""
+    costs = trial.costs
+    parts = [(f"the node {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces))]
+    if pieces.options.split:
+        parts = [(f"the one from {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces))]
+    elif trial.keywords.get("pipeline"):
+        parts += [
+            (f"the tied weight {quoted(x.name)} with its readers", readers) for x, readers in pieces.ties
+        ]
+    sizes = [costs.stored[members].sum() + costs.passing[members].max() for _, members in parts]
+    return parts[int(np.argmax(sizes))][0], float(max(sizes) + max(costs.unexplained.min(), 0))

@@ -1,0 +1,64 @@
+"""A model in a form that can travel to a worker."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ipusim.errors import Error
+from ipusim.examples import default_dims
+from ipusim.onnx_io import Source, unwrapped
+
+_EXAMPLE = "example:"
+_MODEL_FILE = "model.onnx"
+
+
+@dataclass(frozen=True)
+class Parcel:
+    name: str
+    dims: tuple[str, ...]
+    files: dict[str, bytes]  # none for a built-in example
+
+    @staticmethod
+    def of(model: Source) -> Parcel:
+        if isinstance(model, str) and model.startswith(_EXAMPLE):
+            return Parcel(model, _example_dims(model), {})
+        from ipusim.explore.sweep.weightless import DATA_FILE, without_weights
+
+        source = unwrapped(model)
+        proto, data = without_weights(source)
+        graph = proto.graph
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else graph.name
+        if not graph.node and graph.name.startswith(_EXAMPLE):  # a checkpoint of one
+            dims = _example_dims(graph.name)
+        else:
+            symbols = (each.dim_param for x in graph.input for each in x.type.tensor_type.shape.dim)
+            dims = tuple(each for each in dict.fromkeys(symbols) if each not in ("", "?"))
+        return Parcel(name, dims, {_MODEL_FILE: proto.SerializeToString(deterministic=True), DATA_FILE: data})
+
+    @contextmanager
+    def opened(self) -> Iterator[str]:
+        """Yield what `compile` takes."""
+        if not self.files:
+            yield self.name
+            return
+        with TemporaryDirectory(prefix="ipusim-") as folder:
+            for name, contents in self.files.items():
+                Path(folder, name).write_bytes(contents)
+            path = os.path.join(folder, _MODEL_FILE)
+            try:
+                yield path
+            except Error as error:  # the folder's name is random, and means nothing to the user
+                raise Error(str(error).replace(path, self.name).replace(folder + os.sep, "")) from None
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"".join(self.files.values()) or self.name.encode()).hexdigest()[:16]
+
+
+def _example_dims(model: str) -> tuple[str, ...]:
+    return tuple(default_dims(model.removeprefix(_EXAMPLE)))

@@ -1,0 +1,119 @@
+"""Take the weights out of an ONNX model, and leave it with the same profile.
+
+The compiler reads a large tensor for two reasons only: integers may decide a shape, and training does not
+train a mask. So a large tensor is left behind unless it holds such integers or may be a mask.
+"""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx
+from onnx import TensorProto
+
+from ipusim.errors import Error
+from ipusim.onnx_io import importer  # noqa: F401  (imported once here, rather than by every forked worker)
+from ipusim.onnx_io.nodes import at_any_depth, subgraphs
+from ipusim.onnx_io.reader import LARGE_BYTES, Storage, check_text, read_model
+from ipusim.onnx_io.tensors import bits, element_type, read_tensor
+from ipusim.passes.training.names import is_state
+
+DATA_FILE = "tensors"
+_NO_FILE = "the weights that a sweep does not send"
+
+_SHAPE_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_MASK_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
+_REARRANGERS = {
+    "Identity",
+    "Cast",
+    "Transpose",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Split",
+}
+
+
+def without_weights(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, bytes]:
+    """The model, and the contents of `DATA_FILE`, which goes beside it."""
+    model, storage = _read(source)
+    weights, data = _weights(model), bytearray()
+    for name, tensor in _tensors(model):
+        try:
+            size = math.prod(tensor.dims) * bits(element_type(tensor.data_type)) // 8
+        except Error:  # the importer will say what is wrong
+            continue
+        may_be_mask = tensor.data_type in _MASK_TYPES and name not in weights and model.graph.node
+        if size > LARGE_BYTES and (is_state(name) or not (may_be_mask or tensor.data_type in _SHAPE_TYPES)):
+            _move(tensor, _NO_FILE)
+        elif tensor.data_location == TensorProto.EXTERNAL or tensor.name in storage.left_in_file:
+            # It stays outside the proto, where the passes do not look at it either.
+            if (contents := _contents(tensor, storage)) is None:
+                _move(tensor, _NO_FILE)
+            else:
+                _move(tensor, DATA_FILE, len(data))
+                data += contents
+    return model, bytes(data)
+
+
+def _read(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Storage]:
+    if isinstance(source, onnx.ModelProto):
+        check_text(source)
+        model = onnx.ModelProto()
+        model.CopyFrom(source)
+        return model, Storage(os.getcwd())
+    try:
+        return read_model(source)
+    except Error as error:
+        raise Error(f"{os.fspath(source)}: {error}") from None
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """Each under the name by which nodes read it."""
+    yield from ((each.name, each) for each in model.graph.initializer)
+    for body in (model.graph, *model.functions):
+        for node in at_any_depth(body.node):
+            yield from ((each.name, each) for graph in subgraphs(node) for each in graph.initializer)
+            if node.op_type == "Constant" and node.output:
+                yield from ((node.output[0], each.t) for each in node.attribute if each.HasField("t"))
+
+
+def _weights(model: onnx.ModelProto) -> set[str]:
+    """The tensors that are multiplied or looked up, as a mask never is."""
+    functions: dict[tuple[str, str], list[bool]] = {}
+    for function in (*model.functions, *reversed(model.functions)):  # callers may come first or last
+        inside = _multiplied(function.node, functions)
+        functions[function.domain, function.name] = [name in inside for name in function.input]
+    return _multiplied(model.graph.node, functions)
+
+
+def _multiplied(nodes: Sequence[onnx.NodeProto], functions: Mapping[tuple[str, str], list[bool]]) -> set[str]:
+    found: set[str] = set()
+    for node in reversed(list(at_any_depth(nodes))):
+        if (uses := functions.get((node.domain, node.op_type))) is not None:
+            found.update(name for name, is_weight in zip(node.input, uses, strict=False) if is_weight)
+        elif node.op_type in _PRODUCTS:
+            found.update(node.input[:2] if node.op_type == "Gemm" else node.input)  # its third is added
+        elif node.op_type == "Gather" or (node.op_type in _REARRANGERS and found.intersection(node.output)):
+            found.update(node.input[:1])
+    return found
+
+
+def _contents(tensor: TensorProto, storage: Storage) -> bytes | None:
+    """None if they are not there, which a profile does not mind."""
+    try:
+        type, data = read_tensor(tensor, storage)
+        return data.load().tobytes() if bits(type.dtype) >= 8 else None
+    except Error:
+        return None
+
+
+def _move(tensor: TensorProto, file: str, offset: int = 0) -> None:
+    empty = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+    tensor.CopyFrom(empty)
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=file)
+    tensor.external_data.add(key="offset", value=str(offset))

@@ -1,0 +1,66 @@
+"""`ipusim fit`, `--plan` and `--suggest`."""
+
+import json
+import re
+import shlex
+import sys
+import warnings
+
+import onnx
+import pytest
+
+from ipusim.cli import main
+from tests.support.uneven import uneven
+
+JOB = "model.onnx --set tiles=8 --loss mse --optimizer adam --accumulation 4"
+
+
+@pytest.fixture
+def ipusim(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(uneven([64, 256, 128], rows=64), "model.onnx")
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["ipusim", *shlex.split(command)])
+        with pytest.raises(SystemExit) as exit, warnings.catch_warnings():
+            main()
+        return exit.value.code, capsys.readouterr().out
+
+    return run
+
+
+def figures(output):
+    profile = json.loads(output)
+    return profile["cycles"]["total"], max(map(max, profile["tiles"]["peak_bytes"]))
+
+
+def test_a_saved_plan_reproduces_the_result(ipusim):
+    status, output = ipusim(
+        f"fit {JOB} --ipus 2 --no-recompute --no-offload-state --memory-proportion 0.3 -o plan.toml"
+    )
+    cycles, peak = figures(ipusim("profile model.onnx --plan plan.toml --json")[1])
+    assert status == 0 and f"needs {peak:,} of" in output and f"takes {cycles:,} cycles" in output
+    assert f"{cycles:,}" in ipusim("sweep model.onnx --plan plan.toml --vary tiles=8,16")[1]
+
+
+def test_the_status_is_1_when_nothing_fits(ipusim):
+    status, output = ipusim("fit model.onnx --set tiles=1 --set tile_bytes=65536 -o plan.toml")
+    assert status == 1 and "Nothing fits" in output and "cannot be split" in output
+    assert ipusim("profile model.onnx --plan plan.toml")[0] == 1
+
+
+def test_each_suggestion_has_the_figures_of_its_own_profile(ipusim):
+    job = f"profile {JOB} --set tile_bytes=200000"
+    cycles, peak = figures(ipusim(f"{job} --json")[1])
+    status, output = ipusim(f"{job} --suggest")
+    rows = re.findall(r"^\d+ +(yes|no) +([\d,]+) +([-+\d,]+) +\S+% +(--[^(\n]+)", output, re.MULTILINE)
+    assert status == 1 and len(rows) >= 3 and rows[0][0] == "yes"
+    for fits, saved, added, flags in rows:
+        status, output = ipusim(f"{job} {flags} --json")
+        expected = cycles + int(added.replace(",", "")), peak - int(saved.replace(",", ""))
+        assert (figures(output), status) == (expected, fits == "no")
+
+
+def test_a_model_that_fits_gets_no_suggestions(ipusim):
+    status, output = ipusim(f"profile {JOB} --suggest --json")
+    assert (status, json.loads(output)["suggestions"]) == (0, [])
