@@ -1,0 +1,3 @@
+from ipusim.cli import main
+
+main()

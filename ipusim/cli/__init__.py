@@ -1,0 +1,5 @@
+"""The `ipusim` command."""
+
+from ipusim.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,94 @@
+"""A profile in the terminal."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ipusim.cli.terminal import console, plain, print_table
+from ipusim.compiler.numerics import NumericsReport
+from ipusim.errors import listed
+from ipusim.profile import Finding, Profile
+from ipusim.profile.words import counted, duration, percent
+
+_ROWS = 8
+_FINDINGS = 3
+
+
+def print_summary(profile: Profile) -> None:
+    target, worst, total = profile.target, profile.worst_tile, profile.cycles.total
+    out = console()
+    system = f"{profile.ipus * profile.replicas} x {target.name} ({target.tiles:,} tiles)"
+    out.print(plain(f"{profile.setup.model} on {system}"), style="bold")
+    out.print(
+        f"{'Fits' if profile.fits else 'Does not fit'}: tile {worst.tile} of IPU {worst.ipu} needs "
+        f"{worst.peak_bytes:,} of {target.tile_bytes:,} bytes; the mean is {profile.peak_bytes.mean():,.0f}",
+        style="green" if profile.fits else "red",
+    )
+    rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
+    out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
+    out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.cycles), total)} of the run")
+    _print_findings(profile.findings[:_FINDINGS])
+
+    by_type: Counter[str] = Counter()
+    for op in profile.ops:
+        by_type[op.type] += op.cycles.total
+    slowest = sorted(profile.ops, key=lambda op: -op.cycles.total)[:_ROWS]
+    _shares("phase", "cycles", profile.cycles._asdict().items(), total)
+    _shares("pipeline", "cycles", profile.pipeline_cycles.items(), total)
+    if profile.ipus > 1:
+        _print_ipus(profile)
+    _shares("op type", "cycles", by_type.most_common(_ROWS), total)
+    _shares("op", "cycles", [(op.name, op.cycles.total) for op in slowest], total)
+    _shares("worst tile", "bytes", Counter(worst.categories).most_common(), worst.peak_bytes)
+    if not profile.fits:
+        _shares("largest variables there", "bytes", worst.largest_variables.items(), worst.peak_bytes)
+    if guessed := profile.guessed:
+        note = f"This rests on {counted(len(guessed), 'guessed constant')}: {listed(guessed, 4)}."
+        out.print()
+        out.print(plain(f"{note} See `ipusim targets NAME`."), style="dim", soft_wrap=True)
+
+
+def print_numerics(report: NumericsReport) -> None:
+    count = len(report.overflows)
+    verdict = f"Numerics: {counted(count, 'fault')}" if count else "Numerics: nothing overflows or goes NaN"
+    console().print(verdict, style="red" if count else "green")
+    _print_findings(report.findings)
+    if inaccuracies := report.inaccuracies[:_ROWS]:
+        print()
+        print_table(
+            ["loses most accuracy", "type", ">error added", ">relative error"],
+            ([x.op, x.type, f"{x.added_error:.2e}", f"{x.error:.2e}"] for x in inaccuracies),
+        )
+    if flushes := report.flushes[:_ROWS]:
+        print()
+        print_table(
+            ["flushes to zero", "type", ">elements", ">share"],
+            ([x.op, x.type, f"{x.count:,}", percent(x.share, 1)] for x in flushes),
+        )
+    print()
+
+
+def _print_findings(findings: Iterable[Finding]) -> None:
+    out = console()
+    for number, finding in enumerate(findings, 1):
+        out.print()
+        out.print(plain(f"{number}. {finding.title}"), style="bold", soft_wrap=True)
+        for text in (finding.evidence, finding.remedy):
+            out.print(plain(f"   {text}"), soft_wrap=True)
+
+
+def _print_ipus(profile: Profile) -> None:
+    figures = zip(profile.idle_cycles, profile.peak_bytes.max(axis=1), profile.stash_bytes, strict=True)
+    print()
+    print_table(
+        ["IPU", ">idle cycles", ">share", ">worst tile, bytes", ">stashes, bytes"],
+        (
+            [str(ipu), f"{idle:,}", percent(idle, profile.cycles.total), f"{peak:,}", f"{stashed:,}"]
+            for ipu, (idle, peak, stashed) in enumerate(figures)
+        ),
+    )
+
+
+def _shares(what: str, unit: str, counts: Iterable[tuple[str, int]], total: int) -> None:
+    if rows := [[name, f"{count:,}", percent(count, total)] for name, count in counts if count]:
+        print()
+        print_table([what, f">{unit}", ">share"], rows)
