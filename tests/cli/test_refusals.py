@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import warnings
 
@@ -14,6 +13,7 @@ import pytest
 
 from ipusim.cli import main
 from tests.support.onnx_models import parse
+from tests.support.processes import foreground
 
 W = np.ones((64, 128), np.float32)
 MATMUL = "(float[batch, 64] x) => (y) { y = MatMul(x, w) }"
@@ -90,7 +90,7 @@ def start(folder, preamble, command):
     script = f"import resource, sys, time; from ipusim.cli import main; {preamble}; main()"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     arguments = [sys.executable, "-c", script, *command.split()]
-    return subprocess.Popen(arguments, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True)
+    return foreground(arguments, cwd=folder, env=environment)
 
 
 def test_an_ascii_terminal_gets_escapes(folder, monkeypatch):

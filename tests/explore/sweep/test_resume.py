@@ -4,7 +4,6 @@ import csv
 import io
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ import pytest
 
 import ipusim
 from ipusim.explore.sweep import sweep
+from tests.support.processes import foreground
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 OUT = Path("out.csv")
@@ -117,17 +117,13 @@ def test_two_sweeps_cannot_share_a_file(model):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_command_resumes(command, number):
     flags = f"--vary batch={','.join(map(str, range(1, 21)))} --set tiles=8 --jobs 1"
-    process = subprocess.Popen(
-        [sys.executable, "-m", "ipusim", "sweep", "model.onnx", "-o", OUT, *flags.split()],
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        text=True,
-    )
-    while process.poll() is None and not (OUT.exists() and len(OUT.read_text().splitlines()) > 2):
-        time.sleep(0.002)
-    os.killpg(process.pid, number)
-    error = process.communicate(timeout=60)[1]
+    with foreground(
+        [sys.executable, "-m", "ipusim", "sweep", "model.onnx", "-o", OUT, *flags.split()]
+    ) as process:
+        while process.poll() is None and not (OUT.exists() and len(OUT.read_text().splitlines()) > 2):
+            time.sleep(0.002)
+        os.killpg(process.pid, number)
+        error = process.communicate(timeout=60)[1]
     if number == signal.SIGINT:
         assert (process.returncode, error) == (130, "interrupted; the same command resumes the sweep\n")
     part = OUT.read_text().splitlines()
