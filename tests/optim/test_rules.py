@@ -8,10 +8,9 @@ from ipusim.dtypes import FLOAT, HALF
 from ipusim.errors import SimulationWarning
 from ipusim.ops.optimizer import AdamMode, AdaptiveMode
 from ipusim.optim import SGD, Optimizer, Tunable
-from ipusim.optim.losses import CrossEntropy
 from ipusim.optim.rules import AdamRule, AdaptiveRule, Averaging, SGDRule
 from tests.support.optimizers import adam, adaptive, sgd, trained, uniformly
-from tests.support.training import Trainer, assert_weights, batches, mlp, nodes_of
+from tests.support.training import assert_weights, batches, nodes_of, train
 
 DATA = batches(3)
 DECAYING = {"lr": 0.05, "weight_decay": 0.1}
@@ -57,18 +56,6 @@ def cases():
 
 
 CASES = {name: case for name, *case in cases()}
-
-
-def train(optimizer, accumulation=1, replicas=1, dtype=np.float32, **options):
-    graph = mlp(8 // (accumulation * replicas), dtype)
-    return Trainer(
-        graph,
-        loss=CrossEntropy(),
-        optimizer=optimizer,
-        accumulation=accumulation,
-        replicas=replicas,
-        **options,
-    )
 
 
 def after_three_updates(trainer):

@@ -9,6 +9,7 @@ from ipusim.compiler.options import Options
 from ipusim.compiler.training import Training
 from ipusim.engine import Engine
 from ipusim.ir import Builder, Context, Role, Type
+from ipusim.optim.losses import CrossEntropy
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
 from ipusim.passes.manager import run_passes
@@ -114,6 +115,19 @@ def mlp(rows=8, dtype=np.float32):
     w1, b1, w2 = (b.initializer(name, w.astype(dtype)) for name, w in initial_weights().items())
     hidden = b(ops.Tanh(), b(ops.Add(), b.named("first")(ops.MatMul(), x, w1), b1), output="hidden")
     return b.finish(b.named("second")(ops.MatMul(), hidden, w2, output="logits"))
+
+
+def train(optimizer, accumulation=1, replicas=1, dtype=np.float32, **options):
+    """A trainer of the MLP whose every update takes 8 rows."""
+    graph = mlp(8 // (accumulation * replicas), dtype)
+    return Trainer(
+        graph,
+        loss=CrossEntropy(),
+        optimizer=optimizer,
+        accumulation=accumulation,
+        replicas=replicas,
+        **options,
+    )
 
 
 def mlp_onnx(rows=8):

@@ -4,28 +4,21 @@ import pytest
 from ipusim.dtypes import HALF
 from ipusim.ir import Role
 from ipusim.optim import SGD, Adam, Optimizer, RMSprop, Tunable
-from ipusim.optim.losses import CrossEntropy
 from ipusim.optim.rules import AdamRule, AdaptiveRule, Averaging, SGDRule
 from ipusim.passes.training import names
 from ipusim.passes.training.clipping import ClipGroup
 from ipusim.passes.training.loss_scaling import AutomaticScaling
 from tests.support.optimizers import adam, sgd, trained, uniformly
-from tests.support.training import Trainer, assert_weights, batches, initial_weights, mlp, mlp_gradients
+from tests.support.training import (
+    assert_weights,
+    batches,
+    initial_weights,
+    mlp_gradients,
+    train,
+)
 
 DATA = batches(3)
 SCALE = "lossScaling_FLOAT16"
-
-
-def train(optimizer, accumulation=1, replicas=1, dtype=np.float32, **options):
-    graph = mlp(8 // (accumulation * replicas), dtype)
-    return Trainer(
-        graph,
-        loss=CrossEntropy(),
-        optimizer=optimizer,
-        accumulation=accumulation,
-        replicas=replicas,
-        **options,
-    )
 
 
 def scales(trainer, data, name=SCALE):
