@@ -52,7 +52,7 @@ def compile_keywords(
     overflow: Annotated[
         Text, Option(help="A half out of range becomes nan (default), saturate or inf.")
     ] = None,
-    stochastic_rounding: Annotated[Switch, Option(help="Of half results.")] = None,
+    stochastic_rounding: Annotated[Switch, Option(help="Of all half results. [default: of weight updates]")] = None,
     seed: Annotated[Count, Option(help="For rounding, dropout and random inputs. [default: 0]")] = None,
     memory_proportion: Annotated[
         Text,
@@ -67,6 +67,7 @@ def compile_keywords(
     split: Annotated[Names, Option(metavar="NODE", help="The first node of a later stage.")] = None,
     stage_ipus: Annotated[Text, Option(metavar="N,N,...", help="The IPU of each stage.")] = None,
     pipeline: Annotated[Switch, Option(help="Overlap the stages' micro-batches.")] = None,
+    stale_weights: Annotated[Switch, Option(help="Allow pipelined training without accumulation.")] = None,
     recompute: Annotated[Switch, Option(help="Recompute activations to save memory.")] = None,
     recompute_mode: Annotated[
         Text, Option(metavar="MODE", help="Recompute by standard, norms, all or pipeline.")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ipusim.compiler.examples import Model
+from ipusim.compiler.examples import Model, as_onnx
 from ipusim.compiler.notes import ModelNotes
 from ipusim.compiler.options import Options
 from ipusim.compiler.signature import Signature
@@ -102,7 +102,12 @@ class Executable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model with its weights and optimiser state. Compiling that file resumes the training."""
-        self._training.save(self._source, path, self.read, self._engine.runs)
+        from ipusim.onnx_io.checkpoint import save_checkpoint
+
+        if not isinstance(path, str | os.PathLike):
+            raise Error(f"save takes the path of a file, not {path!r}")
+        tensors = self._training.checkpoint(self.read, self._engine.runs)
+        save_checkpoint(as_onnx(self._source), path, tensors, stale=names.is_state)
 
     def read(self, name: str) -> Array:
         """The contents of a variable, such as a weight or the optimiser's state."""

@@ -24,8 +24,8 @@ from ipusim.tile.graph import MOST_IPUS
 _CHOICES = {"precision": ("float", "half", "fp8"), "partials": ("float", "half"), "overflow": OVERFLOWS}
 _MOST_PIECES = 256
 _LEAST = {"replicas": 1, "accumulation": 1, "iterations": 1, "seed": 0, "io_tiles": 0}
-_SWITCHES = ("stochastic_rounding", "offload_state", "shard_state", "pipeline")
-_FOR_TRAINING = ("recompute", "offload_state", "shard_state", "frozen")
+_SWITCHES = ("offload_state", "shard_state", "pipeline", "stale_weights")
+_FOR_TRAINING = ("recompute", "offload_state", "shard_state", "frozen", "stale_weights")
 _NAME_LISTS = ("keep_float", "uint8_inputs", "frozen", "anchors", "disable_passes")
 
 
@@ -39,7 +39,7 @@ class Options:
     keep_float: Collection[str] = ()
     partials: Literal["float", "half"] = "float"
     overflow: Overflow = "nan"
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool | None = None  # None is for weight updates alone
     seed: int = 0
 
     memory_proportion: float | Sequence[float] = 0.6  # or one for each IPU
@@ -51,6 +51,7 @@ class Options:
     split: Sequence[str] = ()
     stage_ipus: Sequence[int] = ()
     pipeline: bool = False
+    stale_weights: bool = False
     recompute: bool | Mode = False
     replicas: int = 1
     accumulation: int = 1
@@ -116,6 +117,8 @@ class Options:
         for name in _SWITCHES:
             if (value := getattr(self, name)) not in (False, True):
                 raise Error(f"{name} must be True or False, not {value!r}")
+        if self.stochastic_rounding not in (None, False, True):
+            raise Error(f"stochastic_rounding must be True or False, not {self.stochastic_rounding!r}")
         for name in _NAME_LISTS:
             if not _are_names(value := getattr(self, name)):
                 raise Error(f"{name} must be a list of names, not {value!r}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -11,7 +10,6 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.compiler import checkpoints
-from ipusim.compiler.examples import Model, as_onnx
 from ipusim.compiler.options import Options
 from ipusim.dtypes import UINT32, Array, DType, is_float
 from ipusim.errors import Error, listed
@@ -131,18 +129,14 @@ class Training:
         current = {name: np.array(read(name), dtype) for name, dtype in self._file_dtypes.items()}
         return current | {name: np.array(data.load()) for name, data in self._frozen.items()}
 
-    def save(self, source: Model, path: str | os.PathLike[str], read: Reader, runs: int) -> None:
-        """`runs` is the engine's count of them, which keys stochastic rounding."""
-        from ipusim.onnx_io.checkpoint import save_checkpoint
-
-        if not isinstance(path, str | os.PathLike):
-            raise Error(f"save takes the path of a file, not {path!r}")
+    def checkpoint(self, read: Reader, runs: int) -> dict[str, Array]:
+        """The tensors to save. `runs` is the engine's count of them, which keys stochastic rounding."""
         tensors = self.weights(read) | {name: np.array(read(name)) for name in self._state}
         assert self._optimizer
         tensors |= checkpoints.marker(self._optimizer)
         if self._options.stochastic_rounding:
             tensors[names.RUN_COUNT] = np.array(runs, UINT32)
-        save_checkpoint(as_onnx(source), path, tensors, stale=names.is_state)
+        return tensors
 
     @property
     def earlier_runs(self) -> int:
