@@ -209,6 +209,10 @@ CASES = [
     case("LRN", 9 * f(2, 6, 2, 3), size=3, alpha=0.1),
     case("BatchNormalization", f(4, 3, 2), f(3), f(3), f(3), unit(3), training_mode=1, outputs=3),
     case("BatchNormalization", f(4, 3, 2), f(3, 2), f(3, 2), f(3, 2), unit(3, 2), spatial=0, opset=7),
+    case("BatchNormalization", f(5), f(1), f(1), f(1), unit(1)),
+    case("BatchNormalization", f(5), f(1), f(1), f(1), unit(1), training_mode=1, outputs=3),
+    *each("ReduceL2 ReduceLogSum ReduceLogSumExp", i(3, 4, low=1), [1]),
+    case("ReduceL2", np.int32([[3, 4], [-60_000, 80_000], [1, 1]]), [1]),
     *[
         case("MaxPool", i(2, 2, 5, 6, dtype=np.float32), kernel_shape=[3, 2], outputs=2, **options)
         for options in ({"pads": [1, 1, 1, 1], "strides": [2, 2]}, {"storage_order": 1, "dilations": [1, 2]})

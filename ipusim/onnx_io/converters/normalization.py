@@ -118,10 +118,17 @@ def batch_normalization(
 ) -> Sequence[Value]:
     """A model that trains updates the running statistics in place, and returns those same tensors."""
     statistics = scale, bias, mean, variance
-    if not spatial and scale.type.rank > 1:  # statistics for each position make it a channel of its own
+    # A vector is one channel. Statistics for each position make that a channel of its own.
+    if x.type.rank == 1 or (not spatial and scale.type.rank > 1):
         flat = (b.reshape(each, (each.type.size,)) for each in statistics)
         y, *rest = batch_normalization(
-            b, flatten(b, x), *flat, epsilon=epsilon, momentum=momentum, is_test=is_test
+            b,
+            flatten(b, x),
+            *flat,
+            epsilon=epsilon,
+            momentum=momentum,
+            training_mode=training_mode,
+            is_test=is_test,
         )
         return [b.reshape(y, x.shape), *(b.reshape(each, scale.shape) for each in rest)]
     if any(each.shape != (_channels(x),) for each in statistics):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ipusim import ops
-from ipusim.dtypes import is_float
+from ipusim.dtypes import DOUBLE, is_float
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.registry import OnnxBuilder, Operand, converts
@@ -34,11 +34,20 @@ def _log_sum_exp(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
     return b(ops.Add(), logarithm, shift) if count else largest
 
 
+def _of_integers_too(reduction: Reduction) -> Reduction:
+    """A root or a logarithm of integers is taken in floating point, and rounded towards zero."""
+
+    def reduce(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
+        return b.cast(reduction(b, x if is_float(x.dtype) else b.cast(x, DOUBLE), axes), x.dtype)
+
+    return reduce
+
+
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda b, x, axes: _sum(b, b(ops.Abs(), x), axes),
-    "ReduceL2": lambda b, x, axes: root(b, _sum(b, magnitude(b, x, 2), axes), 2),
-    "ReduceLogSum": lambda b, x, axes: b(ops.Log(), _sum(b, x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL2": _of_integers_too(lambda b, x, axes: root(b, _sum(b, magnitude(b, x, 2), axes), 2)),
+    "ReduceLogSum": _of_integers_too(lambda b, x, axes: b(ops.Log(), _sum(b, x, axes))),
+    "ReduceLogSumExp": _of_integers_too(_log_sum_exp),
     "ReduceMax": lambda b, x, axes: b(ops.ReduceMax(axes), x),
     "ReduceMean": _mean,
     "ReduceMin": lambda b, x, axes: b(ops.ReduceMin(axes), x),
