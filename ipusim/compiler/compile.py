@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ipusim.compiler.distribution import Distribution
-from ipusim.compiler.examples import open_example
+from ipusim.compiler.examples import open_example, open_model
 from ipusim.compiler.executable import Executable
 from ipusim.compiler.options import Options
 from ipusim.compiler.precision import apply_precision
@@ -18,7 +18,7 @@ from ipusim.dtypes import FLOAT, HALF
 from ipusim.errors import within_memory
 from ipusim.examples import Example
 from ipusim.ir import Graph
-from ipusim.onnx_io import Source, load_model, unwrapped
+from ipusim.onnx_io import Source, load_model
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
 from ipusim.passes.forward import cleanup_passes
@@ -47,7 +47,7 @@ def compile(model: Source, **options: Any) -> Executable:
 
 class Compilation:
     def __init__(self, model: Source | Example, options: Options) -> None:
-        self.model = f"example:{model.graph.name}" if isinstance(model, Example) else unwrapped(model)
+        self.model = f"example:{model.graph.name}" if isinstance(model, Example) else open_model(model)
         self.target = Target.load(options.target)
         training, samples = options.optimizer is not None, None
         if example := model if isinstance(model, Example) else open_example(self.model, options):

@@ -5,7 +5,6 @@ An example's graph is code. Its checkpoint is an ONNX file without nodes, with i
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,24 +12,29 @@ from ipusim.compiler.options import Options
 from ipusim.errors import Error
 from ipusim.examples import Example, build_example
 from ipusim.ir import Data, Graph, Role, Type
+from ipusim.onnx_io import Source, opened
 from ipusim.passes.training import names
 
 if TYPE_CHECKING:
-    import onnx
+    from ipusim.onnx_io.reader import OnnxModel
 
-Model: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
+Model: TypeAlias = "str | OnnxModel"
+"""The name of an example, or a model that is open."""
 
 _PREFIX = "example:"
 _PRODUCER = "ipusim example checkpoint"
-_HEAD_BYTES = 64  # protobuf writes the producer's name second, after the IR version
+
+
+def open_model(model: Source) -> Model:
+    return model if isinstance(model, str) and model.startswith(_PREFIX) else opened(model)
 
 
 def open_example(model: Model, options: Options) -> Example | None:
     """The example that `model` names or is a checkpoint of. None for any other model."""
     tensors: Mapping[str, tuple[Type, Data]] = {}
-    if isinstance(model, str) and model.startswith(_PREFIX):
+    if isinstance(model, str):
         name = model
-    elif _is_checkpoint(model):
+    elif model.proto.producer_name == _PRODUCER:
         from ipusim.onnx_io.checkpoint import read_tensors
 
         name, tensors = read_tensors(model)
@@ -44,20 +48,11 @@ def open_example(model: Model, options: Options) -> Example | None:
     return example
 
 
-def as_onnx(model: Model) -> Model:
+def as_onnx(model: Model) -> Source:
     """The model of which a checkpoint is a copy."""
     from ipusim.onnx_io.checkpoint import empty_model
 
-    return empty_model(model, _PRODUCER) if isinstance(model, str) and model.startswith(_PREFIX) else model
-
-
-def _is_checkpoint(model: Model) -> bool:
-    if not isinstance(model, str | os.PathLike):
-        return getattr(model, "producer_name", None) == _PRODUCER
-    if not os.path.isfile(model) or not os.access(model, os.R_OK):
-        return False  # the importer will say what is wrong
-    with open(model, "rb") as file:
-        return _PRODUCER.encode() in file.read(_HEAD_BYTES)
+    return empty_model(model, _PRODUCER) if isinstance(model, str) else model
 
 
 def _restore(graph: Graph, example: str, tensors: Mapping[str, tuple[Type, Data]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -28,9 +29,11 @@ from ipusim.passes.training import names
 from ipusim.profile import Profile
 from ipusim.tile import Sequence
 
+_CHEAP_BYTES = 2**24  # reading this much takes less time than the passes do
+
 
 class Executable:
-    """What `ipusim.compile` returns. Weights are read by the first run, and never by `profile`."""
+    """What `ipusim.compile` returns. Large weights are read by the first run, and never by `profile`."""
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Executable:
         )
         self._engine.runs = training.earlier_runs
         self._hyperparameters_sent = False
+        self._hold_source(_CHEAP_BYTES)
 
     @property
     def program(self) -> Sequence:
@@ -79,6 +83,7 @@ class Executable:
             needed, available = profile.worst_tile.peak_bytes, profile.target.tile_bytes
             message = f"the model would not fit a real IPU: a tile needs {needed:,} of {available:,} bytes"
             warnings.warn(message, SimulationWarning, stacklevel=3)  # past within_memory
+        self._hold_source()
         if not self._hyperparameters_sent:
             self._engine.run(mode=mode, program=OPTIMIZER_FROM_HOST)
             self._hyperparameters_sent = True
@@ -93,6 +98,7 @@ class Executable:
 
     def weights(self) -> dict[str, Array]:
         """By initialiser name."""
+        self._hold_source()
         return self._training.weights(self.read)
 
     def set_hyperparameters(self, **changes: Any) -> None:
@@ -106,6 +112,7 @@ class Executable:
 
         if not isinstance(path, str | os.PathLike):
             raise Error(f"save takes the path of a file, not {path!r}")
+        self._hold_source()
         tensors = self._training.checkpoint(self.read, self._engine.runs)
         save_checkpoint(as_onnx(self._source), path, tensors, stale=names.is_state)
 
@@ -124,6 +131,7 @@ class Executable:
             raise Error(
                 f"cannot write {name!r}: only trained weights and the optimiser's state are variables"
             )
+        self._hold_source()
         if (tensor := self._lowered.tensors.get(value)) is not None:
             self._engine.write(tensor, contents)
         if names.is_optimizer_tensor(name):  # other IPUs may hold copies
@@ -136,9 +144,17 @@ class Executable:
         if names.RANDOM_COUNT in self.graph.values:  # the program hashes its count, so start that elsewhere
             self.write(names.RANDOM_COUNT, np.random.SeedSequence(seed).generate_state(1)[0])
 
+    def _hold_source(self, most_bytes: float = math.inf) -> None:
+        """Make `save` independent of the model's files, before there is any training to lose."""
+        if self._options.optimizer and not isinstance(self._source, str):
+            storage = self._source.storage
+            if sum(file.size for file in storage.files) <= most_bytes:
+                storage.hold()
+
     @cached_property
     def _profile(self) -> Profile:
-        return Profile.of(self._lowered, ModelNotes(self._source, self._options, self.graph, self._lowered))
+        name = self._source if isinstance(self._source, str) else self._source.path
+        return Profile.of(self._lowered, ModelNotes(name, self._options, self.graph, self._lowered))
 
 
 def _checked_seed(seed: object) -> int:

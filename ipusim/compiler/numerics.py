@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.compiler.compile import Compilation
-from ipusim.compiler.examples import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import with_plan
 from ipusim.dtypes import DOUBLE, Array, is_float
 from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Graph, Node, Value
+from ipusim.onnx_io import Source
 from ipusim.origin import Origin
 from ipusim.passes.manager import Pass
 from ipusim.profile import Finding
@@ -100,7 +100,7 @@ class NumericsReport:
 
 
 def check_numerics(
-    model: Model, inputs: Mapping[str, ArrayLike] | None = None, **options: Any
+    model: Source, inputs: Mapping[str, ArrayLike] | None = None, **options: Any
 ) -> NumericsReport:
     """Takes the options of `compile`; the precision is half unless given. Inputs default to seeded ones."""
     options = with_plan(options)
@@ -143,7 +143,7 @@ class _Probed(Compilation):
 
 
 def _run(
-    model: Model, options: Options, inputs: Mapping[str, ArrayLike] | None
+    model: Source, options: Options, inputs: Mapping[str, ArrayLike] | None
 ) -> tuple[Graph, dict[Value, Array]]:
     with warnings.catch_warnings(action="ignore", category=SimulationWarning):  # the probes take memory
         job = _Probed(model, options)
@@ -158,7 +158,7 @@ def _key(value: Value) -> tuple[object, ...]:
 
 
 class _Comparison:
-    def __init__(self, model: Model, options: Options, inputs: Mapping[str, ArrayLike] | None) -> None:
+    def __init__(self, model: Source, options: Options, inputs: Mapping[str, ArrayLike] | None) -> None:
         wide = replace(options, precision="float", keep_float=(), stochastic_rounding=False)
         exact = {_key(value): array for value, array in _run(model, wide, inputs)[1].items()}
         self.graph, self._got = _run(model, options, inputs)

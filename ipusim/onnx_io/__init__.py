@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from ipusim.errors import Error
@@ -12,7 +13,9 @@ from ipusim.ir import Graph
 if TYPE_CHECKING:
     import onnx
 
-__all__ = ["Source", "load_model", "unwrapped"]
+    from ipusim.onnx_io.reader import OnnxModel
+
+__all__ = ["Source", "load_model", "opened"]
 
 
 class Exported(Protocol):
@@ -22,24 +25,28 @@ class Exported(Protocol):
     def model_proto(self) -> onnx.ModelProto: ...
 
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Exported"
+Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Exported | OnnxModel"
 
 
-def unwrapped(model: Source) -> str | os.PathLike[str] | onnx.ModelProto:
-    """A path or a proto."""
-    if isinstance(model, str | os.PathLike):
-        return model
+def opened(model: Source) -> OnnxModel:
+    """The model as it is now, whatever its owner does with it later."""
     import onnx
 
-    from ipusim.onnx_io.reader import parse_model
+    from ipusim.onnx_io.reader import OnnxModel, check_text, parse_model, read_model
 
-    proto = parse_model(model) if isinstance(model, bytes) else getattr(model, "model_proto", model)
-    if not isinstance(proto, onnx.ModelProto):
+    if isinstance(model, OnnxModel):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return read_model(model)
+    if isinstance(model, bytes):
+        return OnnxModel(parse_model(model))
+    if not isinstance(proto := getattr(model, "model_proto", model), onnx.ModelProto):
         raise Error(
             "a model is a path, an onnx.ModelProto, its bytes, or what torch.onnx.export(..., dynamo=True) "
             f"returns; not a {type(model).__name__}"
         )
-    return proto
+    check_text(proto)
+    return OnnxModel(deepcopy(proto))
 
 
 def load_model(
@@ -48,16 +55,14 @@ def load_model(
     """The model as a graph of static shapes, in which each initialiser is a constant of the same name.
 
     `dims` binds symbolic dimensions and `shapes` whole inputs. With `training`, batch normalisation updates
-    its running statistics. An external file is opened now only for a tensor that decides a shape.
+    its running statistics. A large tensor is read now only if it decides a shape.
     """
     from ipusim.onnx_io.importer import import_model
-    from ipusim.onnx_io.reader import Storage, check_text, read_model
 
-    if not isinstance(source := unwrapped(model), str | os.PathLike):
-        check_text(source)
-        return import_model(source, Storage(os.getcwd()), dims, shapes, training)
+    source = opened(model)
     try:
-        return import_model(*read_model(source), dims, shapes, training)
+        return import_model(source.proto, source.storage, dims, shapes, training)
     except Error as error:
-        error.args = (f"{os.fspath(source)}: {error}",)
+        if source.path:
+            error.args = (f"{source.path}: {error}",)
         raise

@@ -21,8 +21,8 @@ from ipusim.onnx_io.functions import LocalFunctions, bound_nodes, has_standard_b
 from ipusim.onnx_io.inputs import input_types
 from ipusim.onnx_io.limits import MOST_NESTING, OLDEST_OPSET, check_nodes
 from ipusim.onnx_io.nodes import at_any_depth, in_order, outside_reads, shaped_by_data, uniquely_named
-from ipusim.onnx_io.reader import Storage
 from ipusim.onnx_io.registry import Item, OnnxBuilder, Subgraph, as_tensor, canonical_domain, find_converter
+from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import add_tensor
 from ipusim.ops import Identity
 

@@ -1,6 +1,5 @@
 """The types of a model that is still being written, from the converters that will import it."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,8 +10,8 @@ from ipusim.errors import Error
 from ipusim.ir import Role, Type
 from ipusim.onnx_io.importer import Frame, Importer
 from ipusim.onnx_io.inputs import input_types
-from ipusim.onnx_io.reader import Storage
 from ipusim.onnx_io.registry import as_tensor
+from ipusim.onnx_io.storage import Storage
 
 Part = onnx.ValueInfoProto | onnx.TensorProto | onnx.NodeProto
 
@@ -21,7 +20,7 @@ class GrowingTypes:
     """Takes inputs, initialisers and nodes in order. Each is converted once, and only if somebody asks."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._importer = Importer(onnx.ModelProto(), Storage(os.getcwd()), training=False)
+        self._importer = Importer(onnx.ModelProto(), Storage(), training=False)
         self._frame = Frame(opsets)
         self._pending: list[Part] = []
         self._failures: dict[str, str] = {}

@@ -40,6 +40,18 @@ def at_any_depth(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from at_any_depth(graph.node)
 
 
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The initialisers, and the tensors of attributes and of subgraphs, in functions too."""
+    yield from model.graph.initializer
+    nodes = at_any_depth(node for body in (model.graph, *model.functions) for node in body.node)
+    defaults = (each for function in model.functions for each in function.attribute_proto)
+    for attribute in (*(each for node in nodes for each in node.attribute), *defaults):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from attribute.g.initializer
+
+
 def in_order(nodes: Sequence[Named], own: Container[str], visible: Container[str]) -> Iterator[Named]:
     """The file's order, except that a node waits for those that make its inputs.
 

@@ -1,18 +1,17 @@
 """Read a model's structure, and leave its weights on disk until a run asks for them."""
 
 import os
-import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 
-from ipusim.dtypes import Array
 from ipusim.errors import Error
+from ipusim.onnx_io.nodes import stored_tensors
+from ipusim.onnx_io.storage import MODEL_FILE, Storage, WeightFile
 
 LARGE_BYTES = 16 * 1024  # a tensor beyond this is a weight: the compiler does not look at it
 _MOST_BYTES = 2**30  # of a field outside the graph; a longer one is some other format's data
@@ -32,22 +31,37 @@ class _Field(NamedTuple):
     end: int
 
 
-class ModelFile:
-    """Stays open, so that the weights outlive the file's name."""
+class OnnxModel:
+    """A proto that nobody else will change, and the files of its tensors as they are now."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size, self._modified = self._stamp()
+    def __init__(
+        self, proto: onnx.ModelProto, path: str | None = None, file: WeightFile | None = None
+    ) -> None:
+        self.proto, self.path, self.storage = proto, path, Storage(file)
+        for tensor in stored_tensors(proto):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                with suppress(Error):  # the importer will say what is wrong
+                    self.storage.file(tensor.name, external_entries(tensor).get("location", ""))
+
+
+def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def point_to(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    """Say where the bytes of a tensor without contents are."""
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+class _Wire(NamedTuple):
+    """A file in protobuf's encoding."""
+
+    descriptor: int
 
     def read(self, start: int, end: int) -> bytes:
-        return os.pread(self._descriptor, end - start, start)
-
-    def weights(self, start: int, end: int) -> Array:
-        if self._stamp() != (self.size, self._modified):
-            raise Error(f"{self._path} has been overwritten since it was compiled; compile it again")
-        return np.frombuffer(self.read(start, end), np.uint8)
+        return os.pread(self.descriptor, end - start, start)
 
     def fields(self, start: int, end: int) -> Iterator[_Field]:
         while start < end:
@@ -66,32 +80,25 @@ class ModelFile:
             yield _Field(tag >> 3, start, start + used, start + used + length)
             start += used + length
 
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
 
-
-@dataclass(frozen=True)
-class Storage:
-    """Where the contents of a model's tensors are, when its proto does not hold them."""
-
-    folder: str
-    file: ModelFile | None = None
-    left_in_file: dict[str, tuple[int, int]] = field(default_factory=dict)  # byte ranges, by initialiser
-
-
-def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Storage]:
-    path = Path(path).absolute()
+def read_model(path: str | os.PathLike[str]) -> OnnxModel:
     try:
-        file = ModelFile(path)
-        beginning = file.read(0, 64)
+        file = WeightFile(Path(path).absolute())
+        with file.opened() as descriptor:
+            model = _read_model(_Wire(descriptor), file.size)
     except OSError as error:
-        raise Error(f"cannot read the model: {error.strerror}") from None
-    model, storage = onnx.ModelProto(), Storage(str(path.parent), file)
+        raise Error(f"{os.fspath(path)}: cannot read the model: {error.strerror}") from None
+    except Error as error:
+        raise Error(f"{os.fspath(path)}: {error}") from None
+    return OnnxModel(model, os.fspath(path), file)
+
+
+def _read_model(file: _Wire, size: int) -> onnx.ModelProto:
+    model, beginning = onnx.ModelProto(), file.read(0, 64)
     try:
-        for part in file.fields(0, file.size):
+        for part in file.fields(0, size):
             if part.number == _GRAPH:
-                _read_graph(file, part, model.graph, storage)
+                _read_graph(file, part, model.graph)
             else:
                 if part.end - part.start >= _MOST_BYTES:
                     raise DecodeError
@@ -101,7 +108,7 @@ def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Storage]:
         raise Error(_diagnosis(beginning)) from None
     if not model.HasField("graph"):
         raise Error(_diagnosis(beginning))
-    return model, storage
+    return model
 
 
 def parse_model(contents: bytes) -> onnx.ModelProto:
@@ -112,10 +119,11 @@ def parse_model(contents: bytes) -> onnx.ModelProto:
         model.Clear()
     if not model.HasField("graph"):
         raise Error(_diagnosis(contents[:64]))
+    check_text(model)
     return model
 
 
-def _read_graph(file: ModelFile, whole: _Field, graph: onnx.GraphProto, storage: Storage) -> None:
+def _read_graph(file: _Wire, whole: _Field, graph: onnx.GraphProto) -> None:
     """Parse all but the bytes of large initialisers, which would take seconds and twice their size."""
     parsed = whole.payload
     for part in file.fields(whole.payload, whole.end):
@@ -126,7 +134,8 @@ def _read_graph(file: ModelFile, whole: _Field, graph: onnx.GraphProto, storage:
             graph.MergeFromString(file.read(parsed, part.start))
             tensor = graph.initializer.add()
             tensor.MergeFromString(file.read(part.payload, raw.start) + file.read(raw.end, part.end))
-            storage.left_in_file[tensor.name] = raw.payload, raw.end
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                point_to(tensor, MODEL_FILE, raw.payload, raw.end - raw.payload)
             parsed = part.end
     graph.MergeFromString(file.read(parsed, whole.end))
 

@@ -1,11 +1,8 @@
 """ONNX's tensors as types and lazy data, wherever their bytes are."""
 
-import mmap
-import os
+import warnings
 from functools import partial
-from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -13,17 +10,16 @@ from onnx import TensorProto, numpy_helper
 
 from ipusim import ops
 from ipusim.dtypes import Array, DType, is_float
-from ipusim.errors import Error
+from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Data, Role, Type, Value
 from ipusim.kernels.program import DTYPES
 from ipusim.onnx_io.limits import check_type
-from ipusim.onnx_io.reader import LARGE_BYTES, Storage
+from ipusim.onnx_io.reader import LARGE_BYTES, external_entries
+from ipusim.onnx_io.storage import MODEL_FILE, Storage, WeightFile
 from ipusim.ops.elementwise import mapped
 
 _BYTE: DType = np.dtype(np.uint8)
 _PER_BYTE = {"int2": 4, "uint2": 4, "int4": 2, "uint4": 2, "float4_e2m1fn": 2}
-# Tensors share the mapping of their file, since each mapping holds a file descriptor.
-_MAPPED: WeakValueDictionary[object, mmap.mmap] = WeakValueDictionary()
 
 
 def element_type(code: int) -> DType:
@@ -75,6 +71,21 @@ def read_tensor(tensor: TensorProto, storage: Storage) -> tuple[Type, Data]:
     return type, Data(unpack, _read_packed(tensor, type, storage)[1])
 
 
+def raw_bytes(array: Array) -> memoryview:
+    """As ONNX stores them: elements of less than a byte are packed."""
+    if array.dtype.name in _PER_BYTE:
+        return memoryview(numpy_helper.from_array(array).raw_data)
+    return np.ascontiguousarray(array).reshape(-1).view(_BYTE).data
+
+
+def refill(tensor: TensorProto, contents: TensorProto) -> None:
+    """Give a tensor the type and data of another. It keeps its name, and what its exporter said of it."""
+    for field in TensorProto.DESCRIPTOR.fields:
+        if field.name not in ("name", "doc_string", "metadata_props"):
+            tensor.ClearField(field.name)
+    tensor.MergeFrom(contents)
+
+
 def _type_of(tensor: TensorProto) -> Type:
     type = Type(element_type(tensor.data_type), tuple(tensor.dims))
     if min(type.shape, default=0) < 0:
@@ -90,17 +101,45 @@ def _read_packed(tensor: TensorProto, type: Type, storage: Storage) -> tuple[Typ
 
 
 def _read(tensor: TensorProto, type: Type, storage: Storage) -> Data:
+    """Passes see a small tensor wherever it is stored, and never a large one."""
     if tensor.data_location == TensorProto.EXTERNAL:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = _external_path(tensor.name, entries.get("location", ""), storage.folder)
-        return Data(partial(_map_external, tensor.name, type, entries, path), deferred=True)
-    if (file := storage.file) and (span := storage.left_in_file.pop(tensor.name, None)):
-        if span[1] - span[0] != _bytes(type):
-            raise Error(f"tensor {tensor.name!r} is {type}, but holds {span[1] - span[0]:,} bytes")
-        return Data(lambda: file.weights(*span).view(type.dtype).reshape(type.shape), deferred=True)
+        return _read_external(tensor, type, storage)
     if _bytes(type) > LARGE_BYTES:
         return Data(partial(_decode, tensor, type), deferred=True)
     return Data.of(_decode(tensor, type))
+
+
+def _read_external(tensor: TensorProto, type: Type, storage: Storage) -> Data:
+    entries, size = external_entries(tensor), _bytes(type)
+    location, offset, length = entries.get("location", ""), entries.get("offset", "0"), entries.get("length")
+    if not offset.isdecimal() or length not in (None, str(size)):
+        place = "" if location == MODEL_FILE else f" at offset {offset} of {location}"
+        raise Error(f"tensor {tensor.name!r} is {type}, but holds {length or size} bytes{place}")
+    load = partial(_load, tensor.name, type, storage.file(tensor.name, location), int(offset))
+    if size <= LARGE_BYTES:
+        try:
+            return Data.of(load())
+        except Error:  # a profile can do without it, and a run will refuse
+            if type.size == 1:
+                message = "the profile may be off, as the model's scalar constants cannot be read"
+                warnings.warn(message, SimulationWarning, stacklevel=1)
+    return Data(load, deferred=True)
+
+
+def _load(name: str, type: Type, file: WeightFile | Error, start: int) -> Array:
+    if not type.size:
+        return np.empty(type.shape, type.dtype)
+    if isinstance(file, Error):
+        raise Error(*file.args)
+    if (end := start + _bytes(type)) > file.size:
+        raise Error(
+            f"{file.path} is cut short: it has {file.size:,} bytes, and tensor {name!r} ends at {end:,}"
+        )
+    try:
+        contents = file.read(start, end)
+    except OSError as error:
+        raise Error(f"cannot read tensor {name!r} from {file.path}: {error.strerror}") from None
+    return np.require(contents.view(type.dtype), requirements=["ALIGNED"]).reshape(type.shape)
 
 
 def _bytes(type: Type) -> int:
@@ -115,40 +154,3 @@ def _decode(tensor: TensorProto, type: Type) -> Array:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, OverflowError):
         raise Error(f"the data of tensor {tensor.name!r} does not make a {type}") from None
-
-
-def _external_path(name: str, location: str, folder: str) -> Path:
-    """Judged by name, without following links: model caches link each file to a blob elsewhere."""
-    path = Path(os.path.normpath(Path(folder, location)))
-    if "\0" in location or Path(os.path.normpath(folder)) not in path.parents:
-        raise Error(f"tensor {name!r} is stored in {location!r}, which is outside the model's folder")
-    return path
-
-
-def _map_external(name: str, type: Type, entries: dict[str, str], path: Path) -> Array:
-    size = _bytes(type)
-    offset, length = entries.get("offset", "0"), entries.get("length", str(size))
-    if not offset.isdecimal() or length != str(size):
-        raise Error(f"tensor {name!r} is {type}, which cannot be {length} bytes at offset {offset} of {path}")
-    if not size:
-        return np.empty(type.shape, type.dtype)
-    try:
-        contents = _map_file(path, name, end=int(offset) + size)
-        if int(offset) % type.dtype.itemsize:  # it must be copied, and mapped pages would then count twice
-            return np.fromfile(path, _BYTE, size, offset=int(offset)).view(type.dtype).reshape(type.shape)
-    except OSError as error:
-        raise Error(f"cannot read tensor {name!r} from {path}: {error.strerror}") from None
-    return np.frombuffer(contents, type.dtype, type.size, int(offset)).reshape(type.shape)
-
-
-def _map_file(path: Path, name: str, end: int) -> mmap.mmap:
-    status = path.stat()
-    if status.st_size < end:
-        raise Error(
-            f"{path} is cut short: it has {status.st_size:,} bytes, and tensor {name!r} ends at {end:,}"
-        )
-    key = (path, status.st_ino, status.st_size)
-    if (contents := _MAPPED.get(key)) is None:
-        with path.open("rb") as file:
-            contents = _MAPPED[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return contents

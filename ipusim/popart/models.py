@@ -11,7 +11,6 @@ from onnx import numpy_helper
 from ipusim.dtypes import FLOAT, HALF, Array
 from ipusim.errors import Error
 from ipusim.onnx_io.checkpoint import whole_model
-from ipusim.onnx_io.reader import check_text, parse_model
 
 Model: TypeAlias = bytes | str | os.PathLike[str]
 
@@ -21,12 +20,9 @@ _BROADCAST = "ipusim.broadcast:"  # and an input's name: a key in the model's me
 
 def open_model(model: Model) -> onnx.ModelProto:
     """A copy of its own, with all its weights."""
-    if isinstance(model, str | os.PathLike):
-        return whole_model(model)
-    if not isinstance(model, bytes):
+    if not isinstance(model, bytes | str | os.PathLike):
         raise Error(f"a model is the bytes of getModelProto() or a file's name, not a {type(model).__name__}")
-    check_text(proto := parse_model(model))
-    return proto
+    return whole_model(model)
 
 
 def encode(array: Array, name: str) -> onnx.TensorProto:

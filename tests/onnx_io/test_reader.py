@@ -6,11 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from ipusim import Error
+import ipusim
+from ipusim import Error, SimulationWarning
 from ipusim.onnx_io.checkpoint import save_checkpoint, whole_model
-from ipusim.passes.fuse import fuse_elementwise
-from ipusim.passes.precision import clamp_constants, set_precision
-from ipusim.passes.schedule import schedule
 from tests.support.interpreter import interpret
 from tests.support.onnx_models import assert_same, cleaned, load, parse, random_inputs, run_onnxruntime
 
@@ -66,34 +64,50 @@ def test_external_data_is_found_from_another_folder(external, monkeypatch):
     assert_right(cleaned(graph))
 
 
-def test_loaded_tensors_share_one_file_descriptor(external):
-    graph, before = load(external), len(os.listdir("/dev/fd"))
-    arrays = [graph.value("i").data.load() for _ in range(50)]
-    assert len(os.listdir("/dev/fd")) <= before + 1
-    assert arrays[-1].tolist() == [0, 1, 2]
+def test_a_model_may_have_more_weight_files_than_a_process_can_open(tmp_path):
+    names = [f"w{index}" for index in range(300)]
+    model = parse(
+        f"() => (y) {{ y = Sum({', '.join(names)}) }}", **{x: np.ones(5000, np.float32) for x in names}
+    )
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    before = len(os.listdir("/dev/fd"))
+    graph = load(tmp_path / "m.onnx")
+    assert len(os.listdir("/dev/fd")) < before + 200
+    assert set(interpret(graph, {})["y"]) == {300}
 
 
-def test_the_passes_give_the_same_graph_without_the_weight_file(external):
-    def compiled():
-        graph = cleaned(load(external))
-        set_precision(graph, "half")
-        for step in (clamp_constants, fuse_elementwise, schedule):
-            step(graph)
-        return str(graph)
+@pytest.mark.parametrize("precision", ["float", "half"])
+@pytest.mark.parametrize("attributes", [False, True])
+def test_small_tensors_are_seen_wherever_they_are_stored(tmp_path, precision, attributes):
+    model = parse(
+        """(float[4, 64] x) => (y) {
+            two = Constant<value = float {2}>()
+            mean = ReduceMean(x, last)  centred = Sub(x, mean)  squares = Pow(centred, two)
+            variance = ReduceMean(squares, last)  padded = Add(variance, epsilon)  root = Sqrt(padded)
+            normal = Div(centred, root)  y = Mul(normal, scale)
+        }""",
+        last=[-1], epsilon=np.float32(1e-5), scale=np.linspace(1, 2, 64, dtype=np.float32),
+    )  # fmt: skip
+    model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32(2), "two"))
+    inputs = {"x": 300 * np.random.default_rng(0).standard_normal((4, 64), np.float32)}
+    expected, inside = run_onnxruntime(model, inputs), ipusim.compile(model, precision=precision)
+    options = {"size_threshold": 0, "convert_attribute": attributes}
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, **options)
+    outside = ipusim.compile(tmp_path / "m.onnx", precision=precision)
+    assert (str(outside.graph), outside.profile().cycles) == (str(inside.graph), inside.profile().cycles)
+    assert_same(outside.run(inputs), expected, 5e-3)
 
-    present = compiled()
-    external.with_name("weights").unlink()
-    assert compiled() == present
 
-
-def test_a_short_or_missing_weight_file_is_named_with_the_tensor(external):
-    weights, data = external.with_name("weights"), load(external).value("w").data
-    weights.write_bytes(weights.read_bytes()[:1000])
-    with pytest.raises(Error, match=r"weights is cut short.*'w'"):
-        data.load()
-    weights.unlink()
-    with pytest.raises(Error, match=r"'w' from .*weights: No such file"):
-        data.load()
+@pytest.mark.parametrize(
+    ("length", "message"), [(1000, r"weights is cut short.*'w'"), (None, r"'w' from .*weights: No such file")]
+)
+def test_a_short_or_missing_weight_file_is_named_with_the_tensor(external, length, message):
+    weights = external.with_name("weights")
+    os.truncate(weights, length) if length else weights.unlink()
+    with pytest.warns(SimulationWarning, match="scalar constants cannot be read"):
+        graph = load(external)
+    with pytest.raises(Error, match=message):
+        graph.value("w").data.load()
 
 
 @pytest.mark.parametrize("absolute", [False, True])

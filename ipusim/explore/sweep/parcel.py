@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from ipusim.errors import Error
 from ipusim.examples import default_dims
-from ipusim.onnx_io import Source, unwrapped
+from ipusim.onnx_io import Source, opened
 
 _EXAMPLE = "example:"
 _MODEL_FILE = "model.onnx"
@@ -30,10 +30,10 @@ class Parcel:
             return Parcel(model, _example_dims(model), {})
         from ipusim.explore.sweep.weightless import DATA_FILE, without_weights
 
-        source = unwrapped(model)
+        source = opened(model)
         proto, data = without_weights(source)
         graph = proto.graph
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else graph.name
+        name = source.path or graph.name
         if not graph.node and graph.name.startswith(_EXAMPLE):  # a checkpoint of one
             dims = _example_dims(graph.name)
         else:

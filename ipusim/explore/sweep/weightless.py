@@ -5,8 +5,8 @@ train a mask. So a large tensor is left behind unless it holds such integers or 
 """
 
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 
 import onnx
 from onnx import TensorProto
@@ -14,8 +14,9 @@ from onnx import TensorProto
 from ipusim.errors import Error
 from ipusim.onnx_io import importer  # noqa: F401  (imported once here, rather than by every forked worker)
 from ipusim.onnx_io.nodes import at_any_depth, subgraphs
-from ipusim.onnx_io.reader import LARGE_BYTES, Storage, check_text, read_model
-from ipusim.onnx_io.tensors import bits, element_type, read_tensor
+from ipusim.onnx_io.reader import LARGE_BYTES, OnnxModel
+from ipusim.onnx_io.storage import Storage
+from ipusim.onnx_io.tensors import bits, element_type, raw_bytes, read_tensor
 from ipusim.passes.training.names import is_state
 
 DATA_FILE = "tensors"
@@ -37,9 +38,9 @@ _REARRANGERS = {
 }
 
 
-def without_weights(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, bytes]:
+def without_weights(source: OnnxModel) -> tuple[onnx.ModelProto, bytes]:
     """The model, and the contents of `DATA_FILE`, which goes beside it."""
-    model, storage = _read(source)
+    model, storage = deepcopy(source.proto), source.storage
     weights, data = _weights(model), bytearray()
     for name, tensor in _tensors(model):
         try:
@@ -49,26 +50,13 @@ def without_weights(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[o
         may_be_mask = tensor.data_type in _MASK_TYPES and name not in weights and model.graph.node
         if size > LARGE_BYTES and (is_state(name) or not (may_be_mask or tensor.data_type in _SHAPE_TYPES)):
             _move(tensor, _NO_FILE)
-        elif tensor.data_location == TensorProto.EXTERNAL or tensor.name in storage.left_in_file:
-            # It stays outside the proto, where the passes do not look at it either.
+        elif tensor.data_location == TensorProto.EXTERNAL:
             if (contents := _contents(tensor, storage)) is None:
                 _move(tensor, _NO_FILE)
             else:
                 _move(tensor, DATA_FILE, len(data))
                 data += contents
     return model, bytes(data)
-
-
-def _read(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Storage]:
-    if isinstance(source, onnx.ModelProto):
-        check_text(source)
-        model = onnx.ModelProto()
-        model.CopyFrom(source)
-        return model, Storage(os.getcwd())
-    try:
-        return read_model(source)
-    except Error as error:
-        raise Error(f"{os.fspath(source)}: {error}") from None
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
@@ -105,8 +93,7 @@ def _multiplied(nodes: Sequence[onnx.NodeProto], functions: Mapping[tuple[str, s
 def _contents(tensor: TensorProto, storage: Storage) -> bytes | None:
     """None if they are not there, which a profile does not mind."""
     try:
-        type, data = read_tensor(tensor, storage)
-        return data.load().tobytes() if bits(type.dtype) >= 8 else None
+        return bytes(raw_bytes(read_tensor(tensor, storage)[1].load()))
     except Error:
         return None
 
