@@ -221,6 +221,11 @@ CASES = [
     case("Col2Im", f(2, 12, 12), [5, 6], [2, 3], strides=[2, 1], pads=[1, 0, 0, 0]),
     case("Upsample", f(1, 2, 3, 4), scales=[1.0, 1.0, 2.0, 1.5], opset=7),
     case("Resize", f(1, 2, 3, 4), [1.0, 1.0, 2.0, 2.5], mode="linear", opset=10),
+    *[case("Resize", np.float32([0, 1, 2, 3, 4]), [scale], opset=10) for scale in (0.6, 1.1)],
+    *[case("Resize", f(1, 2, 10, 7), [1.0, 1.0, 0.3, 1.7], mode=x, opset=10) for x in ("nearest", "linear")],
+    case("AffineGrid", np.float32([[[1, 0, 0], [0, 1, 0]]]), [1, 1, 2, 3]),
+    *[case("AffineGrid", f(2, 2, 3), [2, 3, 1, 5], align_corners=corners) for corners in (0, 1)],
+    *[case("AffineGrid", f(1, 3, 4), [1, 1, 2, 3, 4], align_corners=corners) for corners in (0, 1)],
     *[
         case("Resize", f(1, 2, 5, 7), None, None, [1, 2, 12, 4], mode=mode, coordinate_transformation_mode=t)
         for mode in ("nearest", "linear", "cubic")

@@ -191,11 +191,15 @@ def upsample(
     height_scale: float = 1.0,  # these two are the scales of opset 6
     width_scale: float = 1.0,
 ) -> Value:
-    return resize(
-        b,
-        x,
-        scales=[1.0, 1.0, height_scale, width_scale] if scales is None else scales,
-        mode="linear" if mode == "bilinear" else mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    """These opsets leave the coordinates open, so they are onnxruntime's.
+
+    It rounds up along an axis that shrinks, and copies a tensor whose shape stays the same.
+    """
+    factors = b.array([1.0, 1.0, height_scale, width_scale] if scales is None else scales)
+    resized = partial(resize, b, coordinate_transformation_mode="asymmetric")
+    if mode == "nearest":
+        shrunk = resized(x, scales=np.minimum(factors, 1).tolist(), nearest_mode="ceil")
+        y = resized(shrunk, scales=np.maximum(factors, 1).tolist(), nearest_mode="floor")
+    else:
+        y = resized(x, scales=factors.tolist(), mode="linear" if mode == "bilinear" else mode)
+    return x if y.shape == x.shape else y

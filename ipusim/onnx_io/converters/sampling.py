@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import INT64, is_float
+from ipusim.dtypes import INT64, Array, is_float
 from ipusim.errors import Error
 from ipusim.ir import Op, Type, Value
 from ipusim.onnx_io.converters import windows
@@ -80,6 +80,28 @@ def grid_sample(
         at = b(ops.Add(), b(ops.Mul(), share, (extent - bool(align_corners)) / 2), (extent - 1) / 2)
         taps.append(_taps(b, at, extent, mode, padding_mode, bool(align_corners)))
     return b.move_axis(_sample(b, x, b.positions(grid.shape[:-1], 0), taps), -1, 1)
+
+
+@converts("AffineGrid")
+def affine_grid(b: OnnxBuilder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """Not by its definition in `onnx`, which squeezes away a batch of one."""
+    if len(sizes := b.ints(size)) not in (4, 5) or min(sizes) < 0:
+        raise Error(f"its size must be [N, C, H, W] or [N, C, D, H, W], not {sizes}")
+    batch, _, *field = sizes
+    rank = len(field)
+    check_shape(theta, (batch, rank, rank + 1))
+    columns = b.reshape(theta, (batch, *[1] * rank, rank, rank + 1))
+    grid = b.pick(columns, rank + 2, rank)
+    for axis, extent in enumerate(field):  # theta takes the last axis first
+        along = Type(theta.dtype, (extent, *[1] * (rank - axis)))
+        centres = b.table("centres", along, partial(_pixel_centres, extent, bool(align_corners)))
+        grid = b(ops.Add(), grid, b(ops.Mul(), b.pick(columns, rank + 2, rank - 1 - axis), centres))
+    return grid
+
+
+def _pixel_centres(extent: int, corners: bool) -> Array:
+    """Where the image spans -1 to 1. A lone pixel is both corners, and onnxruntime takes the last."""
+    return np.linspace(1, -1, extent)[::-1] * (1 if corners else 1 - 1 / max(extent, 1))
 
 
 @converts("RoiAlign")
