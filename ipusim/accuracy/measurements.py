@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import difflib
 import io
 import json
 import math
@@ -16,6 +17,18 @@ from ipusim.errors import Error, listed, unknown
 
 PUBLISHED = Path(__file__).with_name("published.csv")
 _NEEDED = ("id", "target", "kind", "workload", "metric", "value", "unit")
+_KINDS = (
+    "collective",
+    "conv",
+    "elementwise",
+    "exchange",
+    "host",
+    "link",
+    "matmul",
+    "model",
+    "reduce",
+    "sync",
+)
 _USES = ("score", "context")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
@@ -86,6 +99,13 @@ def _decimal_mark(values: list[str]) -> str:
     return "," if is_comma and not any("." in value for value in values) else "."
 
 
+def _kind(kind: str) -> str:
+    """Any label makes a group of errors, so a slip of the pen would quietly split one."""
+    if kind not in _KINDS and difflib.get_close_matches(re.sub(r"[\W_]", "", kind), _KINDS, cutoff=0.75):
+        raise unknown("kind", kind, _KINDS)
+    return kind
+
+
 def _row(cells: dict[str, str], decimal: str) -> Measurement:
     if empty := [name for name in _NEEDED if not cells[name] and name != "value"]:
         raise Error(f"it has no {listed(empty)}")
@@ -105,7 +125,7 @@ def _row(cells: dict[str, str], decimal: str) -> Measurement:
     return Measurement(
         cells["id"],
         target,
-        kind.lower(),
+        _kind(kind.lower()),
         workload,
         metric.lower(),
         measured,

@@ -56,6 +56,8 @@ def changed(**cells):
         (changed(workload="{tiles: 2}"), "not JSON"),
         (changed(workload="[2]"), "JSON object"),
         (changed(use="scored"), "did you mean 'score'"),
+        (changed(kind="exchange."), "line 2: unknown kind 'exchange.'; did you mean 'exchange'"),
+        (changed(kind="hots"), "did you mean 'host'"),
         (changed(unit=""), "no unit"),
         (table(HEADING, [*ROW, "more"]), "10 cells for 9 columns"),
         (changed().encode("utf-16"), "not UTF-8"),
@@ -69,6 +71,10 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, contents, message):
 def test_one_plain_decimal_comma_settles_the_others(tmp_path):
     rows = ([cell.replace("8.5", value) for cell in ROW] for value in ("1,258", "0,094", "12"))
     assert [row.value for row in read(tmp_path, table(HEADING, *rows, delimiter=";"))] == [1.258, 0.094, 12]
+
+
+def test_a_kind_may_be_a_label_of_ones_own(tmp_path):
+    assert read(tmp_path, changed(kind="rack 2"))[0].kind == "rack 2"
 
 
 def test_every_published_row_has_a_source_and_an_id_of_its_own():
