@@ -1,6 +1,7 @@
 """Write a file whole or not at all, and tables that are safe to open in a spreadsheet."""
 
 import csv
+import errno
 import io
 import os
 import shutil
@@ -20,16 +21,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     path = Path(path)
     try:
         streams = path.parent in _STREAM_FOLDERS or path.is_fifo() or path.is_char_device()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".ipusim-", dir=None if streams else path.parent) as folder:
-            yield (scratch := Path(folder, path.name))
+        target = Path(os.path.realpath(path))  # a link stays, and leads to the new contents
+        if target.is_symlink():
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        if not streams:
+            for folder in (path.parent, target.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".ipusim-", dir=None if streams else target.parent) as private:
+            yield (scratch := Path(private, path.name))
             if streams:  # renaming would put a file in place of the pipe or the device
                 with scratch.open("rb") as source, path.open("wb") as stream:
                     shutil.copyfileobj(source, stream)
             else:
                 if path.is_file():
                     shutil.copymode(path, scratch)
-                os.replace(scratch, path)
+                os.replace(scratch, target)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
 
