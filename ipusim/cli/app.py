@@ -5,6 +5,10 @@ import io
 import pkgutil
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
+from typing import Any, TextIO
 
 import typer
 
@@ -32,14 +36,57 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has µ
     warnings.showwarning = lambda message, *details: _tell("warning", message)
     try:
-        with within_memory():
+        with within_memory(), _checked_stdout():
             app(prog_name="ipusim")
     except Error as error:
         _tell("error", error)
         sys.exit(2)
 
 
+class _Checked:
+    """A stream whose failures are refusals. Typer and Rich would exit with 1, which means "does not fit"."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._stream, name)
+        if name in ("write", "flush"):
+            return partial(self._call, found)
+        return _Checked(found) if name == "buffer" else found
+
+    def _call(self, method: Callable[..., object], *arguments: object) -> object:
+        try:
+            return method(*arguments)
+        except OSError as error:
+            raise Error(f"cannot write to standard output: {error.strerror}") from None
+
+
+@contextmanager
+def _checked_stdout() -> Iterator[None]:
+    if (stream := sys.stdout) is None:
+        raise Error("cannot write to standard output: it is closed")
+    with redirect_stdout(checked := _Checked(stream)):
+        try:
+            yield
+        finally:
+            try:
+                checked.flush()
+            except Error:
+                _abandon(stream)
+                raise
+
+
+def _abandon(stream: TextIO) -> None:
+    """Or Python would try to flush it again as it exits, and change the status."""
+    with suppress(OSError):
+        stream.close()
+
+
 def _tell(kind: str, message: object) -> None:
     """It may quote names from the file."""
-    print(f"{kind}: ", end="", file=sys.stderr)
-    print(*(plain(line).plain for line in str(message).split("\n")), sep="\n", file=sys.stderr)
+    lines = (plain(line).plain for line in f"{kind}: {message}".split("\n"))
+    try:
+        print(*lines, sep="\n", file=sys.stderr)
+    except (OSError, ValueError):  # the exit status still tells
+        _abandon(sys.stderr)

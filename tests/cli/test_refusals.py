@@ -3,7 +3,9 @@
 import io
 import os
 import pickle
+import shlex
 import signal
+import subprocess
 import sys
 import warnings
 
@@ -91,6 +93,29 @@ def start(folder, preamble, command):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     arguments = [sys.executable, "-c", script, *command.split()]
     return foreground(arguments, cwd=folder, env=environment)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["profile example:mlp --json", "profile example:mlp", "ir example:mlp", "targets gc2", "--help"],
+)
+@pytest.mark.parametrize("sink", ["full disk", "closed pipe"])
+def test_a_failed_write_to_standard_output(monkeypatch, capsys, command, sink):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, open("/dev/full", "w") as full:  # closing fails if output is left over
+        monkeypatch.setattr(sys, "stdout", pipe if sink == "closed pipe" else full)
+        monkeypatch.setattr(sys, "argv", ["ipusim", *command.split()])
+        with pytest.raises(SystemExit) as exit, warnings.catch_warnings():
+            main()
+    assert exit.value.code == 2 and "error: cannot write to standard output" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("redirection", ["> /dev/full", "> /dev/full 2>&1", ">&-"])
+def test_the_status_of_a_process_that_cannot_write(redirection):
+    command = f"{shlex.quote(sys.executable)} -m ipusim targets {redirection}"
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) <= 1
 
 
 def test_an_ascii_terminal_gets_escapes(folder, monkeypatch):
