@@ -14,9 +14,11 @@ from onnx.backend import base
 
 from ipusim.compiler.compile import compile
 from ipusim.compiler.executable import Executable
+from ipusim.compiler.options import Options
 from ipusim.compiler.signature import checked_array
 from ipusim.dtypes import Array
 from ipusim.errors import Error, listed, unknown
+from ipusim.onnx_io import opened
 from ipusim.onnx_io.evaluate import NotConstant
 from ipusim.onnx_io.inputs import input_dtype, input_types
 
@@ -33,7 +35,9 @@ class BackendRep(base.BackendRep):
             raise Error(f"an ONNX backend takes an onnx.ModelProto, not a {type(model).__name__}")
         if "shapes" in options:
             raise Error("an ONNX backend takes the shapes from the inputs, so leave out shapes=")
-        self._model, self._options = model, {"overflow": "inf", **options}
+        self._model, self._options = opened(model), {"overflow": "inf", **options}
+        self._graph = self._model.proto.graph
+        self._fixed = Options.of({"fixed": self._options.pop("fixed", None)}).fixed
         self._stored = {tensor.name for tensor in model.graph.initializer}
         self._constants: dict[str, Array] = {}
         self._executable: Executable | None = None
@@ -45,12 +49,12 @@ class BackendRep(base.BackendRep):
         arrays = self._arrays(inputs)
         executable = self._executable if self._executable and self._suits(arrays) else self._compile(arrays)
         results = executable.run({name: arrays[name] for name in executable.inputs}, **options)
-        names = [y.name for y in self._model.graph.output]
+        names = [y.name for y in self._graph.output]
         outputs: Any = base.namedtupledict("Outputs", names)
         return outputs(*(results[name] for name in names))  # type: ignore[no-any-return]
 
     def _arrays(self, inputs: Any) -> dict[str, Array]:
-        declared = {x.name: x for x in self._model.graph.input}
+        declared = {x.name: x for x in self._graph.input if x.name not in self._fixed}
         needed = [name for name in declared if name not in self._stored]
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, Sequence) else [inputs]
@@ -67,7 +71,9 @@ class BackendRep(base.BackendRep):
         }
         arrays = {name: checked_array(name, x, input_dtype(declared[name])) for name, x in inputs.items()}
         shapes = {name: x.shape for name, x in arrays.items()}
-        input_types([declared[name] for name in arrays], {}, shapes)  # it refuses those that the model does
+        input_types(
+            [declared[name] for name in arrays], {}, shapes, {}
+        )  # it refuses those that the model does
         return arrays
 
     def _suits(self, arrays: Mapping[str, Array]) -> bool:
@@ -80,28 +86,16 @@ class BackendRep(base.BackendRep):
     def _compile(self, arrays: Mapping[str, Array]) -> Executable:
         self._executable = None
         self._constants = {name: x.copy() for name, x in arrays.items() if name in self._stored}
+        shapes = {name: x.shape for name, x in arrays.items()}
         while not self._executable:
-            shapes = {name: x.shape for name, x in arrays.items() if name not in self._constants}
+            fixed = {**self._fixed, **self._constants}
             try:
-                self._executable = compile(
-                    _with_constants(self._model, self._constants), shapes=shapes, **self._options
-                )
+                self._executable = compile(self._model, shapes=shapes, fixed=fixed, **self._options)
             except NotConstant as error:
-                if error.input not in shapes:
+                if error.input is None or error.input not in arrays.keys() - fixed.keys():
                     raise
                 self._constants[error.input] = arrays[error.input].copy()
         return self._executable
-
-
-def _with_constants(model: onnx.ModelProto, constants: Mapping[str, Array]) -> onnx.ModelProto:
-    if not constants:
-        return model
-    fixed = onnx.ModelProto()
-    fixed.CopyFrom(model)
-    stored = {tensor.name: tensor for tensor in fixed.graph.initializer}
-    for name, array in constants.items():
-        (stored.get(name) or fixed.graph.initializer.add()).CopyFrom(numpy_helper.from_array(array, name))
-    return fixed
 
 
 class Backend(base.Backend):

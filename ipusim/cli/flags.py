@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import json
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from ipusim import optim
+from ipusim.cli.overwriting import File, target_files
 from ipusim.compiler.plan import planned_target, with_plan
 from ipusim.errors import Error
 from ipusim.optim.losses import CrossEntropy, MeanSquaredError
@@ -22,18 +25,16 @@ Model = Annotated[str, Argument(help="An ONNX file, or example:NAME.", show_defa
 Plan = Annotated[
     Text, Option(metavar="FILE", help="Options saved by `ipusim fit`. Other flags override them.")
 ]
+TargetName = Annotated[Text, Option(help="gc2, gc200, bow, c600 or a TOML file. [default: gc200]")]
 Overrides = Annotated[Names, Option("--set", metavar="FIELD=VALUE", help="Override a target field.")]
 
 
-def target_of(
-    target: Annotated[str, Option(help="gc2, gc200, bow, c600 or a TOML file.")] = "gc200",
-    overrides: Overrides = None,
-) -> Target:
-    return Target.load(target, **assignments("--set", overrides, float))
+def target_of(target: TargetName = None, overrides: Overrides = None) -> Target:
+    return Target.load(target or "gc200", **assignments("--set", overrides, float))
 
 
 def target_or_planned(
-    target: Annotated[Text, Option(help="gc2, gc200, bow, c600 or a TOML file. [default: gc200]")] = None,
+    target: TargetName = None,
     overrides: Overrides = None,
     plan: Plan = None,
 ) -> Target:
@@ -41,9 +42,17 @@ def target_or_planned(
     return Target.load(target or planned or "gc200", **assignments("--set", overrides, float))
 
 
+def option_files(target: TargetName = None, plan: Plan = None) -> list[File]:
+    """Those that the flags of a compilation name."""
+    return [*target_files([target]), plan]
+
+
 def compile_keywords(
     dim: Annotated[Names, Option(metavar="NAME=N", help="Bind a symbolic dimension.")] = None,
     shape: Annotated[Names, Option(metavar="INPUT=N,N,...", help="Give an input's whole shape.")] = None,
+    fix: Annotated[
+        Names, Option(metavar="INPUT=VALUE", help="Make an input a constant: true, 3 or 1,2,3.")
+    ] = None,
     precision: Annotated[Text, Option(help="float, half or fp8. [default: as in the file]")] = None,
     keep_float: Annotated[Names, Option(metavar="GLOB", help="Nodes that keep the file's precision.")] = None,
     partials: Annotated[
@@ -52,7 +61,9 @@ def compile_keywords(
     overflow: Annotated[
         Text, Option(help="A half out of range becomes nan (default), saturate or inf.")
     ] = None,
-    stochastic_rounding: Annotated[Switch, Option(help="Of all half results. [default: of weight updates]")] = None,
+    stochastic_rounding: Annotated[
+        Switch, Option(help="Of all half results. [default: of weight updates]")
+    ] = None,
     seed: Annotated[Count, Option(help="For rounding, dropout and random inputs. [default: 0]")] = None,
     memory_proportion: Annotated[
         Text,
@@ -89,7 +100,17 @@ def compile_keywords(
 ) -> dict[str, Any]:
     """A flag that was not typed is None, which leaves it to the plan or to the default."""
     keywords = dict(locals())
-    for flag in ("dim", "shape", "recompute_mode", "lr", "freeze", "anchor", "disable_pass", "uint8_input"):
+    for flag in (
+        "dim",
+        "shape",
+        "fix",
+        "recompute_mode",
+        "lr",
+        "freeze",
+        "anchor",
+        "disable_pass",
+        "uint8_input",
+    ):
         del keywords[flag]
     if lr is not None and not optimizer:
         raise Error("--lr is for training; give --optimizer too")
@@ -103,6 +124,7 @@ def compile_keywords(
     keywords |= {
         "dims": assignments("--dim", dim, int),
         "shapes": assignments("--shape", shape, numbers),
+        "fixed": assignments("--fix", fix, literal) or None,
         "serialize": assignments("--serialize", serialize, int) or None,
         "stage_ipus": parsed("--stage-ipus", stage_ipus or "", numbers) or None,
         "recompute": recompute_mode or recompute,
@@ -140,6 +162,9 @@ def with_flags(**groups: Callable[..., object]) -> Callable[[Callable[..., None]
 
 
 with_compile_flags = with_flags(target=target_or_planned, keywords=compile_keywords)
+with_compile_flags_and_files = with_flags(
+    target=target_or_planned, keywords=compile_keywords, files=option_files
+)
 
 
 def assignments(flag: str, texts: Names, parse: Callable[[str], T]) -> dict[str, T]:
@@ -156,11 +181,28 @@ def numbers(text: str) -> list[int]:
     return [int(each) for each in text.split(",")] if text else []
 
 
+def literal(text: str) -> Any:
+    """A number, true or false; or several with commas between, in brackets where there are more axes."""
+
+    def as_json(word: re.Match[str]) -> str:
+        if word[0] in ("true", "false"):
+            return word[0]
+        return json.dumps(int(word[0]) if word[0].lstrip("+-").isdecimal() else float(word[0]))
+
+    items = json.loads("[" + re.sub(r"[^\s,\[\]]+", as_json, text.lower()) + "]")
+    if not items:
+        raise ValueError(text)
+    return items if len(items) > 1 else items[0]
+
+
 def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
     try:
         return parse(text)
     except ValueError:
-        kind = (
-            "a whole number" if parse is int else "a number" if parse is float else "numbers such as 1,3,224"
-        )
+        kinds: dict[object, str] = {
+            int: "a whole number",
+            float: "a number",
+            literal: "true, false, a number, or numbers such as 1,2,3 or [[1,2],[3,4]]",
+        }
+        kind = kinds.get(parse, "numbers such as 1,3,224")
         raise Error(f"{flag} takes {kind}, not {text!r}") from None

@@ -3,10 +3,12 @@
 import csv
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from ipusim.cli.flags import compile_keywords, parsed, target_or_planned
+from ipusim.cli.flags import compile_keywords, option_files, parsed, target_or_planned
+from ipusim.cli.overwriting import File
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import DEFAULT, OPTIONS, Axis, Grid, Label, by_label, resolve
@@ -39,6 +41,13 @@ def grid_of(texts: Sequence[str], flags: Mapping[str, Any], dims: Collection[str
     return Grid([_axis(text, dims) for text in texts], lambda varied: _keywords(dict(flags), varied))
 
 
+def grid_files(grid: Grid, flags: Mapping[str, Any]) -> list[File]:
+    """The targets and plans that any point reads."""
+    varied = (axis for axis in grid.axes if axis.kind == "option" and axis.key in ("target", "plan"))
+    named = (option_files(**{axis.key: each}) for axis in varied for each in axis.values.values())
+    return [*option_files(flags["target"], flags["plan"]), *chain.from_iterable(named)]
+
+
 def _axis(text: str, dims: Collection[str]) -> Axis:
     name, equals, listing = (each.strip() for each in text.partition("="))
     if not equals:
@@ -63,7 +72,7 @@ def _axis(text: str, dims: Collection[str]) -> Axis:
 
 def _flag_for(keyword: str) -> str:
     """The flag of a list is given once for each item, so its name is in the singular."""
-    singulars = (keyword, keyword.removesuffix("s"), keyword.removesuffix("es"))
+    singulars = (keyword, keyword.removesuffix("s"), keyword.removesuffix("es"), keyword.removesuffix("ed"))
     return next((name for name in singulars if name in _FLAGS), keyword)
 
 
@@ -94,7 +103,7 @@ def _type(key: str) -> Any:
 def _keywords(flags: dict[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
     flagless = {name: value for name, value in varied.items() if name not in _FLAGS}
     for name, value in varied.items():
-        if name == "shape":  # the other inputs keep theirs
+        if name in ("shape", "fix"):  # the other inputs keep theirs
             flags[name] = [*(flags[name] or ()), *(value or ())]
         elif name in _FLAGS:
             flags[name] = _FLAGS[name].default if value is None else value

@@ -54,7 +54,9 @@ class Compilation:
             self.graph, samples = example.graph, example.sample_inputs
             options = replace(options, loss=options.loss or example.loss)
         else:
-            self.graph = load_model(self.model, dims=options.dims, shapes=options.shapes, training=training)
+            self.graph = load_model(
+                self.model, dims=options.dims, shapes=options.shapes, fixed=options.fixed, training=training
+            )
         self.options = options
         self.training = Training(options)
         self.distribution = Distribution(options, self.target)

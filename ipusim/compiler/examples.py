@@ -13,6 +13,7 @@ from ipusim.errors import Error
 from ipusim.examples import Example, build_example
 from ipusim.ir import Data, Graph, Role, Type
 from ipusim.onnx_io import Source, opened
+from ipusim.passes.fixed_inputs import fix_inputs
 from ipusim.passes.training import names
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def open_example(model: Model, options: Options) -> Example | None:
     with_its_loss = options.optimizer is not None and not options.loss
     example = build_example(name.removeprefix(_PREFIX), options.dims, with_its_loss)
     _restore(example.graph, name, tensors)
+    fix_inputs(example.graph, options.fixed)
     return example
 
 

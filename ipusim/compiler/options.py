@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ipusim.compiler.plan import with_plan
+from ipusim.dtypes import Array
 from ipusim.errors import Error, unknown
 from ipusim.kernels.numerics import OVERFLOWS, Overflow
 from ipusim.optim import Optimizer, Tunable
@@ -34,6 +35,7 @@ class Options:
     target: str | os.PathLike[str] | Target = "gc200"
     dims: Mapping[str, int] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    fixed: Mapping[str, Array] = field(default_factory=dict)
 
     precision: Literal["float", "half", "fp8"] | None = None
     keep_float: Collection[str] = ()
@@ -76,7 +78,11 @@ class Options:
         for name in keywords:
             if name not in defaults:
                 raise unknown("option", name, [*defaults, "plan"])
-        given = {name: _native(value) for name, value in keywords.items() if value is not None}
+        given = {
+            name: (_arrays if name == "fixed" else _native)(x)
+            for name, x in keywords.items()
+            if x is not None
+        }
         given |= {name: [x] for name, x in given.items() if isinstance(x, str) and defaults[name] == ()}
         return Options(**given)
 
@@ -113,7 +119,8 @@ class Options:
     def _check_types(self) -> None:
         for name, least in _LEAST.items():
             if not _is_whole(value := getattr(self, name), least):
-                raise Error(f"{name} must be a whole number of at least {least}, not {value!r}")
+                span = "below 2^63" if isinstance(value, int) and value > least else f"of at least {least}"
+                raise Error(f"{name} must be a whole number {span}, not {value!r}")
         for name in _SWITCHES:
             if (value := getattr(self, name)) not in (False, True):
                 raise Error(f"{name} must be True or False, not {value!r}")
@@ -122,7 +129,7 @@ class Options:
         for name in _NAME_LISTS:
             if not _are_names(value := getattr(self, name)):
                 raise Error(f"{name} must be a list of names, not {value!r}")
-        for name in ("dims", "shapes"):
+        for name in ("dims", "shapes", "fixed"):
             if not isinstance(value := getattr(self, name), Mapping):
                 raise Error(f"{name} must be a dict by name, not {value!r}")
 
@@ -187,6 +194,19 @@ def _native(given: Any) -> Any:
     if type(given) in (list, tuple):
         return type(given)(map(_native, given))
     return given
+
+
+def _arrays(fixed: Any) -> Any:
+    """Copies, so that the caller may go on to change its own."""
+    if not isinstance(fixed, Mapping):
+        return fixed
+    arrays = {}
+    for name, contents in fixed.items():
+        try:
+            arrays[name] = np.asarray(contents).copy()
+        except (ValueError, TypeError, RuntimeError) as error:  # the last is PyTorch's
+            raise Error(f"the fixed input {name!r} is not an array: {error}") from None
+    return arrays
 
 
 def _is_list(given: object) -> bool:

@@ -11,7 +11,7 @@ from ipusim.files import replacing
 from ipusim.profile import Profile
 from ipusim.target import Target
 
-_BY_NAME = ("dims", "shapes")  # giving one entry beside a plan leaves the plan's others
+_BY_NAME = ("dims", "shapes", "fixed")  # giving one entry beside a plan leaves the plan's others
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tomli_w
 
 from ipusim import optim
@@ -124,6 +125,10 @@ def _plain(option: Any) -> Any:
     match option:
         case bool() | str():
             return option
+        case np.ndarray() | np.generic():
+            if not option.size:  # a list would lose its shape
+                raise _NoText
+            return _plain(option.tolist())
         case Integral():
             return int(option)
         case Real():

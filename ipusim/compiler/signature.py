@@ -47,6 +47,8 @@ class Signature:
         if not isinstance(given, Mapping):
             raise Error(f"give the inputs as a dict by name; they are {listed(self.inputs)}")
         for name in given:
+            if name in self._options.fixed:
+                raise Error(f"{name!r} is fixed, so it is compiled in and cannot be fed")
             if name in self._stored:
                 raise Error(f"{name!r} has an initialiser, so it is compiled in and cannot be fed")
             if name not in self.inputs:

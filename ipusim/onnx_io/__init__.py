@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.ir import Graph
 
@@ -50,18 +51,24 @@ def opened(model: Source) -> OnnxModel:
 
 
 def load_model(
-    model: Source, *, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], training: bool = False
+    model: Source,
+    *,
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int]],
+    fixed: Mapping[str, Array] | None = None,
+    training: bool = False,
 ) -> Graph:
     """The model as a graph of static shapes, in which each initialiser is a constant of the same name.
 
-    `dims` binds symbolic dimensions and `shapes` whole inputs. With `training`, batch normalisation updates
-    its running statistics. A large tensor is read now only if it decides a shape.
+    `dims` binds symbolic dimensions, `shapes` gives whole shapes, and `fixed` makes inputs constants. With
+    `training`, batch normalisation updates its running statistics. A large tensor is read now only if it
+    decides a shape.
     """
     from ipusim.onnx_io.importer import import_model
 
     source = opened(model)
     try:
-        return import_model(source.proto, source.storage, dims, shapes, training)
+        return import_model(source.proto, source.storage, dims, shapes, fixed or {}, training)
     except Error as error:
         if source.path:
             error.args = (f"{source.path}: {error}",)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import onnx
 
+from ipusim.dtypes import Array
 from ipusim.errors import Error, listed
 from ipusim.ir import Builder, Graph, Role, Settings, Type, Value
 from ipusim.onnx_io import converters  # noqa: F401  (importing them registers them)
 from ipusim.onnx_io.attributes import check_input_types, read_attributes
-from ipusim.onnx_io.evaluate import Evaluator
+from ipusim.onnx_io.evaluate import Evaluator, NotConstant
 from ipusim.onnx_io.fills import store_filled_weights
 from ipusim.onnx_io.functions import LocalFunctions, bound_nodes, has_standard_body, schema_of, standard_body
 from ipusim.onnx_io.inputs import input_types
@@ -25,6 +26,7 @@ from ipusim.onnx_io.registry import Item, OnnxBuilder, Subgraph, as_tensor, cano
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import add_tensor
 from ipusim.ops import Identity
+from ipusim.passes.fixed_inputs import fix_inputs
 
 
 def import_model(
@@ -32,6 +34,7 @@ def import_model(
     storage: Storage,
     dims: Mapping[str, int],
     shapes: Mapping[str, Sequence[int]],
+    fixed: Mapping[str, Array],
     training: bool,
 ) -> Graph:
     if not model.graph.output:
@@ -39,13 +42,22 @@ def import_model(
     if not model.opset_import:
         raise Error("the model names no opset; the file may be cut short")
     importer, frame = Importer(model, storage, training), Frame(_opsets(model.opset_import))
-    importer.refuse_unsupported(model, frame.opsets)
+    importer.refuse_unsupported(model, frame.opsets, fixed)
 
-    initialised = {tensor.name for tensor in model.graph.initializer}
-    types = input_types([x for x in model.graph.input if x.name not in initialised], dims, shapes)
+    initialised = {tensor.name for tensor in model.graph.initializer} - fixed.keys()
+    types = input_types([x for x in model.graph.input if x.name not in initialised], dims, shapes, fixed)
     graph = importer.graph
     frame.scope.update({name: graph.add_value(name, type, Role.INPUT) for name, type in types.items()})
-    for output, y in zip(model.graph.output, importer.walk(model.graph, frame), strict=True):
+    fix_inputs(graph, fixed)
+    try:
+        results = importer.walk(model.graph, frame, replaced=fixed)
+    except NotConstant as error:
+        if error.input in types:
+            error.args = (
+                f"{error}; make that a constant with --fix {error.input}=VALUE (in Python, fixed=)",
+            )
+        raise
+    for output, y in zip(model.graph.output, results, strict=True):
         if not isinstance(y, Value):
             raise Error(f"output {output.name!r} is not a tensor; sequences and optionals cannot be returned")
         graph.outputs[output.name] = y
@@ -82,7 +94,9 @@ class Importer:
         self._callees: dict[object, Graph] = {}
         self._converted = 0
 
-    def refuse_unsupported(self, model: onnx.ModelProto, opsets: Mapping[str, int]) -> None:
+    def refuse_unsupported(
+        self, model: onnx.ModelProto, opsets: Mapping[str, int], fixed: Collection[str]
+    ) -> None:
         missing: dict[str, list[str]] = {}
         bodies = [(each.node, {**opsets, **_opsets(each.opset_import)}) for each in model.functions]
         for nodes, versions in [(model.graph.node, opsets), *bodies]:
@@ -92,7 +106,7 @@ class Importer:
                 if not (find_converter(*key) or self._functions.find(node) or has_standard_body(*key)):
                     missing.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(repr(name))
         stored = {tensor.name for tensor in model.graph.initializer}
-        inputs = (x.name for x in model.graph.input if x.name not in stored)
+        inputs = (x.name for x in model.graph.input if x.name not in stored and x.name not in fixed)
         dynamic = shaped_by_data(list(uniquely_named(model.graph.node)), inputs)
         if missing or len(dynamic) > 1:  # one alone is refused as it is converted, with the input to blame
             for name, node in dynamic:
@@ -101,11 +115,11 @@ class Importer:
             lines = (f"\n  {operator}: {listed(names, 5)}" for operator, names in missing.items())
             raise Error(f"these operators are not supported (each with its nodes):{''.join(lines)}")
 
-    def walk(self, graph: onnx.GraphProto, frame: Frame) -> list[Item | None]:
-        """The outputs of a graph whose inputs are in the frame's scope."""
+    def walk(self, graph: onnx.GraphProto, frame: Frame, replaced: Collection[str] = ()) -> list[Item | None]:
+        """The outputs of a graph whose inputs are in the frame's scope. `replaced` ones have no default."""
         if graph.sparse_initializer:
             raise Error(f"{graph.sparse_initializer[0].values.name!r} is sparse; store it as a dense tensor")
-        for tensor in graph.initializer:
+        for tensor in (each for each in graph.initializer if each.name not in replaced):
             if tensor.name in frame.scope.maps[0]:
                 raise Error(f"two initialisers are named {tensor.name!r}")
             frame.scope[tensor.name] = self._constant(frame.path + tensor.name, tensor, frame.settings)

@@ -43,7 +43,7 @@ class GrowingTypes:
 
     def _convert(self, part: Part) -> None:
         if isinstance(part, onnx.ValueInfoProto):
-            type = input_types([part], {}, {})[part.name]
+            type = input_types([part], {}, {}, {})[part.name]
             self._frame.scope[part.name] = self._importer.graph.add_value(part.name, type, Role.INPUT)
         elif isinstance(part, onnx.TensorProto):
             self._importer.walk(onnx.GraphProto(initializer=[part]), self._frame)

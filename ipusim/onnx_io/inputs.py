@@ -1,13 +1,16 @@
-"""Give each input of a model a static type, from the file and the user's `dims` and `shapes`."""
+"""Give each input of a model a static type, from the file and the user's `dims`, `shapes` and `fixed`."""
 
-from collections.abc import Mapping, Sequence
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 import onnx
 
-from ipusim.dtypes import DType
+from ipusim.dtypes import Array, DType
 from ipusim.errors import Error, unknown
 from ipusim.ir import Type
+from ipusim.onnx_io.formulas import formula_of
 from ipusim.onnx_io.limits import check_type
 from ipusim.onnx_io.tensors import element_type
 
@@ -15,10 +18,13 @@ Extents = list[int | str | None]  # a number, a symbol, or unnamed
 
 
 def input_types(
-    inputs: Sequence[onnx.ValueInfoProto], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+    inputs: Sequence[onnx.ValueInfoProto],
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int]],
+    fixed: Mapping[str, Array],
 ) -> dict[str, Type]:
     declared = {x.name: _declared_shape(x) for x in inputs}
-    symbols = {each: None for shape in declared.values() for each in shape or () if isinstance(each, str)}
+    symbols = dimension_names(inputs)
     bound: dict[str, int] = {}
     for symbol, extent in dims.items():
         if symbol not in symbols:
@@ -30,6 +36,15 @@ def input_types(
         given = [_extent(extent, f"each extent of {name!r}") for extent in shape]
         _match(name, declared[name], given, bound)
         declared[name] = list(given)
+    for name, contents in fixed.items():
+        extents = declared.get(name, [])
+        # A single number fills any shape, so it says nothing of that unless it has as many axes.
+        if extents is None or (contents.ndim == len(extents) and _is_open(extents, bound)):
+            _match(name, extents, list(contents.shape), bound)
+            declared[name] = list(contents.shape)
+    for symbol in symbols:  # a number that was given wins, since exporters' formulas are not always true
+        if symbol not in bound and (formula := formula_of(symbol)) and bound.keys() >= {*formula.variables}:
+            bound[symbol] = formula.extent(bound)
     _refuse_unbound(declared, bound)
     types = {}
     for x in inputs:
@@ -38,6 +53,14 @@ def input_types(
         shape = tuple(bound[each] if isinstance(each, str) else each or 0 for each in declared[x.name] or ())
         types[x.name] = check_type(f"input {x.name!r}", Type(input_dtype(x), shape))
     return types
+
+
+def dimension_names(inputs: Iterable[onnx.ValueInfoProto]) -> list[str]:
+    """Those that `dims` may bind: the inputs' own, and the variables of their formulas."""
+    extents = (_declared_extent(dim) for x in inputs for dim in x.type.tensor_type.shape.dim)
+    symbols = dict.fromkeys(each for each in extents if isinstance(each, str))
+    formulas = filter(None, map(formula_of, symbols))
+    return list(symbols | dict.fromkeys(name for each in formulas for name in each.variables))
 
 
 def input_dtype(x: onnx.ValueInfoProto) -> DType:
@@ -81,8 +104,13 @@ def _match(name: str, declared: Extents | None, given: list[int], bound: dict[st
             raise Error(f"axis {axis} of input {name!r} is {what}, so its shape cannot be {given}")
 
 
+def _is_open(extents: Extents, bound: Mapping[str, int]) -> bool:
+    return any(each is None or (isinstance(each, str) and each not in bound) for each in extents)
+
+
 def _refuse_unbound(declared: Mapping[str, Extents | None], bound: Mapping[str, int]) -> None:
     flags: dict[str, str] = {}
+    known = {*bound, *(each for shape in declared.values() for each in shape or () if isinstance(each, str))}
     for name, shape in declared.items():
         if shape is None:
             flags[f"the shape of {name!r}"] = f"--shape {name}=N,N,..."
@@ -90,10 +118,19 @@ def _refuse_unbound(declared: Mapping[str, Extents | None], bound: Mapping[str, 
             extents = ",".join(str(each) if isinstance(each, int) else "N" for each in shape)
             flags[f"axis {shape.index(None)} of {name!r}"] = f"--shape {name}={extents}"
         else:
-            free = (each for each in shape if isinstance(each, str) and each not in bound)
-            flags.update({f"dimension {symbol!r}": f"--dim {symbol}=N" for symbol in free})
+            symbols = (each for each in shape if isinstance(each, str) and each not in bound)
+            free = (each for symbol in symbols for each in _to_bind(symbol, known) if each not in bound)
+            flags.update({f"dimension {each!r}": f"--dim {shlex.quote(f'{each}=N')}" for each in free})
     if flags:
         raise Error(
             f"the model leaves {' and '.join(flags)} open, and an IPU needs static shapes; "
             f"give {' '.join(flags.values())} with a number for each N (in Python, dims= and shapes=)"
         )
+
+
+def _to_bind(symbol: str, known: set[str]) -> Sequence[str]:
+    """What to ask the user for. `batch-size` is one name, unless `batch` or `size` is a dimension too."""
+    formula = formula_of(symbol)
+    if not formula or (re.fullmatch(r"[\w-]+", symbol) and known.isdisjoint(formula.variables)):
+        return [symbol]
+    return formula.variables

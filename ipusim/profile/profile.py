@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -58,6 +58,9 @@ class _Parts:
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile:
     """docs/profiling.md defines every field."""
+
+    FILES: ClassVar = (stored.FILE, "report.html", "trace.json")
+    """Those that `save` writes."""
 
     target: Target
     replicas: int
@@ -272,9 +275,9 @@ class Profile:
         from ipusim.report import page, trace
 
         data = msgspec.json.encode(self.to_dict())
-        files = {stored.FILE: data, "report.html": page(self, data), "trace.json": trace(self)}
+        files = zip(self.FILES, (data, page(self, data), trace(self)), strict=True)
         with ExitStack() as stack:
-            for name, contents in files.items():
+            for name, contents in files:
                 stack.enter_context(replacing(Path(folder, name))).write_bytes(contents)
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:

@@ -27,6 +27,12 @@ def test_a_count_is_no_switch(name):
         Options.of({name: True})
 
 
+@pytest.mark.parametrize("name", ["replicas", "accumulation", "iterations", "io_tiles", "seed"])
+def test_a_count_that_is_too_large_is_told_so(name):
+    with pytest.raises(ipusim.Error, match=rf"{name} must be a whole number below 2\^63"):
+        Options.of({name: 10**30})
+
+
 def test_numpys_numbers_and_arrays_stand_for_pythons():
     two = np.int64(2)
     given = {"iterations": two, "anchors": {"x": two}, "stage_ipus": np.arange(2), "pipeline": np.True_}

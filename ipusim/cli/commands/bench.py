@@ -13,7 +13,8 @@ from typer import Argument, Exit, Option, Typer
 from ipusim import bench
 from ipusim.bench.plot import check_plot_path, plot
 from ipusim.cli.benchmarks import print_results
-from ipusim.cli.flags import numbers, parsed, target_of, with_flags
+from ipusim.cli.flags import TargetName, numbers, parsed, target_of, with_flags
+from ipusim.cli.overwriting import refuse_overwriting, target_files
 from ipusim.cli.terminal import print_table, working
 from ipusim.errors import Error
 from ipusim.files import write_csv
@@ -39,6 +40,7 @@ class Output(NamedTuple):
 
 
 def _output(
+    target: TargetName = None,
     check: Annotated[bool, Option("--check", help="Also run it, and compare with NumPy.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
     csv: Annotated[Path | None, Option("--csv", "-o", help="Write the table here.")] = None,
@@ -46,6 +48,7 @@ def _output(
 ) -> Output:
     if plot:
         check_plot_path(plot)
+    refuse_overwriting(target_files([target]), [csv, plot])
     return Output(check, as_json, csv, plot)
 
 

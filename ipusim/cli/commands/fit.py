@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from typer import Exit, Option
 
-from ipusim.cli.flags import Model, with_compile_flags
+from ipusim.cli.flags import Model, with_compile_flags_and_files
+from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
+from ipusim.compiler.examples import open_model
 from ipusim.compiler.plan import Plan
 from ipusim.errors import Error
 from ipusim.explore.fit import fit
@@ -20,11 +22,12 @@ from ipusim.profile.words import counted, duration, percent
 from ipusim.target import Target
 
 
-@with_compile_flags
+@with_compile_flags_and_files
 def command(
     model: Model,
     target: Target,
     keywords: dict[str, Any],
+    files: list[File],
     output: Annotated[Path | None, Option("--output", "-o", help="A TOML file for the plan.")] = None,
     allow: Annotated[
         list[str] | None, Option(metavar="WHAT", help="Also change the batch, ipus or precision.")
@@ -37,10 +40,12 @@ def command(
     """Search for the fastest set-up that fits, keeping the flags given. The exit status is 1 if none does."""
     if output and output.is_dir():
         raise Error(f"{output} is a folder; name a TOML file")
+    source = open_model(model)
+    refuse_overwriting([*model_files(source), *files], [output])
     freedoms = [each.strip() for text in allow or () for each in text.split(",")]
     with _progress() as progress:
         plan = fit(
-            model,
+            source,
             allow=freedoms,
             batch_dim=batch_dim,
             budget=budget,

@@ -7,20 +7,24 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from ipusim.cli.flags import Model, with_compile_flags
+from ipusim.cli.flags import Model, with_compile_flags_and_files
+from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.suggestions import print_suggestions
 from ipusim.cli.summary import print_summary
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
+from ipusim.compiler.examples import open_model
 from ipusim.explore.suggest import suggest
+from ipusim.profile import Profile
 from ipusim.target import Target
 
 
-@with_compile_flags
+@with_compile_flags_and_files
 def command(
     model: Model,
     target: Target,
     keywords: dict[str, Any],
+    files: list[File],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A folder for profile.json, report.html and trace.json.")
     ] = None,
@@ -31,8 +35,11 @@ def command(
     ] = False,
 ) -> None:
     """Predict a model's cycles and memory. The exit status is 1 if it does not fit."""
+    source = open_model(model)
+    saved = [output, *(output / name for name in Profile.FILES)] if output else []
+    refuse_overwriting([*model_files(source), *files], [*saved, csv])
     with working("profiling"):
-        result = compile(model, target=target, **keywords).profile()
+        result = compile(source, target=target, **keywords).profile()
         if output:
             result.save(output)
         if csv:
@@ -42,7 +49,7 @@ def command(
     suggestions = []
     if suggesting and not result.fits:
         with working("profiling changes"):
-            suggestions = suggest(model, {**keywords, "target": target}, result)
+            suggestions = suggest(source, {**keywords, "target": target}, result)
     if as_json:
         more = {"suggestions": list(map(asdict, suggestions))} if suggesting else {}
         print(json.dumps(result.to_dict() | more))

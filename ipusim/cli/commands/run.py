@@ -6,20 +6,23 @@ from typing import Annotated, Any
 from typer import Option
 
 from ipusim.cli.arrays import load_arrays, print_arrays, save_arrays
-from ipusim.cli.flags import Model, with_compile_flags
+from ipusim.cli.flags import Model, with_compile_flags_and_files
+from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.summary import print_numerics
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
+from ipusim.compiler.examples import open_model
 from ipusim.compiler.numerics import check_numerics
 from ipusim.errors import Error
 from ipusim.target import Target
 
 
-@with_compile_flags
+@with_compile_flags_and_files
 def command(
     model: Model,
     target: Target,
     keywords: dict[str, Any],
+    files: list[File],
     inputs: Annotated[Path | None, Option(help="An .npz file. [default: seeded random inputs]")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="An .npz file for the outputs.")] = None,
     mode: Annotated[
@@ -30,13 +33,15 @@ def command(
     ] = False,
 ) -> None:
     """Simulate a model."""
+    source = open_model(model)
+    refuse_overwriting([*model_files(source), *files, inputs], [output])
     arrays = load_arrays(inputs) if inputs else None
     if check:
         keywords["precision"] = keywords["precision"] or "half"
         with working("comparing with float"):
-            report = check_numerics(model, arrays, target=target, **keywords)
+            report = check_numerics(source, arrays, target=target, **keywords)
     with working("compiling"):
-        executable = compile(model, target=target, **keywords)
+        executable = compile(source, target=target, **keywords)
     with working("running"):
         feeds = executable.sample_inputs(keywords["seed"] or 0) if arrays is None else arrays
         try:

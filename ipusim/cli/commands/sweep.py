@@ -12,14 +12,17 @@ from rich.progress import Progress as Bar
 from typer import Exit, Option
 
 from ipusim.cli.flags import Model, with_flags
+from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
-from ipusim.cli.vary import given_flags, grid_of
+from ipusim.cli.vary import given_flags, grid_files, grid_of
+from ipusim.compiler.examples import open_model
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import text
 from ipusim.explore.sweep.parcel import Parcel
 from ipusim.explore.sweep.plot import plot_path
 from ipusim.explore.sweep.point import Result
 from ipusim.explore.sweep.run import Progress, run_sweep
+from ipusim.explore.sweep.table import record_path
 from ipusim.profile.words import counted, duration, size
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -41,8 +44,11 @@ def command(
     jobs: Annotated[int | None, Option("--jobs", "-j", help="Local processes. [default: one a core]")] = None,
 ) -> None:
     """Profile every combination of some dimensions, options and target fields."""
-    parcel = Parcel.of(model)
+    parcel = Parcel.of(source := open_model(model))
     grid = grid_of(vary, flags, parcel.dims)
+    if output and not output.is_dir():
+        written = [output, record_path(output), plot_path(output)]
+        refuse_overwriting([*model_files(source), *grid_files(grid, flags)], written)
     try:
         with _progress() as progress:
             results = run_sweep(parcel, grid, output, scheduler, jobs, progress)

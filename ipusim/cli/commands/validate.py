@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from ipusim.bench.plot import check_plot_path
 from ipusim.cli.flags import Names, assignments
+from ipusim.cli.overwriting import refuse_overwriting, target_files
 from ipusim.cli.terminal import print_table, working
 from ipusim.errors import Error
 
@@ -32,6 +33,7 @@ def command(
     measurements = [row for row in accuracy.read_measurements(file) if row.id.startswith(only)]
     if not measurements:
         raise Error(f"no row's id starts with {only!r}")
+    refuse_overwriting([file, *target_files({row.target for row in measurements})], [plot])
     scored = [row for row in measurements if row.is_scored]
     rows = rows or len(measurements) <= _MOST_LISTED or not scored
     if not (rows or as_json or plot):  # only errors are shown, and the largest jobs are context

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
+from ipusim.compiler.examples import open_model
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
 from ipusim.errors import Error, unknown
@@ -60,7 +61,7 @@ def fit(
         raise Error("split and stage_ipus fix the number of IPUs; leave them out, or do not allow ipus")
     if "batch" not in allow and batch_dim != "batch":
         raise Error("batch_dim names the dimension to change; allow batch too")
-    return _Fit(model, allow, batch_dim, Clock(budget, progress)).plan(given)
+    return _Fit(open_model(model), allow, batch_dim, Clock(budget, progress)).plan(given)
 
 
 class _Fit:

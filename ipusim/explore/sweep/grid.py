@@ -130,6 +130,8 @@ def _label(value: object) -> Label:
             return DEFAULT
         case bool() | int() | float() | str():
             return value
+        case np.ndarray() | np.generic():
+            return _label(value.tolist())
         case os.PathLike():
             return str(os.fspath(value))
         case Target():

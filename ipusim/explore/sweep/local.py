@@ -28,6 +28,9 @@ def run_locally(
 ) -> Generator[dict[Point, Result], None, None]:
     """Yield no results before the work starts, and then the results as they come."""
     yield {}
+    if not may_fork():
+        yield from ({point: evaluate(parcel, options)} for point, options in tasks.items())
+        return
     jobs = jobs or _cores()
     waiting, died = deque(tasks), {}
     running: dict[Connection, tuple[Point, BaseProcess]] = {}
@@ -55,6 +58,11 @@ def run_locally(
             process.join()
     if died:  # one at a time, since the usual cause is that memory ran out
         yield from run_locally(parcel, died, 1, is_retry=True)
+
+
+def may_fork() -> bool:
+    """Not in the worker of a pool, which is running side by side with others already."""
+    return not multiprocessing.current_process().daemon
 
 
 def _cores() -> int:

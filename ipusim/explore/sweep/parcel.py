@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ipusim.compiler.examples import open_model
 from ipusim.errors import Error
 from ipusim.examples import default_dims
-from ipusim.onnx_io import Source, opened
+from ipusim.onnx_io import Source
 
 _EXAMPLE = "example:"
 _MODEL_FILE = "model.onnx"
@@ -26,19 +27,18 @@ class Parcel:
 
     @staticmethod
     def of(model: Source) -> Parcel:
-        if isinstance(model, str) and model.startswith(_EXAMPLE):
-            return Parcel(model, _example_dims(model), {})
+        if isinstance(source := open_model(model), str):
+            return Parcel(source, _example_dims(source), {})
         from ipusim.explore.sweep.weightless import DATA_FILE, without_weights
+        from ipusim.onnx_io.inputs import dimension_names
 
-        source = opened(model)
         proto, data = without_weights(source)
         graph = proto.graph
         name = source.path or graph.name
         if not graph.node and graph.name.startswith(_EXAMPLE):  # a checkpoint of one
             dims = _example_dims(graph.name)
         else:
-            symbols = (each.dim_param for x in graph.input for each in x.type.tensor_type.shape.dim)
-            dims = tuple(each for each in dict.fromkeys(symbols) if each not in ("", "?"))
+            dims = tuple(dimension_names(graph.input))
         return Parcel(name, dims, {_MODEL_FILE: proto.SerializeToString(deterministic=True), DATA_FILE: data})
 
     @contextmanager

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields
 
+import numpy as np
+
 from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.errors import Error, SimulationWarning
@@ -88,6 +90,8 @@ def _canonical(option: object) -> object:
             return [getattr(option, each.name) for each in fields(option) if each.metadata]
         case Mapping():
             return sorted((name, _canonical(each)) for name, each in option.items())
+        case np.ndarray():  # its repr leaves out digits and elements
+            return option.shape, _canonical(option.tolist())
         case Set():
             return sorted(option)
         case list() | tuple():

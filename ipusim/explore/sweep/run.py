@@ -13,7 +13,7 @@ from ipusim.errors import Error, SimulationWarning
 from ipusim.explore.sweep.grid import Grid, Point, axis_of
 from ipusim.explore.sweep.parcel import Parcel
 from ipusim.explore.sweep.plot import plot_path, save_plot
-from ipusim.explore.sweep.point import Result, compiler, fingerprints
+from ipusim.explore.sweep.point import Result
 from ipusim.explore.sweep.table import Table
 from ipusim.onnx_io import Source
 
@@ -54,12 +54,16 @@ def run_sweep(
 ) -> dict[Point, Result]:
     """The results, in the grid's order."""
     from ipusim.explore.sweep.cluster import run_on_cluster
-    from ipusim.explore.sweep.local import run_locally
+    from ipusim.explore.sweep.local import may_fork, run_locally
 
     if jobs is not None and scheduler is not None:
         raise Error("jobs counts local processes, and a cluster has its own workers; give one or the other")
     if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
         raise Error(f"jobs must be a whole number of at least 1, not {jobs!r}")
+    if (jobs or 1) > 1 and not may_fork():
+        raise Error(
+            "a daemonic process, such as a multiprocessing.Pool's, can start no others; leave out jobs"
+        )
     if output and output.is_dir():
         raise Error(f"{output} is a folder; name a CSV file")
     points, tasks, results = grid.points, {}, {}
@@ -73,8 +77,7 @@ def run_sweep(
 
     table = plot = None
     if output:
-        common = {"model": parcel.fingerprint(), "compiler": compiler()}
-        table = Table(output, grid, {point: common | fingerprints(tasks[point]) for point in tasks})
+        table = Table(output, grid, tasks, parcel.fingerprint())
         results |= table.finished()
         plot = plot_path(output)
     tasks = {point: options for point, options in tasks.items() if point not in results}

@@ -15,9 +15,10 @@ from pathlib import Path
 
 import msgspec
 
+from ipusim.compiler.options import Options
 from ipusim.errors import Error, listed
 from ipusim.explore.sweep.grid import Grid, Point, meaning, text
-from ipusim.explore.sweep.point import COLUMNS, Result
+from ipusim.explore.sweep.point import COLUMNS, Result, compiler, fingerprints
 from ipusim.files import replacing, write_csv
 
 FORMAT = 1
@@ -29,6 +30,7 @@ class _Entry:
     point: Point
     inputs: dict[str, str]  # fingerprints of the model, the compiler and the options
     result: Result
+    globs: tuple[str, ...] = ()  # of `serialize`, where their order matters
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,18 @@ class _Record:
     entries: list[_Entry]
 
 
+def record_path(table: Path) -> Path:
+    return table.with_name(f"{table.name}.json")
+
+
 class Table:
-    def __init__(self, path: Path, grid: Grid, inputs: Mapping[Point, dict[str, str]]) -> None:
-        self._path, self._record = path, path.with_name(f"{path.name}.json")
-        self._headings, self._points, self._inputs = [*grid.names, *COLUMNS], grid.points, inputs
+    def __init__(self, path: Path, grid: Grid, tasks: Mapping[Point, Options], model: str) -> None:
+        """`model` is the model's fingerprint."""
+        common = {"model": model, "compiler": compiler()}
+        self._inputs = {point: common | fingerprints(options) for point, options in tasks.items()}
+        self._globs = {point: tuple(x.serialize) * (len(x.serialize) > 1) for point, x in tasks.items()}
+        self._path, self._record = path, record_path(path)
+        self._headings, self._points = [*grid.names, *COLUMNS], grid.points
         self._last_seen = _contents(self._record)
 
     def finished(self) -> dict[Point, Result]:
@@ -66,14 +76,17 @@ class Table:
             if changed := [name for name in old | new if old.get(name) != new.get(name)]:
                 cause = f"differs in: {listed(changed)}" if new else "has options that are refused"
                 raise Error(f"{self._path} is from another sweep, and this one {cause}; {_AFRESH}")
-            results[point] = entry.result
+            if entry.globs == self._globs[point]:  # else it is the same sweep, but the row is stale
+                results[point] = entry.result
         return results
 
     def save(self, results: Mapping[Point, Result]) -> None:
         if _contents(self._record) != self._last_seen:
             raise Error(f"another sweep is writing {self._path}")
         points = [point for point in self._points if point in results]
-        entries = [_Entry(x, self._inputs[x], results[x]) for x in points if not results[x].error]
+        entries = [
+            _Entry(x, self._inputs[x], results[x], self._globs[x]) for x in points if not results[x].error
+        ]
         # The record goes first, so that wherever a kill strikes it covers every row.
         self._last_seen = msgspec.json.encode(_Record(FORMAT, entries))
         with replacing(self._record) as scratch:

@@ -98,6 +98,15 @@ def test_rows_of_another_sweep_are_never_mixed_in(model):
     assert_refused(r"without out\.csv\.json")
 
 
+def test_rows_are_computed_again_when_serialize_globs_change_places(model):
+    first, swapped = {"*": 2, "a": 4}, {"a": 4, "*": 2}
+    before = run(serialize=first)[0]
+    assert run(serialize=first) == (before, 3)
+    after, kept = run(serialize=swapped)
+    OUT.unlink()
+    assert kept == 0 and before != after == run(serialize=swapped)[0]
+
+
 @pytest.mark.parametrize("name", ["out.csv", "out.csv.json", "out.png"])
 def test_a_foreign_file_is_kept(model, name):
     Path(name).write_text('{"mine": 1}')

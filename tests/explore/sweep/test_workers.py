@@ -1,6 +1,7 @@
 """Local processes and a real Dask cluster, and what happens when they die."""
 
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -50,6 +51,14 @@ def test_warnings_come_back_once(model, monkeypatch):
     with pytest.warns(ipusim.SimulationWarning, match="mind this") as caught:
         sweep(model, {"batch": [1, 2]}, target=SMALL)
     assert sum(each.category is ipusim.SimulationWarning for each in caught) == 1
+
+
+def test_a_sweep_runs_in_the_worker_of_a_pool(model):
+    arguments = model, {"batch": [1, 2]}
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(sweep, arguments, {"target": SMALL}) == sweep(*arguments, target=SMALL)
+        with pytest.raises(ipusim.Error, match=r"Pool.* leave out jobs"):
+            pool.apply(sweep, arguments, {"jobs": 2})
 
 
 def test_objects_as_values():
