@@ -22,6 +22,7 @@ _ITERATIONS = 128  # of a benchmark's run, so that filling the I/O pipeline does
 _IO_TILES = 64  # where a source overlaps its I/O, but does not say with how many
 _MLP_WIDTH = 4304  # of the published ViT
 _FP8_WEIGHTS = "fp8_weights_fp16_compute"
+_POPART_SGD = optim.SGD(lr=0.1, momentum=0.9, separate_accumulator=False, float_accumulators=False)
 
 
 def run(w: Workload) -> Outcome:
@@ -73,7 +74,7 @@ def _training(w: Workload, name: str) -> Outcome:
         precision="half",
         partials="half" if config.get("enable_half_partials", bool, False) else "float",
         memory_proportion=next(iter(config.get("available_memory_proportion", list, [])), None),
-        optimizer=_lamb(config) if is_lamb else optim.SGD(lr=0.1, momentum=0.9),
+        optimizer=_lamb(config) if is_lamb else _POPART_SGD,
         shard_state=config.get("replicated_tensor_sharding", bool, False),
         offload_state=config.get("optimizer_state_offchip", bool, False),
         serialize=dict.fromkeys(["embedding/token", "prediction/logits"], pieces) if pieces > 1 else None,

@@ -2,13 +2,18 @@
 
 import warnings
 from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ipusim.dtypes import INT32, Array
+from ipusim.dtypes import DOUBLE, INT32, Array, DType
 from ipusim.errors import Error, SimulationWarning, listed
-from ipusim.ir import Graph, Value
+from ipusim.ir import Data, Graph, Value
+from ipusim.ops.rules import normal_range
 from ipusim.optim import Optimizer
+from ipusim.optim.rules import SGDRule
+from ipusim.optim.values import Hyper
 from ipusim.passes.training import names
 from ipusim.passes.training.decomposition import Saved
 
@@ -34,16 +39,52 @@ def take_saved_state(graph: Graph, optimizer: Optimizer) -> Saved:
             message = f"the checkpoint's state is for {family}, so {optimizer.rule.family} starts afresh"
             warnings.warn(message, SimulationWarning, stacklevel=1)
             return {}
+    if isinstance(rule := optimizer.rule, SGDRule) and rule.pytorch:
+        _convert_velocities(saved, graph, optimizer, rule.combined)
     return saved
 
 
+def saved_loss_scale(saved: Saved, dtype: DType) -> Saved:
+    """The automatic scale and its count of updates, even if the loss had another dtype then."""
+    name, found = names.loss_scale(dtype), {}
+    for old, x in saved.items():
+        if old.startswith(names.LOSS_SCALE) and x.data:
+            found[name] = replace(x, data=Data(lambda scale: scale.clip(*normal_range(dtype)), x.data))
+        elif old.startswith(names.STEP + names.LOSS_SCALE):
+            found[names.STEP + name] = x
+    return found
+
+
+def _convert_velocities(saved: dict[str, Value], graph: Graph, optimizer: Optimizer, combined: bool) -> None:
+    """One that doubles as the accumulator is stored ready for the next update: momentum * v + decay * w."""
+    other, own = (names.ACCL1, names.VELOCITY) if combined else (names.VELOCITY, names.ACCL1)
+    for w in graph.values.values():
+        velocity = saved.get(other + w.name)
+        if not (velocity and velocity.data and w.data and velocity.shape == w.shape):
+            continue
+        hypers, _ = optimizer.hypers(w.name)
+        if (momentum := hypers["momentum"]) != Hyper(0.0):
+            decay = (1 - hypers["dampening"].value) * hypers["weight_decay"].value
+            convert = partial(_prepared if combined else _unprepared, momentum.value, decay)
+            data = Data(convert, velocity.data, w.data, deferred=True)
+            saved[own + w.name] = replace(saved.pop(velocity.name), data=data)
+
+
+def _prepared(momentum: float, decay: float, velocity: Array, w: Array) -> Array:
+    return np.asarray(momentum * velocity.astype(DOUBLE) + decay * w.astype(DOUBLE))
+
+
+def _unprepared(momentum: float, decay: float, velocity: Array, w: Array) -> Array:
+    return (velocity.astype(DOUBLE) - decay * w.astype(DOUBLE)) / momentum if momentum else np.zeros_like(w)
+
+
 def warn_of_dropped_state(saved: Saved, weights: Collection[Value], kept: Collection[str]) -> None:
-    """Within a family too the state differs: SGD has a velocity of one kind, of another, or none."""
-    possible = (prefix + w.name for w in weights for prefix in names.SAVED_STATE)
+    """Within a family too the state differs: without momentum there is no velocity."""
+    possible = (prefix + w.name for w in weights for prefix in names.SAVED_STATE if prefix != names.STEP)
     if dropped := [name for name in possible if name in saved and name not in kept]:
         warnings.warn(
             f"this optimiser has no use for the checkpoint's {listed(dropped, 3)}; to resume with that "
-            "state, give the momentum and separate_accumulator that it was saved with",
+            "state, give the momentum that it was saved with",
             SimulationWarning,
             stacklevel=1,
         )

@@ -68,7 +68,8 @@ class Distribution:
         moments = 0 if not optimizer else 1 if optimizer.rule.family == "SGD" else 2
         state = 4 * moments / (options.replicas if options.shard_state else 1)
         held, loaded = (0, state) if options.offload_state else (state, 0)
-        return Estimator(self._target, bool(optimizer), bool(options.recompute), held, loaded)
+        accumulator = optimizer.accum_type if optimizer and options.accumulation > 1 else None
+        return Estimator(self._target, bool(optimizer), bool(options.recompute), held, loaded, accumulator)
 
     def _inline(self, graph: Graph) -> None:
         """Gradients, precisions and stages are worked out node by node."""
@@ -161,14 +162,17 @@ class Distribution:
                 )
             return
         together = self._automatic_scaling or options.clip_norm is not None or options.optimizer.clip_groups
-        depth = options.accumulation if options.accumulation > 1 or together else options.iterations
-        if depth < stages:
-            forward = min(last_forward_stage(graph) + 1, stages)
-            raise Error(
-                f"a pipeline of {stages} stages ({forward} forward, {stages - forward} more backward) needs "
-                f"at least {stages} micro-batches an update, but accumulation is {options.accumulation}; "
-                f"give accumulation={stages} or more, or use fewer stages"
-            )
+        may_be_stale = options.accumulation == 1 and not together
+        if (options.iterations if may_be_stale and options.stale_weights else options.accumulation) >= stages:
+            return
+        forward, otherwise = min(last_forward_stage(graph) + 1, stages), "use fewer stages"
+        if may_be_stale:
+            otherwise = f"let weights change in flight, with stale_weights and iterations={stages} or more"
+        raise Error(
+            f"a pipeline of {stages} stages ({forward} forward, {stages - forward} more backward) needs "
+            f"at least {stages} micro-batches an update, but accumulation is {options.accumulation}; "
+            f"give accumulation={stages} or more, or {otherwise}"
+        )
 
 
 def _stage_ipus(options: Options) -> tuple[int, ...]:

@@ -52,12 +52,9 @@ class Executable:
         self._source, self._lowered, self._signature, self._training = source, lowered, signature, training
         self._options = options
         self._engine = Engine(
-            lowered,
-            overflow=options.overflow,
-            stochastic_rounding=options.stochastic_rounding,
-            seed=options.seed,
+            lowered, overflow=options.overflow, stochastic_rounding=options.stochastic_rounding
         )
-        self._engine.runs = training.earlier_runs
+        self._engine.seed, self._engine.runs = training.rounding_start
         self._hyperparameters_sent = False
         self._hold_source(_CHEAP_BYTES)
 
@@ -113,7 +110,7 @@ class Executable:
         if not isinstance(path, str | os.PathLike):
             raise Error(f"save takes the path of a file, not {path!r}")
         self._hold_source()
-        tensors = self._training.checkpoint(self.read, self._engine.runs)
+        tensors = self._training.checkpoint(self.read, self._engine.seed, self._engine.runs)
         save_checkpoint(as_onnx(self._source), path, tensors, stale=names.is_state)
 
     def read(self, name: str) -> Array:

@@ -19,7 +19,7 @@ from ipusim.optim.losses import CrossEntropy, MeanSquaredError
 from ipusim.target import Target
 from ipusim.target.target import builtin_names
 
-FORMAT = 1
+FORMAT = 2
 _LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError}
 _CONSTANTS = [each.name for each in fields(Target) if each.metadata]
 
@@ -55,13 +55,25 @@ def _stored(table: dict[str, Any]) -> Stored:
 
     if "format" not in table:
         raise Error(f"it does not start with `format = {FORMAT}`; `ipusim fit -o` writes plans")
-    if (version := table.pop("format")) != FORMAT:
-        raise Error(f"this is plan format {version!r}, and this ipusim reads only `format = {FORMAT}`")
+    if (version := table.pop("format")) not in (1, FORMAT):
+        raise Error(f"this is plan format {version!r}, and this ipusim reads only up to `format = {FORMAT}`")
     needs, defaults = table.pop("needs", []), _fields(Options())
     if not isinstance(needs, list):
         raise Error(f"needs must be a list of options, not {needs!r}")
     _check_keys("option", [*table, *map(str, needs)], defaults)
+    if version == 1 and "optimizer" in (*table, *needs):
+        _spell_out_format_1(table)
     return Stored({name: _option(name, entry, defaults[name]) for name, entry in table.items()}, needs)
+
+
+def _spell_out_format_1(table: dict[str, Any]) -> None:
+    """Its defaults for training were PopART's. Today's would need more memory, or refuse the plan."""
+    if table.get("pipeline") and table.get("accumulation", 1) == 1:
+        table.setdefault("stale_weights", True)
+    optimizer = {"name": given} if isinstance(given := table.get("optimizer"), str) else given
+    if isinstance(optimizer, dict):
+        of_sgd = {"separate_accumulator": False} if optimizer.get("name") == "sgd" else {}
+        table["optimizer"] = {"float_accumulators": False} | of_sgd | optimizer
 
 
 def _option(name: str, entry: Any, default: object) -> Any:
@@ -177,6 +189,7 @@ def _optimizer_table(optimizer: Optimizer) -> dict[str, Any]:
     switches = {
         "decoupled_weight_decay": rule.get("decoupled"),
         "separate_accumulator": not rule.get("combined"),
+        "float_accumulators": optimizer.accum_type is not None,
         "initial_accumulator_value": rule.get("initial"),
         "centered": getattr(rule.get("mode"), "name", "").startswith("CENTERED"),
         "overrides": {glob: keywords(values) for glob, values in optimizer.overrides.items()} or None,

@@ -14,6 +14,7 @@ from ipusim.compiler.options import Options
 from ipusim.dtypes import UINT32, Array, DType, is_float
 from ipusim.errors import Error, listed
 from ipusim.ir import Builder, Data, Graph, Role, Type, Value
+from ipusim.kernels.program import NARROW_FLOATS
 from ipusim.ops.rules import normal_range
 from ipusim.ops.views import zeros
 from ipusim.optim.combos import add_combos, scalar_values
@@ -69,6 +70,7 @@ class Training:
         self._scale_variable: Value | None = None
         self._powers: dict[Value, int] = {}
         self._state: list[str] = []
+        self._rounds_at_random = bool(options.stochastic_rounding)
 
     def declare_variables(self, initializers: Collection[str]) -> None:
         """For a front end that says itself which initialisers may change, and which tensors come back.
@@ -129,20 +131,22 @@ class Training:
         current = {name: np.array(read(name), dtype) for name, dtype in self._file_dtypes.items()}
         return current | {name: np.array(data.load()) for name, data in self._frozen.items()}
 
-    def checkpoint(self, read: Reader, runs: int) -> dict[str, Array]:
-        """The tensors to save. `runs` is the engine's count of them, which keys stochastic rounding."""
+    def checkpoint(self, read: Reader, seed: int, runs: int) -> dict[str, Array]:
+        """The tensors to save. The engine's seed and count of runs key stochastic rounding."""
         tensors = self.weights(read) | {name: np.array(read(name)) for name in self._state}
         assert self._optimizer
         tensors |= checkpoints.marker(self._optimizer)
-        if self._options.stochastic_rounding:
+        if self._rounds_at_random:
             tensors[names.RUN_COUNT] = np.array(runs, UINT32)
+            if seed != self._options.seed:
+                tensors[names.ROUNDING_SEED] = np.array(seed % 2**64, np.uint64)
         return tensors
 
     @property
-    def earlier_runs(self) -> int:
-        """Those that the model's checkpoint has counted."""
-        saved = self._saved.get(names.RUN_COUNT)
-        return int(saved.scalar() or 0) if saved else 0
+    def rounding_start(self) -> tuple[int, int]:
+        """The engine's seed and count of runs, as the model's checkpoint left them."""
+        seed, runs = self._saved.get(names.ROUNDING_SEED), self._saved.get(names.RUN_COUNT)
+        return int(seed.scalar() or 0) if seed else self._options.seed, int(runs.scalar() or 0) if runs else 0
 
     def _add_loss(self, graph: Graph) -> None:
         given = self._options.loss
@@ -220,9 +224,8 @@ class Training:
     def _batching(self) -> Batching:
         assert self._optimizer
         options, inspected = self._options, bool(self._automatic or self._clip_groups)
-        return Batching(
-            options.accumulation, options.replicas, self._optimizer.averaging, self._scale, inspected
-        )
+        averaging, always = self._optimizer.averaging, self._optimizer.always_accumulate
+        return Batching(options.accumulation, options.replicas, averaging, self._scale, inspected, always)
 
     def _autodiff(self, graph: Graph) -> None:
         if self._optimizer:
@@ -250,7 +253,8 @@ class Training:
         first = _representable(self._automatic.initial if self._automatic else self._scale.value, loss.dtype)
         if self._scale.const:
             return b.constant(first.reshape(loss.shape), name=name)
-        saved = self._saved if self._automatic else {}
+        saved = checkpoints.saved_loss_scale(self._saved, loss.dtype) if self._automatic else {}
+        self._saved |= saved
         scale = state_variable(b, names.loss_scale(loss.dtype), Type(loss.dtype, ()), saved, first.item())
         self._scale_variable = scale
         return b(ops.Reshape(loss.shape) if loss.shape else ops.Identity(), scale, output=name)
@@ -276,7 +280,7 @@ class Training:
     def _offload(self, graph: Graph) -> None:
         if (options := self._options).offload_state:
             offload_state(
-                graph, _large_state(graph, "offload_state"), options.accumulation > 1, options.returns
+                graph, _large_state(graph, "offload_state"), self._batching().accumulates, options.returns
             )
 
     def _order(self, graph: Graph) -> None:
@@ -284,6 +288,8 @@ class Training:
         self._state += [
             x.name for x in graph.with_role(Role.VARIABLE) if x.name.startswith(names.SAVED_STATE)
         ]
+        if self._options.stochastic_rounding is None:
+            self._rounds_at_random = any(x.dtype in NARROW_FLOATS for x in graph.with_role(Role.VARIABLE))
         checkpoints.warn_of_dropped_state(self._saved, self._weights, set(self._state))
 
 

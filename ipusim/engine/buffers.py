@@ -23,10 +23,7 @@ _CACHE_LINE = 64
 
 
 class Buffers:
-    def __init__(
-        self, live: Liveness, loaded: Mapping[Variable, Array], numerics: Numerics, replica: int
-    ) -> None:
-        self._numerics, self._replica = numerics, replica
+    def __init__(self, live: Liveness, loaded: Mapping[Variable, Array]) -> None:
         self._scratch, self._scratch_used = _aligned_bytes(0), 0
         self._arrays = _arena(live)
         for variable in live.always:
@@ -36,12 +33,13 @@ class Buffers:
                 contents = loaded[variable] if variable in loaded else variable.initial()
                 self._arrays[variable] = contents if variable.constant else np.array(contents, order="C")
 
-    def bind(self, step: Execute | Copy) -> Launch:
+    def bind(self, step: Execute | Copy, site: Site) -> Launch:
         self._scratch_used = 0
         before: list[Launch] = []
         after: list[Launch] = []
         if isinstance(step, Execute):
-            launches = [x for each in step.compute_set.families for x in self._family(each, before, after)]
+            families = step.compute_set.families
+            launches = [x for each in families for x in self._family(each, site, before, after)]
             return in_turn(before + launches + after)
         written = {variable for _, y in step.pairs for variable in y.variables()}
         for x, y in step.pairs:
@@ -58,7 +56,7 @@ class Buffers:
         self._scratch_used = 0
         self._store(tensor, contents)(0)
 
-    def _family(self, family: Family, before: list[Launch], after: list[Launch]) -> list[Launch]:
+    def _family(self, family: Family, site: Site, before: list[Launch], after: list[Launch]) -> list[Launch]:
         arrays = []
         for x in family.operands:
             loads: list[Launch] = []
@@ -67,7 +65,7 @@ class Buffers:
             if loads and Access.OUTPUT in x.access:
                 after.append(self._store(x.tensor, arrays[-1]))
         shapes = tuple(x.tensor.shape for x in family.operands)
-        site = Site(self._numerics, self._replica, shapes, tuple((0,) * len(x) for x in shapes))
+        site = replace(site, shapes=shapes, corners=tuple((0,) * len(x) for x in shapes))
         if family.codelet.separable:
             return [family.codelet.bind(site, *arrays)]
         return [

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Literal, Protocol, TypeAlias, get_args
 
 import numpy as np
@@ -16,11 +17,13 @@ from ipusim.engine import shards
 from ipusim.engine.arrays import as_dtype
 from ipusim.engine.buffers import Buffers
 from ipusim.engine.tiles import TileMemory
+from ipusim.engine.traps import check_results, launch_checked
 from ipusim.errors import Error, unknown
 from ipusim.kernels.numerics import Launch, Numerics, Overflow
 from ipusim.kernels.reduce import bind_reduce
 from ipusim.kernels.threads import cores
 from ipusim.tile import program as programs
+from ipusim.tile.compute import Site
 from ipusim.tile.graph import Graph
 from ipusim.tile.liveness import Liveness, analyse
 from ipusim.tile.memory import MemoryMap
@@ -49,7 +52,7 @@ Mode: TypeAlias = Literal["buffers", "tiles"]
 class Memory(Protocol):
     """One replica's variables."""
 
-    def bind(self, step: Execute | Copy) -> Launch: ...
+    def bind(self, step: Execute | Copy, site: Site) -> Launch: ...
     def read(self, tensor: Tensor) -> Array: ...
     def write(self, tensor: Tensor, contents: Array) -> None: ...
 
@@ -60,6 +63,18 @@ class _Run:
     seed: int
     taken: dict[tuple[Stream, int], int] = field(default_factory=dict)
     results: dict[Stream, dict[int, list[Array]]] = field(default_factory=dict)
+    draws: Counter[int | None] = field(default_factory=Counter)
+    update: int | None = None  # these two are those of the sequences that it is inside
+    traps: bool = False
+
+    def next_seed(self) -> int:
+        """For a step, on every replica, so that their weights stay equal.
+
+        Each variable's updates have a series of their own, which the rest of the program cannot shift.
+        """
+        self.draws[self.update] += 1
+        series = _mixed(self.seed, 0 if self.update is None else self.update + 1)
+        return _mixed(series, self.draws[self.update])
 
 
 class Engine:
@@ -67,16 +82,24 @@ class Engine:
 
     Mode `buffers` applies each step's kernel once, to whole tensors. Mode `tiles` gives every tile its own
     memory, at the allocator's addresses, and moves every byte: slow, and the proof of the compiler's work.
+
+    `stochastic_rounding` is for all half results if true, and for those of updates alone if None.
     """
 
     def __init__(
-        self, graph: Graph, *, overflow: Overflow = "nan", stochastic_rounding: bool = False, seed: int = 0
+        self,
+        graph: Graph,
+        *,
+        overflow: Overflow = "nan",
+        stochastic_rounding: bool | None = False,
+        seed: int = 0,
     ) -> None:
         self.graph = graph
         self.seed = seed
         self.runs = 0
         """Runs of the main program so far. With the seed, it keys stochastic rounding."""
-        self._numerics = Numerics(overflow, stochastic_rounding)
+        self._numerics = Numerics(overflow, bool(stochastic_rounding))
+        self._update_numerics = Numerics(overflow, stochastic_rounding is None or bool(stochastic_rounding))
         self._mode: Mode | None = None
         self._memories: list[Memory] = []
         self._launches: dict[Execute | Copy, list[Launch]] = {}
@@ -182,9 +205,9 @@ class Engine:
             memories: list[Memory]
             if mode == "tiles":
                 plan = MemoryMap(self.graph)
-                memories = [TileMemory(plan, initial[r], self._numerics, r) for r in replicas]
+                memories = [TileMemory(plan, initial[r]) for r in replicas]
             else:
-                memories = [Buffers(self._liveness, initial[r], self._numerics, r) for r in replicas]
+                memories = [Buffers(self._liveness, initial[r]) for r in replicas]
             for old, new in zip(self._memories, memories, strict=False):
                 for tensor in (view_of(v) for v in self._liveness.always if not v.constant):
                     new.write(tensor, old.read(tensor))
@@ -197,17 +220,9 @@ class Engine:
         memories = self._memories
         match program:
             case Execute() | Copy():
-                if (launches := self._launches.get(program)) is None:
-                    launches = self._launches[program] = [memory.bind(program) for memory in memories]
-                run.seed = _mixed(run.seed, 1)  # the same on every replica, so that their weights stay equal
-                for replica in replicas:
-                    launches[replica](run.seed)
-            case programs.Sequence(origin=origin):
-                try:
-                    for each in program.programs:
-                        self._execute(each, replicas, run)
-                except Error as error:
-                    raise (Error(f"{origin.type} {origin.name!r}: {error}") if origin else error) from None
+                self._step(program, replicas, run)
+            case programs.Sequence():
+                self._sequence(program, replicas, run)
             case Repeat(count, body):
                 for _ in range(count):
                     self._execute(body, replicas, run)
@@ -234,6 +249,33 @@ class Engine:
             case AllReduce() | ReduceScatter() | AllGather():
                 self._collective(program, replicas, run)
 
+    def _step(self, step: Execute | Copy, replicas: list[int], run: _Run) -> None:
+        if (launches := self._launches.get(step)) is None:
+            numerics = self._numerics if run.update is None else self._update_numerics
+            sharded = any(self._whole_shape(x) for x, _ in programs.accesses(step))
+            launches = self._launches[step] = [
+                memory.bind(step, Site(numerics, replica, sharded=sharded))
+                for replica, memory in enumerate(self._memories)
+            ]
+        seed = run.next_seed()
+        for replica in replicas:
+            if run.traps and isinstance(step, Execute):
+                launch_checked(step, partial(launches[replica], seed), self._memories[replica].read)
+            else:
+                launches[replica](seed)
+
+    def _sequence(self, sequence: programs.Sequence, replicas: list[int], run: _Run) -> None:
+        if sequence.update is not None:
+            run = replace(run, update=sequence.update)
+        if sequence.traps:
+            run = replace(run, traps=True)
+        try:
+            for each in sequence.programs:
+                self._execute(each, replicas, run)
+        except Error as error:
+            origin = sequence.origin
+            raise (Error(f"{origin.type} {origin.name!r}: {error}") if origin else error) from None
+
     def _collective(self, step: Collective, replicas: list[int], run: _Run) -> None:
         tensors = [tensor for tensor, _ in programs.accesses(step)]
         source, destination, count = tensors[0], tensors[-1], len(self._memories)
@@ -255,8 +297,9 @@ class Engine:
     def _reduced(self, held: list[Array], mean: bool, run: _Run) -> Array:
         terms = np.stack(held)
         total = np.empty_like(terms[:1])
-        run.seed = _mixed(run.seed, 1)
-        bind_reduce("add", total, terms, self._numerics, scale=1 / len(terms) if mean else 1)(run.seed)
+        bind_reduce("add", total, terms, self._numerics, scale=1 / len(terms) if mean else 1)(run.next_seed())
+        if run.traps:
+            check_results([total], held)
         return total[0, ...]
 
     def _queue(self, name: str, contents: ArrayLike) -> tuple[Stream, Array]:

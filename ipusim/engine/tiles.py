@@ -7,13 +7,14 @@ code with the cost model. So equal byte counts are evidence for both.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from ipusim.dtypes import Array, DType, Ints, device_bytes
 from ipusim.errors import Error
-from ipusim.kernels.numerics import Launch, Numerics
+from ipusim.kernels.numerics import Launch
 from ipusim.tile.boxes import holdings
 from ipusim.tile.compute import Access, Family, Operand, Site
 from ipusim.tile.layout import Layout
@@ -30,10 +31,8 @@ _FILL_SLOTS = 4096  # distinct fills; the first words of the store, which belong
 class TileMemory:
     """The tiles' memories lie end to end, so one number gives an element's tile and its address there."""
 
-    def __init__(
-        self, plan: MemoryMap, loaded: Mapping[Variable, Array], numerics: Numerics, replica: int
-    ) -> None:
-        self._plan, self._numerics, self._replica = plan, numerics, replica
+    def __init__(self, plan: MemoryMap, loaded: Mapping[Variable, Array]) -> None:
+        self._plan = plan
         self._tile_count = plan.graph.tile_count
         self._bases = 8 * np.cumsum([_FILL_SLOTS, *-(-plan.peak_bytes // 8)])
         self._planes: list[Array] = []
@@ -50,10 +49,10 @@ class TileMemory:
     def reset_counts(self) -> None:
         self.sent_bytes, self.received_bytes = np.zeros((2, self._tile_count), np.int64)
 
-    def bind(self, step: Execute | Copy) -> Launch:
+    def bind(self, step: Execute | Copy, site: Site) -> Launch:
         if isinstance(step, Copy):
             return lambda seed: self._copy(step)
-        return lambda seed: self._execute(step, seed)
+        return lambda seed: self._execute(step, site, seed)
 
     def read(self, tensor: Tensor) -> Array:
         return self._load(self._addresses(tensor), tensor.dtype)
@@ -72,7 +71,7 @@ class TileMemory:
             self.write(y, contents)
         exchange.count(self.sent_bytes, self.received_bytes)
 
-    def _execute(self, step: Execute, seed: int) -> None:
+    def _execute(self, step: Execute, site: Site, seed: int) -> None:
         inbound, outbound = _Exchange(self._bases), _Exchange(self._bases)
         buffer = _ExchangeBuffer(
             self._starts.get(step), self._room.get(step), self._plan.graph.target.vector_bytes
@@ -103,8 +102,7 @@ class TileMemory:
                 array, shape = self._load(place, x.tensor.dtype), tuple(x.boxes.extents[vertex].tolist())
                 arrays.append(array if array.shape == shape else np.broadcast_to(array, shape))
             shapes = tuple(x.tensor.shape for x in family.operands)
-            site = Site(self._numerics, self._replica, shapes, family.corners(vertex))
-            family.codelet.bind(site, *arrays)(seed)
+            family.codelet.bind(replace(site, shapes=shapes, corners=family.corners(vertex)), *arrays)(seed)
             for x, (_, place), array in zip(family.operands, places, arrays, strict=True):
                 if Access.OUTPUT in x.access:
                     self._store(place, array)

@@ -63,6 +63,9 @@ class SGD1Combo(MomentumCombo):
 class SGD2Combo(MomentumCombo):
     """The velocity and the accumulator are separate."""
 
+    pytorch: bool = False  # its velocity is a MomentumUpdate's, so `swd` and `dpsf` leave the dampening out
+    dampening: Scalar = 0.0
+
 
 @op
 class AdamCombo(Combo):
@@ -91,6 +94,7 @@ class AdaptiveCombo(Combo):
     gs: Scalar
     decoupled: bool = True
     tf_variant: bool = False
+    pytorch: bool = False
     initial: float = 0.0  # of the first state
     accl1_type: DType | None = FLOAT
     accl2_type: DType | None = FLOAT

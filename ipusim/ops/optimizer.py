@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipusim.ir import op
-from ipusim.ops.state import Formula, Scalar, Update, is_const, times
+from ipusim.ops.state import TENSOR, Formula, Scalar, Update, is_const, times
 
 
 @op
@@ -58,6 +58,42 @@ class SGDNesterov(Formula):
     def compute(self, *inputs: Any, **scalars: Any) -> Any:
         velocity, w, g = inputs
         return _plus(scalars["smm"] * velocity + times(scalars["dpsf"], g), scalars["swd"], w)
+
+
+@op
+class MomentumUpdate(Update):
+    """PyTorch's velocity. Of it, the gradient, the weight, and, with dampening, its count of steps.
+
+    The first step is not dampened, and a momentum of 0 leaves the velocity as it is.
+    """
+
+    mm: Scalar
+    gs: Scalar = 1.0
+    wd: Scalar = 0.0
+    dampening: Scalar = 0.0
+
+    def compute(self, *inputs: Any, **scalars: Any) -> Any:
+        velocity, g, w, *steps = inputs
+        kept = scalars["mm"]
+        taken = 1 - scalars["dampening"] * np.minimum(steps[0], 1) if steps else 1
+        if self.mm is TENSOR:
+            kept, taken = np.where(kept == 0, 1, kept), taken * np.sign(kept)
+        return kept * velocity + times(taken, _plus(times(scalars["gs"], g), scalars["wd"], w))
+
+
+@op
+class MomentumDirection(Formula):
+    """Of the new velocity, the gradient and the weight. Under a momentum of 0 it is the gradient."""
+
+    mm: Scalar
+    gs: Scalar = 1.0
+    wd: Scalar = 0.0
+    nesterov: bool = False
+
+    def compute(self, *inputs: Any, **scalars: Any) -> Any:
+        velocity, g, w = inputs
+        gradient, mm = _plus(times(scalars["gs"], g), scalars["wd"], w), scalars["mm"]
+        return gradient + mm * velocity if self.nesterov else np.where(mm == 0, gradient, velocity)
 
 
 @op
@@ -167,6 +203,7 @@ class ScaledVarUpdate(Update):
     lr: Scalar = 1.0
     wd: Scalar = 0.0
     lr_in_updater: bool = False
+    float_factors: bool = False  # PopART forms 1 - wd in the weight's dtype
 
     def compute(self, *inputs: Any, **scalars: Any) -> Any:
         w, u = inputs

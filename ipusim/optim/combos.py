@@ -37,7 +37,7 @@ def add_combos(
             if scalar.hyper.power:
                 powers[variable] = scalar.hyper.power
         collection = {
-            "accumulate": batching.accumulation > 1,
+            "accumulate": batching.accumulates,
             "accum_type": optimizer.accum_type,
             "accumulate_early": optimizer.accumulate_early,
             "running_mean": batching.averaging is Averaging.RUNNING,

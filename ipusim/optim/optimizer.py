@@ -26,10 +26,11 @@ class Optimizer:
     values: Mapping[str, Setting] = field(default_factory=dict)  # the rule has defaults for the rest
     overrides: Overrides = field(default_factory=dict)  # by a glob of weight names; the last match wins
     averaging: Averaging = Averaging.POST
-    accum_type: DType | None = None
+    accum_type: DType | None = None  # None follows the weight
     clip_groups: Sequence[ClipGroup] = ()
     delay_updates: bool = True  # until the backward pass has nothing else to do
     accumulate_early: bool = True  # in spite of that, so that gradients are not kept
+    always_accumulate: bool = False  # even a single micro-batch
 
     def __post_init__(self) -> None:
         self.values = {**self.rule.defaults, **self._canonical(self.values)}

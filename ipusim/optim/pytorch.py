@@ -1,11 +1,13 @@
 """The optimisers under PyTorch's names.
 
 Each takes `overrides={glob: {keyword: value}}` for particular weights, and any number may be `Tunable`.
+`float_accumulators=False` keeps the gradient accumulator and the velocity in the weight's dtype.
 """
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from ipusim.dtypes import FLOAT, DType
 from ipusim.errors import Error, unknown
 from ipusim.ops.optimizer import AdamMode, AdaptiveMode
 from ipusim.optim.optimizer import Optimizer, Overrides, Setting
@@ -16,21 +18,25 @@ from ipusim.optim.values import Hyper
 class _TorchStyle(Optimizer):
     # PyTorch's keywords that choose a variant we lack, at the value that does not choose it.
     _UNSUPPORTED: ClassVar = {"amsgrad": False, "maximize": False, "lr_decay": 0, "differentiable": False}
-    _HOST_HINTS: ClassVar = ("foreach", "fused", "capturable")  # which of its kernels PyTorch runs
+    _HOST_HINTS: ClassVar = ("foreach", "fused", "capturable")  # they choose its kernel, not its result
 
     def __init__(
-        self, rule: Rule, overrides: Overrides | None, others: Mapping[str, Any], **values: Any
+        self,
+        rule: Rule,
+        float_accumulators: bool,
+        overrides: Overrides | None,
+        others: Mapping[str, Any],
+        **values: Any,
     ) -> None:
         self._keywords = list(values)
         for name, value in others.items():
             if name in self._HOST_HINTS:
-                if value:
-                    raise Error(f"{name} chooses among PyTorch's own kernels; leave it out")
+                _switch(name, value or False)
             elif name not in self._UNSUPPORTED:
                 raise unknown(f"{type(self).__name__} keyword", name, [*values, "overrides"])
             elif value != self._UNSUPPORTED[name]:
                 raise Error(f"{type(self).__name__}({name}={value!r}) is not supported")
-        super().__init__(rule, values, overrides or {})
+        super().__init__(rule, values, overrides or {}, accum_type=_accumulator_type(float_accumulators))
 
     def _canonical(self, given: Mapping[str, Any]) -> dict[str, Setting]:
         if not isinstance(given, Mapping):
@@ -49,10 +55,9 @@ class _TorchStyle(Optimizer):
 
 
 class SGD(_TorchStyle):
-    """Unlike PyTorch's, it dampens the first step too, and steps without momentum.
+    """With `separate_accumulator=False` the velocity doubles as the gradient accumulator (PopART's SGD1).
 
-    With momentum, the velocity doubles as the gradient accumulator (SGD1). `separate_accumulator` keeps the
-    two apart (SGD2): that takes more memory, but a new momentum or decay acts at once, not an update late.
+    That saves memory, but every step is dampened, and a new momentum, decay or weight acts an update late.
     """
 
     def __init__(
@@ -63,15 +68,23 @@ class SGD(_TorchStyle):
         weight_decay: Setting = 0,
         nesterov: bool = False,
         *,
-        separate_accumulator: bool = False,
+        separate_accumulator: bool = True,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
-        rule = SGDRule(
-            _switch("nesterov", nesterov), not _switch("separate_accumulator", separate_accumulator)
-        )
+        combined = not _switch("separate_accumulator", separate_accumulator)
+        velocity_type = _accumulator_type(float_accumulators)
+        rule = SGDRule(_switch("nesterov", nesterov), combined, velocity_type, pytorch=True)
         super().__init__(
-            rule, overrides, others, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay
+            rule,
+            float_accumulators,
+            overrides,
+            others,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
         )
 
 
@@ -84,11 +97,21 @@ class Adam(_TorchStyle):
         weight_decay: Setting = 0,
         *,
         decoupled_weight_decay: bool = False,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
         rule = AdamRule(decoupled=_decoupled(decoupled_weight_decay))
-        super().__init__(rule, overrides, others, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(
+            rule,
+            float_accumulators,
+            overrides,
+            others,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+        )
 
 
 class AdamW(_TorchStyle):
@@ -99,11 +122,21 @@ class AdamW(_TorchStyle):
         eps: Setting = 1e-8,
         weight_decay: Setting = 1e-2,
         *,
+        decoupled_weight_decay: bool = True,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
+        rule = AdamRule(decoupled=_decoupled(decoupled_weight_decay))
         super().__init__(
-            AdamRule(), overrides, others, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay
+            rule,
+            float_accumulators,
+            overrides,
+            others,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
         )
 
 
@@ -118,12 +151,18 @@ class Lamb(_TorchStyle):
         weight_decay: Setting = 0,
         *,
         max_weight_norm: Setting = 10,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
         values = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(
-            AdamRule(AdamMode.LAMB), overrides, others, **values, max_weight_norm=max_weight_norm
+            AdamRule(AdamMode.LAMB),
+            float_accumulators,
+            overrides,
+            others,
+            **values,
+            max_weight_norm=max_weight_norm,
         )
 
 
@@ -141,13 +180,20 @@ class RMSprop(_TorchStyle):
         *,
         tf_variant: bool = False,
         decoupled_weight_decay: bool = False,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
         mode = AdaptiveMode.CENTERED_RMSPROP if _switch("centered", centered) else AdaptiveMode.RMSPROP
         values = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
-        rule = AdaptiveRule(mode, _decoupled(decoupled_weight_decay), _switch("tf_variant", tf_variant))
-        super().__init__(rule, overrides, others, **values)
+        rule = AdaptiveRule(
+            mode,
+            _decoupled(decoupled_weight_decay),
+            _switch("tf_variant", tf_variant),
+            accl3_type=_accumulator_type(float_accumulators),
+            pytorch=True,
+        )
+        super().__init__(rule, float_accumulators, overrides, others, **values)
 
 
 class Adagrad(_TorchStyle):
@@ -159,13 +205,16 @@ class Adagrad(_TorchStyle):
         initial_accumulator_value: float = 0,
         eps: Setting = 1e-10,
         decoupled_weight_decay: bool = False,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
         if not (initial := Hyper.of("initial_accumulator_value", initial_accumulator_value)).const:
             raise Error("initial_accumulator_value is used once; give a number, not a Tunable")
         rule = AdaptiveRule(AdaptiveMode.ADAGRAD, _decoupled(decoupled_weight_decay), initial=initial.value)
-        super().__init__(rule, overrides, others, lr=lr, weight_decay=weight_decay, eps=eps)
+        super().__init__(
+            rule, float_accumulators, overrides, others, lr=lr, weight_decay=weight_decay, eps=eps
+        )
 
 
 class Adadelta(_TorchStyle):
@@ -177,17 +226,24 @@ class Adadelta(_TorchStyle):
         weight_decay: Setting = 0,
         *,
         decoupled_weight_decay: bool = False,
+        float_accumulators: bool = True,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
         rule = AdaptiveRule(AdaptiveMode.ADADELTA, _decoupled(decoupled_weight_decay))
-        super().__init__(rule, overrides, others, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
+        super().__init__(
+            rule, float_accumulators, overrides, others, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay
+        )
 
 
 def _switch(name: str, given: object) -> bool:
     if given not in (False, True):
         raise Error(f"{name} must be True or False, not {given!r}")
     return bool(given)
+
+
+def _accumulator_type(in_float: object) -> DType | None:
+    return FLOAT if _switch("float_accumulators", in_float) else None
 
 
 def _decoupled(given: object) -> bool:

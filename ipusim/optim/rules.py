@@ -30,6 +30,11 @@ class Batching:
     averaging: Averaging = Averaging.POST
     loss_scale: Hyper = ONE
     inspected: bool = False  # clipping or loss scaling looks at it before the optimiser does
+    always_accumulate: bool = False
+
+    @property
+    def accumulates(self) -> bool:
+        return self.accumulation > 1 or self.always_accumulate
 
     @property
     def terms(self) -> int:
@@ -40,7 +45,7 @@ class Batching:
     def reduction(self) -> OptimizerReduction:
         if self.replicas == 1:
             return OptimizerReduction.NONE
-        return OptimizerReduction.ACCUMULATOR if self.accumulation > 1 else OptimizerReduction.GRADIENT
+        return OptimizerReduction.ACCUMULATOR if self.accumulates else OptimizerReduction.GRADIENT
 
 
 class Named(NamedTuple):
@@ -84,10 +89,13 @@ class Rule:
 
 @dataclass(frozen=True)
 class SGDRule(Rule):
+    """PopART dampens every step, and rounds two factors to the weight's dtype. PyTorch does neither."""
+
     defaults: ClassVar = {"lr": 0.1, "weight_decay": 0, "momentum": 0, "dampening": 0, "velocity_scaling": 1}
     nesterov: bool = False
     combined: bool = True  # the velocity doubles as the accumulator, which saves a copy of the weights
     accl_type: DType | None = None
+    pytorch: bool = False
 
     @property
     def family(self) -> str:
@@ -100,12 +108,14 @@ class SGDRule(Rule):
 
     def recipe(self, hypers: Mapping[str, Hyper], batching: Batching) -> Recipe:
         lr, wd, mm, vs = (hypers[name] for name in ("lr", "weight_decay", "momentum", "velocity_scaling"))
-        undamped = 1 - hypers["dampening"]
+        as_pytorch = self.pytorch and not self.combined  # the device then decides which steps to dampen
+        has_velocity, like_weight = mm != Hyper(0.0), not self.pytorch
+        undamped = ONE if as_pytorch or (self.pytorch and not has_velocity) else 1 - hypers["dampening"]
         unscale = ONE / (batching.loss_scale * batching.terms)
-        if mm == Hyper(0.0):
+        if not has_velocity:
             scalars = {
                 "slr0": Named("scaledLearningRate0", lr * undamped * unscale),
-                "wdsf0": Named("weightDecayScaleFactor0", 1 - lr * undamped * wd, like_weight=True),
+                "wdsf0": Named("weightDecayScaleFactor0", 1 - lr * undamped * wd, like_weight),
             }
             return Recipe(ops.SGD0Combo, scalars, {})
         fields: dict[str, Any] = {"nesterov": self.nesterov, "accl_type": self.accl_type}
@@ -120,8 +130,10 @@ class SGDRule(Rule):
             "slr": Named(f"scaledLearningRate{variant}", lr / (vs * copies)),
             "swd": Named("scaledWeightDecay1", undamped * wd * vs),
             "dpsf": Named(f"dampeningScaleFactor{variant}", undamped * vs * unscale),
-            "smm": Named(f"scaledMomentum{variant}", mm / copies, like_weight=True),
+            "smm": Named(f"scaledMomentum{variant}", mm / copies, like_weight),
         }
+        if as_pytorch:
+            scalars["dampening"], fields["pytorch"] = Named("sgdDampening", hypers["dampening"]), True
         return Recipe(ops.SGD1Combo if self.combined else ops.SGD2Combo, scalars, fields)
 
 
@@ -174,6 +186,7 @@ class AdaptiveRule(Rule):
     accl1_type: DType | None = FLOAT
     accl2_type: DType | None = FLOAT
     accl3_type: DType | None = None
+    pytorch: bool = False  # as for SGD: factors stay float, and a momentum of 0 spares the velocity
 
     def __post_init__(self) -> None:
         if self.tf_variant and self.mode not in (AdaptiveMode.RMSPROP, AdaptiveMode.CENTERED_RMSPROP):

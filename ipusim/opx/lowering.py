@@ -54,6 +54,7 @@ class Lowering(tile.Graph):
         self.defaults = defaults
         self.tensors: dict[Value, Tensor] = {}
         self.functions: dict[Graph, tile.Function] = {}
+        self.variable_numbers: dict[Value, int] = {}
         self.counts: dict[int | None, tuple[Tensor, Origin, int]] = {}
         """For a pipeline stage with stashes: the micro-batches it has done, what to charge, and its IPU."""
 
@@ -73,7 +74,8 @@ class Lowering(tile.Graph):
         if grow is None:
             raise Error(f"{node} cannot be lowered: register an Opx for {node.op.type} with @opx")
         inputs = [self.tensor(x) for x in node.inputs]
-        with self.working_for(node.origin, node.settings.ipu or 0):
+        with self.working_for(node.origin, node.settings.ipu or 0) as steps:
+            steps.update = self._updated_by(node)
             results = grow(self, node, node.op, *inputs)
         for y, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results, strict=True
@@ -96,10 +98,10 @@ class Lowering(tile.Graph):
         return self.counts[stage][0]
 
     @contextmanager
-    def working_for(self, origin: Origin, ipu: int) -> Iterator[None]:
+    def working_for(self, origin: Origin, ipu: int) -> Iterator[tile.Sequence]:
         """What is appended inside runs on this IPU, and is charged to this origin."""
         with self.on_ipu(ipu), self.sequence(origin) as steps:
-            yield
+            yield steps
         if steps.programs:
             self.append(steps)
 
@@ -119,6 +121,15 @@ class Lowering(tile.Graph):
         layout = self.layout(self.tensor(weight))
         is_even = layout.elements.max() <= _MOST_UNEVEN * weight.type.size / len(self.tiles)
         return layout if is_even else None
+
+    def _updated_by(self, node: Node) -> int | None:
+        """The number of the variable that the node writes, perhaps by way of a shard or a loaded copy."""
+        if node.op.updates is None:
+            return None
+        x = node.inputs[node.op.updates]
+        while x.producer and x.producer.inputs:
+            x = x.producer.inputs[0]
+        return self.variable_numbers.get(x)
 
     def _variable_for(self, value: Value) -> Tensor:
         initial, constant = value.data.load if value.data else None, value.role is Role.CONSTANT

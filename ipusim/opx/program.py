@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from ipusim import tile
-from ipusim.ir import Context, Graph, Node
+from ipusim.ir import Context, Graph, Node, Role
 from ipusim.opx.anchors import Anchor, Returned
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.pipeline import UPDATE, lower_pipeline
@@ -31,6 +31,7 @@ def lower(
     """The graph is scheduled already. An input streams under its name, and output x under `x:out`."""
     anchors = [Anchor(g, name, value, returns.get(name, "all")) for name, value in graph.outputs.items()]
     nodes = {context: [node for node in graph if node.settings.context is context] for context in Context}
+    g.variable_numbers = {x: number for number, x in enumerate(graph.with_role(Role.VARIABLE))}
     with g.sequence() as g.programs[OPTIMIZER_FROM_HOST]:
         _grow(g, nodes[Context.OPTIMIZER_FROM_HOST], [])
     for anchor in anchors:

@@ -147,12 +147,14 @@ def training_keywords(loss: str, optimizer: Optimizer, options: SessionOptions) 
         _averaging(options),
         delay_updates=options.delayVarUpdates,
         accumulate_early=options.scheduleNonWeightUpdateGradientConsumersEarly,
+        always_accumulate=bool(options.enableGradientAccumulation),
     )
     return {
         "loss": loss,
         "optimizer": description,
         "loss_scaling": _loss_scaling(optimizer, options),
         "accumulation": options.getAccumulationFactor(),
+        "stale_weights": bool(options.enablePipelining and not options.enableGradientAccumulation),
         "recompute": options.autoRecomputation.value,
         "offload_state": state.storage is TensorStorage.OffChip,
         "shard_state": sharded and options.getGlobalReplicationFactor() > 1,

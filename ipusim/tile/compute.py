@@ -46,13 +46,17 @@ class Site:
 
     numerics: Numerics
     replica: int
-    shapes: tuple[Shape, ...]  # of the whole operands
-    corners: tuple[Shape, ...]  # the index, in the whole operand, of the block's first element
+    shapes: tuple[Shape, ...] = ()  # of the whole operands
+    corners: tuple[Shape, ...] = ()  # the index, in the whole operand, of the block's first element
+    sharded: bool = False  # the operands are this replica's parts of larger tensors
 
     def position(self, operand: int) -> Position:
         shape = self.shapes[operand]
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return Position(sum(map(math.prod, zip(self.corners[operand], strides, strict=True))), strides)
+        start = self.replica * math.prod(shape) if self.sharded else 0
+        return Position(
+            start + sum(map(math.prod, zip(self.corners[operand], strides, strict=True))), strides
+        )
 
 
 def in_turn(launches: Sequence[Launch]) -> Launch:
@@ -108,6 +112,10 @@ class Codelet(ABC):
 
     def flops(self, work: Workload) -> int:
         return 0
+
+    def literals(self) -> list[float]:
+        """The numbers that it reads beside its operands."""
+        return []
 
     def code(self, work: Workload) -> tuple[Hashable, int]:
         """What identifies its machine code, of which a tile holds one copy, and the bytes of that."""

@@ -127,6 +127,10 @@ class Sequence:
     origin: Origin | None = None
     phase: str | None = None
     """A name under which the profile times it. Its IPUs then enter it together."""
+    update: int | None = None
+    """Its steps update the variable of this number, and round with random bits of that variable's own."""
+    traps: bool = False
+    """A step inside it that overflows, divides by zero or is invalid stops the run."""
 
     def __str__(self) -> str:
         from ipusim.tile.printer import print_program

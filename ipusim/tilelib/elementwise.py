@@ -55,6 +55,9 @@ class Map(Codelet):
         arithmetic = (x for x in self.expression.nodes() if x.args and x.op != "cast" and is_float(x.dtype))
         return len(list(arithmetic)) * int(work.boxes[0].sizes.sum())
 
+    def literals(self) -> list[float]:
+        return [x.value for x in self.expression.nodes() if x.op == "literal"]
+
     def code(self, work: Workload) -> tuple[Hashable, int]:
         """Literals are vertex state, so expressions that differ only in them share code."""
         shape = tuple((node.op, node.dtype) for node in self.expression.nodes())

@@ -50,6 +50,7 @@ def train(executable, modes=MODES, first_seed=0):
 
 PIPELINED = {"pipeline": True, "split": ["mix", "turn"], "stage_ipus": [0, 1, 0], "accumulation": 5}
 ALL = {"offload_state": True, "shard_state": True, "serialize": TIED | {"mix": 2}}
+COMBINED = SGD(0.1, momentum=0.9, separate_accumulator=False)
 CASES = {
     "lamb, clipped": {
         "optimizer": Lamb(0.01, eps=1e-3, weight_decay=0.1),
@@ -58,7 +59,8 @@ CASES = {
     },
     "automatic scaling": {"loss_scaling": "auto", "accumulation": 2, "clip_norm": 0.1},
     "momentum": {"optimizer": SGD(Tunable(0.1), momentum=0.9, weight_decay=0.1)},
-    "separate": {"optimizer": SGD(0.1, momentum=0.9, separate_accumulator=True), "accumulation": 2},
+    "combined": {"optimizer": COMBINED},
+    "separate": {"optimizer": SGD(0.1, momentum=0.9, dampening=0.2), "accumulation": 2},
     "nesterov": {"optimizer": SGD(0.1, momentum=0.9, nesterov=True, weight_decay=0.1), "accumulation": 2},
     "rmsprop": {"optimizer": RMSprop(0.01, eps=1e-2, momentum=0.5, centered=True), "replicas": 8},
     "adadelta": {"optimizer": Adadelta(weight_decay=0.1), "iterations": 2, "recompute": True},
@@ -248,13 +250,13 @@ def test_each_ipu_follows_its_own_proportion():
         ({"offload_state": True, "optimizer": None}, "is for training"),
         ({"offload_state": True, "optimizer": SGD(0.1)}, "keeps no state"),
         ({"offload_state": True, "target": "c600"}, "c600 has none"),
-        ({"offload_state": True, "optimizer": SGD(0.1, momentum=0.9), "accumulation": 2}, "also accumulates"),
+        ({"offload_state": True, "optimizer": COMBINED, "accumulation": 2}, "also accumulates"),
         ({"offload_state": True, "anchors": "Accl1___w"}, "cannot anchor"),
         ({"shard_state": True}, "replicas=2 or more"),
         ({"shard_state": True, "replicas": 2, "optimizer": SGD(0.1)}, "keeps no state"),
         ({"shard_state": True, "replicas": 2, "anchors": "AdamUpdater___w"}, "cannot anchor"),
         (
-            {"shard_state": True, "replicas": 2, "optimizer": SGD(0.1, momentum=0.9), "accumulation": 2},
+            {"shard_state": True, "replicas": 2, "optimizer": COMBINED, "accumulation": 2},
             "also accumulates",
         ),
         ({"serialize": {"squash": 2}}, "matches no matmul or gather"),

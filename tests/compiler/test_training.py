@@ -44,11 +44,11 @@ def parsed(text, **initializers):
 OPTIMIZERS = {
     "SGD": (SGD(0.1, weight_decay=0.1), uniformly(sgd, lr=0.1, weight_decay=0.1)),
     "SGD1": (
-        SGD(Tunable(0.1), 0.9, 0.2, 0.1),
+        SGD(Tunable(0.1), 0.9, 0.2, 0.1, separate_accumulator=False),
         uniformly(sgd, lr=0.1, momentum=0.9, dampening=0.2, weight_decay=0.1),
     ),
     "Nesterov": (
-        SGD(0.1, 0.9, nesterov=True, separate_accumulator=True),
+        SGD(0.1, 0.9, nesterov=True),
         uniformly(sgd, lr=0.1, momentum=0.9, nesterov=True),
     ),
     "Adam": (Adam(0.01, weight_decay=0.1), uniformly(adam, lr=0.01, eps=1e-8, weight_decay=0.1, l2=True)),
@@ -206,6 +206,7 @@ def test_dropout_differs_by_micro_batch_replica_run_and_seed_but_not_by_engine()
     ("name", "options"),
     [
         *((name, {}) for name in ("SGD1", "Nesterov", "Lamb", "RMSprop-TF", "Adadelta")),
+        ("Nesterov", {"precision": "half"}),
         ("AdamW", {"precision": "half", "loss_scaling": "auto"}),
         ("AdamW", {"precision": "half", "stochastic_rounding": True}),
     ],
@@ -296,11 +297,24 @@ def test_state_of_another_optimiser_or_format_is_not_used(tmp_path):
         trainer(saved, RMSprop())
 
 
-@pytest.mark.parametrize("other", [SGD(0.1), SGD(0.1, 0.9, separate_accumulator=True)])
-def test_a_velocity_that_cannot_be_resumed_is_not_dropped_in_silence(other, tmp_path):
+def test_a_velocity_that_cannot_be_resumed_is_not_dropped_in_silence(tmp_path):
     trainer(optimizer=SGD(0.1, 0.9)).save(path := tmp_path / "trained.onnx")
-    with pytest.warns(SimulationWarning, match="no use for the checkpoint's Accl___w1, Accl___b1"):
-        trainer(path, other)
+    with pytest.warns(SimulationWarning, match="no use for the checkpoint's Accl1___w1, Accl1___b1"):
+        trainer(path, SGD(0.1))
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_velocity_resumes_with_the_other_kind_of_accumulator(separate, tmp_path):
+    first, second = (
+        SGD(0.1, 0.9, weight_decay=0.1, separate_accumulator=x) for x in (separate, not separate)
+    )
+    model = trainer(optimizer=first)
+    model.run(DATA[0])
+    model.save(path := tmp_path / "trained.onnx")
+    resumed = trainer(path, second)
+    for batch in DATA[1:]:
+        resumed.run(batch)
+    assert_weights(resumed.weights(), trained(uniformly(sgd, lr=0.1, momentum=0.9, weight_decay=0.1), DATA))
 
 
 @pytest.mark.parametrize(

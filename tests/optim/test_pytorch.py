@@ -27,13 +27,14 @@ from tests.support.training import Trainer, mlp
         (lambda: optim.Adam(betas=(0.9, 1)), "beta2 must be"),
         (lambda: optim.Adam(betas=0.9), "betas must be a pair"),
         (lambda: optim.Adam(amsgrad=True), "not supported"),
+        (lambda: optim.SGD(maximize=True), r"SGD\(maximize=True\) is not supported"),
         (lambda: optim.Adagrad(lr_decay=0.1), "not supported"),
         (lambda: optim.SGD(lr=1e60), "lr must be a finite number"),
         (lambda: optim.SGD(overrides=["w"]), "overrides is a dict by glob"),
         (lambda: optim.SGD(overrides={1: {}}), "overrides is a dict by glob"),
         (lambda: optim.SGD(momentum=0.9, nesterov="no"), "nesterov must be True or False"),
         (lambda: optim.Adam(decoupled_weight_decay=0.01), "must be True or False"),
-        (lambda: optim.Adam(fused=True), "PyTorch's own kernels"),
+        (lambda: optim.Adam(fused="yes"), "fused must be True or False"),
         (lambda: optim.Adagrad(initial_accumulator_value="a"), "must be a finite number"),
         (lambda: optim.Adagrad(initial_accumulator_value=Tunable(1)), "not a Tunable"),
         (lambda: CrossEntropy(["logits"]), "takes the name of a tensor"),
@@ -48,6 +49,7 @@ def test_refusals(make, message):
 def test_the_defaults_of_a_pytorch_optimiser_can_be_passed_on():
     hints = {"amsgrad": False, "foreach": None, "capturable": False, "differentiable": False, "fused": None}
     assert optim.Adam(np.array(0.5), **hints) == optim.Adam(0.5)
+    assert optim.AdamW(**hints | {"fused": True}, decoupled_weight_decay=True) == optim.AdamW()
 
 
 def test_by_name_and_pickling():

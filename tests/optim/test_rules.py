@@ -119,14 +119,14 @@ def test_each_weight_may_have_its_own_values_and_variant():
     trainer = train(SGD(0.1, weight_decay=0.2, overrides=overrides))
     assert [node.name for node in nodes_of(trainer.graph, ops.SGD0VarUpdate)] == ["b1_var_update"]
     trainer.set(overrides={"w2": {"lr": 0.01}})
-    assert trainer.read("scaledLearningRate1___specific___w2") == np.float32(0.01)
+    assert trainer.read("scaledLearningRate2___specific___w2") == np.float32(0.01)
     own = {"w1": (0.1, 0.5, 0, 0.2), "w2": (0.01, 0.5, 0, 0.2), "b1": (0.1,)}
     expected = trained(lambda name, w, g, state, i: sgd(w, g, state, *own[name]), DATA)
     assert_weights(after_three_updates(trainer), expected)
 
 
 def test_a_tunable_momentum_of_zero_still_has_a_velocity():
-    assert "Accl___w1" in train(SGD(0.1, momentum=Tunable(0))).graph.values
+    assert "Accl1___w1" in train(SGD(0.1, momentum=Tunable(0))).graph.values
 
 
 def test_sgd1_scalars_and_successive_velocities():
@@ -164,7 +164,7 @@ def test_modes_without_bias_correction_or_a_norm_cap_build_neither():
     assert_weights(after_three_updates(trainer), trained(uniformly(adam, **ADAM, mode="AdamNoBias"), DATA))
 
 
-def test_decay_too_small_for_half_weights_vanishes_with_a_warning():
+def test_in_poparts_rule_a_decay_too_small_for_half_vanishes_with_a_warning():
     with pytest.warns(SimulationWarning, match="no effect on half weights"):
-        trainer = train(SGD(0.01, weight_decay=0.01), dtype=HALF)
+        trainer = train(Optimizer(SGDRule(), {"lr": 0.01, "weight_decay": 0.01}), dtype=HALF)
     assert {node.op.wdsf0 for node in nodes_of(trainer.graph, ops.SGD0VarUpdate)} == {1}

@@ -1,7 +1,9 @@
 """The optimisers' equations in float64. Each takes a weight, its true gradient and its state."""
 
 import numpy as np
+import onnx.parser
 
+import ipusim
 from tests.support.training import initial_weights, mlp_gradients
 
 
@@ -64,3 +66,21 @@ def trained(step, batches, clip=None, scale=1):
 
 def uniformly(rule, **hypers):
     return lambda name, w, g, state, index: rule(w, g, state, **hypers)
+
+
+def driven(optimizer, w, **options):
+    """A trainer of loss = sum(w * g), so that the input g is the gradient."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]> driven (float[{len(w)}] g) => (float loss) {{
+            product = Mul(w, g)
+            loss = ReduceSum<keepdims = 0>(product)
+        }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(w), "w"))
+    target = ipusim.Target.load("gc200", tiles=4)
+    return ipusim.compile(model, loss="loss", optimizer=optimizer, target=target, **options)
+
+
+def stepped(model, gradients, mode="buffers"):
+    for g in gradients:
+        model.run({"g": np.broadcast_to(np.float32(g), model.inputs["g"].shape)}, mode=mode)
+    return model.weights()["w"]

@@ -102,7 +102,7 @@ class Pieces:
         options = self.options
         if not options.optimizer:
             return options.iterations >= stages
-        stale_weights = options.pipeline and options.accumulation == 1  # only if the user asks for that
+        stale_weights = options.stale_weights and options.accumulation == 1
         return (options.iterations if stale_weights else options.accumulation) >= 2 * stages - 1
 
     def keywords(self, split: Split) -> dict[str, Any]:

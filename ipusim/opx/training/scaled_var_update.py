@@ -10,9 +10,12 @@ yes                   const     aXPlusbY(w, 1 - wd, u, -1)             __c
 yes                   tensor    mapInPlace w * (1 - wd) - u            __t
 """
 
+from typing import Any
+
 import numpy as np
 
 from ipusim import ops, tilelib
+from ipusim.dtypes import FLOAT, DType
 from ipusim.ir import Node
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.opx.training.updates import only_if
@@ -26,7 +29,7 @@ def scaled_var_update(g: Lowering, node: Node, op: ops.ScaledVarUpdate, *inputs:
         if u.dtype != w.dtype:
             u = tilelib.cast(g, u, w.dtype, name=f"{node.name}/_castupdater")
         if op.lr_in_updater:
-            _subtract(g, node.name, w, u, scalars["wd"])
+            _subtract(g, node.name, w, u, scalars["wd"], FLOAT if op.float_factors else w.dtype)
         else:
             _scale_and_subtract(g, node.name, w, u, scalars["lr"], scalars["wd"])
     return w
@@ -48,11 +51,12 @@ def _scale_and_subtract(
         tilelib.scaled_add_to(g, w, u, negated, factor, name=f"{name}/_t_t")
 
 
-def _subtract(g: Lowering, name: str, w: Tensor, u: Tensor, wd: Tensor | float) -> None:
+def _subtract(g: Lowering, name: str, w: Tensor, u: Tensor, wd: Tensor | float, working: DType) -> None:
+    def stepped(w: Any, u: Any, wd: Any) -> Any:
+        return (w.astype(working) * (1 - wd.astype(working)) - u.astype(working)).astype(w.dtype)
+
     if isinstance(wd, Tensor):
-        tilelib.map_in_place(
-            g, lambda w, u, wd: w * (1 - wd.astype(w.dtype)) - u, w, u, wd, name=f"{name}/__t"
-        )
+        tilelib.map_in_place(g, stepped, w, u, wd, name=f"{name}/__t")
     elif wd:
         tilelib.scaled_add_to(g, w, u, -1.0, float(1 - np.float32(wd)), name=f"{name}/__c")
     else:

@@ -18,6 +18,7 @@ from ipusim.tile.tensor import Variable
 @opx(ops.ReplicaShard)
 def replica_shard(g: Lowering, node: Node, op: ops.ReplicaShard, weight: Tensor) -> Tensor:
     shard = _shard_for(g, node, weight)
+    g.sharded |= dict.fromkeys(shard.variables(), weight.shape)
     g.append(program.ReduceScatter(weight, shard, "local"))
     return shard
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from ipusim import ops, tile, tilelib
+from ipusim.dtypes import FLOAT
 from ipusim.ir import Node
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
@@ -45,9 +47,11 @@ def sgd0_var_update(g: Lowering, node: Node, op: ops.SGD0VarUpdate, *inputs: Ten
     (w, gradient), scalars, guard = op.split(inputs)
     with only_if(g, guard):
         if isinstance(decay := scalars["wdsf0"], Tensor):
-            tilelib.map_in_place(g, np.multiply, w, decay, name=f"{node.name}/nonConstWeightDecay")
+            tilelib.map_in_place(g, _decayed, w, decay, name=f"{node.name}/nonConstWeightDecay")
         elif decay != 1:
-            tilelib.map_in_place(g, lambda w: w * decay, w, name=f"{node.name}/constWeightDecay")
+            exact = float(np.array(decay, w.dtype)) == decay
+            factor = tile.full((), decay, w.dtype if exact else FLOAT)
+            tilelib.map_in_place(g, _decayed, w, factor, name=f"{node.name}/constWeightDecay")
         _subtract(g, node, w, gradient, scalars["slr0"])
     return w
 
@@ -69,6 +73,12 @@ def only_if(g: Lowering, guard: Tensor | None) -> Iterator[None]:
         with g.sequence() as steps:
             yield
         g.append(tile.If(guard, steps))
+
+
+def _decayed(w: Any, factor: Any) -> Any:
+    """Half has no number between 1 - 2**-11 and 1, so a float factor is not rounded to it first."""
+    wide = max(w.dtype, factor.dtype, key=lambda dtype: dtype.itemsize)
+    return (w.astype(wide) * factor.astype(wide)).astype(w.dtype)
 
 
 def _subtract(g: Lowering, node: Node, w: Tensor, step: Tensor, rate: Tensor | float) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ipusim import ops
-from ipusim.dtypes import device_bytes
+from ipusim.dtypes import DType, device_bytes
 from ipusim.ir import Node, Role, Value
 from ipusim.target import Target
 
@@ -22,6 +22,7 @@ class Estimator:
     recompute: bool = False
     state_bytes: float = 0  # that the optimiser keeps for each element of a weight, beside its gradient
     loaded_bytes: float = 0  # that it brings from streaming memory for the update
+    gradient_dtype: DType | None = None  # of its accumulator; None follows the weight
 
     def cycles(self, node: Node) -> float:
         if node.op.is_view:
@@ -53,7 +54,8 @@ class Estimator:
     def stored_bytes(self, x: Value) -> float:
         """Of a constant, or of a weight with its gradient and state."""
         if x.role is Role.VARIABLE:
-            return 2 * size_bytes(x) + x.type.size * self.state_bytes
+            gradient = device_bytes(self.gradient_dtype or x.dtype)
+            return size_bytes(x) + x.type.size * (gradient + self.state_bytes)
         return size_bytes(x)
 
     def update_bytes(self, x: Value) -> float:

@@ -13,6 +13,7 @@ from ipusim.ops.optimizer import AdamMode, AdaptiveMode
 from ipusim.ops.state import Accumulation, is_const
 from ipusim.passes.training import names
 from ipusim.passes.training.decomposition import Decomposition, Saved, decompositions
+from ipusim.passes.training.momentum_decompose import with_momentum
 
 ComboT = TypeVar("ComboT", ops.AdamCombo, ops.AdaptiveCombo)
 
@@ -80,13 +81,17 @@ def adaptive_decompose(graph: Graph, saved: Saved) -> None:
         lr_in_updater = combo.tf_variant and has_momentum
         early_lr, late_lr = (scalars["lr"], 1.0) if lr_in_updater else (1.0, scalars["lr"])
         if has_momentum:
-            direction = parts.emit(
-                ops.Accumulate, "_accl3", parts.state(names.ACCL3, combo.accl3_type), direction,
-                kind=Accumulation.DECAY_ADD, factor=scalars["mm"], scale=early_lr,
-            )  # fmt: skip
+            velocity = parts.state(names.ACCL3, combo.accl3_type)
+            if combo.pytorch and not combo.tf_variant:
+                direction = with_momentum(parts, velocity, direction, scalars["mm"])
+            else:
+                direction = parts.emit(
+                    ops.Accumulate, "_accl3", velocity, direction,
+                    kind=Accumulation.DECAY_ADD, factor=scalars["mm"], scale=early_lr,
+                )  # fmt: skip
         parts.emit(
             ops.ScaledVarUpdate, "_var_update", parts.weight, direction,
-            to=parts.node.output, lr=late_lr, wd=wd, lr_in_updater=lr_in_updater,
+            to=parts.node.output, lr=late_lr, wd=wd, lr_in_updater=lr_in_updater, float_factors=combo.pytorch,
         )  # fmt: skip
 
 

@@ -1,14 +1,18 @@
 """SGD with momentum."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ipusim import ops
+from ipusim.dtypes import FLOAT
 from ipusim.errors import Error
 from ipusim.ir import Data, Graph, Value
 from ipusim.ops.combos import MomentumCombo, OptimizerReduction
-from ipusim.ops.state import Accumulation
+from ipusim.ops.elementwise import mapped
+from ipusim.ops.state import Accumulation, is_const
 from ipusim.passes.training import names
-from ipusim.passes.training.decomposition import Decomposition, Saved, decompositions
+from ipusim.passes.training.decomposition import ComboT, Decomposition, Saved, decompositions
 
 MomentumT = TypeVar("MomentumT", bound=MomentumCombo)
 
@@ -48,11 +52,49 @@ def sgd1_decompose(graph: Graph, saved: Saved) -> None:
 
 def sgd2_decompose(graph: Graph, saved: Saved) -> None:
     for parts in decompositions(graph, ops.SGD2Combo, saved, "SGD2Decompose"):
+        combo, weight, scalars = parts.combo, parts.weight, parts.scalars
         gradient = parts.collect()
-        velocity = parts.state(names.ACCL1, parts.combo.accl_type)
-        decay = {name: parts.scalars[name] for name in ("smm", "swd")}
-        velocity = parts.emit(ops.SGD2PartialAcclUpdate, "_accl_update", velocity, parts.weight, **decay)
-        _step(parts, ops.SGD2VarUpdate, _add_gradient(parts, velocity, gradient), gradient)
+        velocity = parts.state(names.ACCL1, combo.accl_type)
+        if combo.pytorch:
+            direction = with_momentum(
+                parts, velocity, gradient, scalars["smm"], nesterov=combo.nesterov,
+                gs=scalars["dpsf"], wd=scalars["swd"], dampening=scalars["dampening"],
+            )  # fmt: skip
+            parts.emit(
+                ops.SGD2VarUpdate, "_var_update", weight, direction, to=parts.node.output, slr=scalars["slr"]
+            )
+        else:
+            decay = {name: scalars[name] for name in ("smm", "swd")}
+            velocity = parts.emit(ops.SGD2PartialAcclUpdate, "_accl_update", velocity, weight, **decay)
+            _step(parts, ops.SGD2VarUpdate, _add_gradient(parts, velocity, gradient), gradient)
+
+
+def with_momentum(
+    parts: Decomposition[ComboT],
+    velocity: Value,
+    gradient: Value,
+    mm: Value | float,
+    gs: Value | float = 1.0,
+    wd: Value | float = 0.0,
+    dampening: Value | float = 0.0,
+    nesterov: bool = False,
+) -> Value:
+    """Move the velocity as PyTorch does, and return the direction of the step."""
+    operands = gradient, parts.weight
+    scalars: dict[str, Any] = {"mm": mm, "gs": gs, "wd": wd}
+    resumed = velocity.name in parts.saved
+    steps = [] if is_const(dampening, 0) else [parts.state(names.STEP, FLOAT, float(resumed), scalar=True)]
+    velocity = parts.emit(
+        ops.MomentumUpdate, "_accl", velocity, *operands, *steps, dampening=dampening, **scalars
+    )
+    if steps:
+        moved = mapped(parts.b, np.sign, mm) if isinstance(mm, Value) else parts.b.constant(1, FLOAT)
+        parts.emit(ops.Accumulate, "_step", *steps, moved, kind=Accumulation.ADD)
+    if nesterov or isinstance(mm, Value):
+        return parts.emit(
+            ops.MomentumDirection, "_direction", velocity, *operands, nesterov=nesterov, **scalars
+        )
+    return velocity
 
 
 def _add_gradient(parts: Decomposition[MomentumT], velocity: Value, gradient: Value, to: str = "") -> Value:

@@ -15,6 +15,7 @@ ACCL1, ACCL2, ACCL3 = "Accl1___", "Accl2___", "Accl3___"
 STEP = "Step___"
 RANDOM_COUNT = STEP + "randomSeed"
 RUN_COUNT = STEP + "stochasticRounding"
+ROUNDING_SEED = STEP + "stochasticRoundingSeed"
 PREVIOUS_LOSS_SCALE = "PreviousLossScale___"
 ADAM_UPDATER = "AdamUpdater___"
 ADAPTIVE_UPDATER = "AdaptiveUpdater___"
@@ -31,7 +32,8 @@ SAVED_STATE = (VELOCITY, ACCL1, ACCL2, ACCL3, STEP, PREVIOUS_LOSS_SCALE)
 SCALARS = (
     *("scaledLearningRate0", "scaledLearningRate1", "scaledLearningRate2", "weightDecayScaleFactor0"),
     *("scaledWeightDecay1", "dampeningScaleFactor1", "dampeningScaleFactor2"),
-    *("scaledMomentum1", "scaledMomentum2", "learningRate", "weightDecay", "lossScaling", "maxWeightNorm"),
+    *("scaledMomentum1", "scaledMomentum2", "sgdDampening"),
+    *("learningRate", "weightDecay", "lossScaling", "maxWeightNorm"),
     *("adamBeta1", "adamBeta2", "adamEps", "adamGradientScaling"),
     *("adaptiveAlpha", "adaptiveMomentum", "adaptiveEps", "adaptiveGradientScaling"),
 )

@@ -61,14 +61,16 @@ def path(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_format_1_opens_however_it_was_saved(path, encoding, newline):
     path.write_text(FORMAT_1, encoding, newline=newline)
-    assert Options.of({"plan": path}) == Options.of(OPTIONS)
+    as_then = optim.AdamW(lr=Tunable(0.01), float_accumulators=False)
+    assert Options.of({"plan": path}) == Options.of(OPTIONS | {"optimizer": as_then})
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {},
-        {"optimizer": optim.SGD(0.1, 0.9, separate_accumulator=True)},
+        {"optimizer": optim.SGD(0.1, 0.9)},
+        {"optimizer": optim.SGD(0.1, 0.9, separate_accumulator=False, float_accumulators=False)},
         {"optimizer": optim.Adam(betas=(0.8, Tunable(0.9)), overrides={"*bias": {"lr": 0.5}})},
         {"optimizer": optim.Lamb(weight_decay=0.1), "loss_scaling": Tunable(8)},
         {"optimizer": optim.RMSprop(centered=True, momentum=0.5), "loss_scaling": "auto"},
@@ -105,8 +107,8 @@ def test_other_options_override_a_plan(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 1", "format = 2", "plan format 2"),
-        ("format = 1", "", "does not start with `format = 1`"),
+        ("format = 1", "format = 3", "plan format 3"),
+        ("format = 1", "", "does not start with `format = 2`"),
         ("ipus = 2", "ipsu = 2", "did you mean 'ipus'"),
         ("ipus = 2", "ipus = 2,", "line 2"),
         ("pipeline = true", 'pipeline = "no"', "true or false"),

@@ -148,7 +148,9 @@ def test_an_anchor_on_a_copy(kind):
 
 def test_without_accumulation_weights_change_while_batches_are_in_flight():
     """Stage 0 reads its weight at cycle c for micro-batch c, and updates it at cycle c + 2."""
-    compiled = trainer(chain(2), split=["l1"], pipeline=True, iterations=5, optimizer=SGD(0.5))
+    compiled = trainer(
+        chain(2), split=["l1"], pipeline=True, iterations=5, stale_weights=True, optimizer=SGD(0.5)
+    )
     first, inputs = compiled.weights(), compiled.sample_inputs()
     w0, w1 = (first[name].astype(float) for name in ("l0_w", "l1_w"))
     waiting = []
@@ -174,7 +176,13 @@ def test_without_accumulation_weights_change_while_batches_are_in_flight():
         ),
         ({}, "accumulation is 1; give accumulation=5"),
         ({"accumulation": 2, "iterations": 8}, "accumulation is 2; give accumulation=5"),
-        ({"iterations": 8, "clip_norm": 1}, "accumulation is 1; give accumulation=5"),
+        ({"iterations": 8}, "accumulation is 1; give accumulation=5 or more, or .* stale_weights"),
+        ({"iterations": 4, "stale_weights": True}, "stale_weights and iterations=5 or more"),
+        (
+            {"accumulation": 2, "iterations": 8, "stale_weights": True},
+            "accumulation is 2; give accumulation=5",
+        ),
+        ({"iterations": 8, "clip_norm": 1, "stale_weights": True}, "accumulation=5 or more, or use fewer"),
         ({"iterations": 2, "optimizer": None, "loss": None}, "iterations is 2; give iterations=3"),
     ],
 )
