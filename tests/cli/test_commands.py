@@ -1,12 +1,14 @@
 """The basic commands, as a shell sees them."""
 
 import json
+import pkgutil
 import tomllib
 
 import numpy as np
 import onnx
 import pytest
 
+from ipusim.cli import commands
 from tests.support.onnx_models import parse
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -73,3 +75,11 @@ def test_unsupported_operators_are_listed_at_once(ipusim):
     assert status == 2
     assert all(word in error for word in ("odd.onnx", "Frobnicate", "first", "NonZero", "third"))
     assert "second" not in error
+
+
+@pytest.mark.parametrize(
+    "command", ["", "bench matmul", *(each.name for each in pkgutil.iter_modules(commands.__path__))]
+)
+def test_help(ipusim, command):
+    status, out, _ = ipusim(f"{command} --help")
+    assert status == 0 and f"Usage: ipusim {command}" in out

@@ -293,6 +293,16 @@ CASES = [
     ),
     # These have no converter, and go through the standard's own definitions.
     case("Attention", f(2, 4, 3, 8), f(2, 2, 3, 8), f(2, 2, 3, 8), is_causal=1, opset=23),
+    case(
+        "Attention",
+        f(1, 4, 2, 8),
+        f(1, 2, 2, 8),
+        f(1, 2, 2, 8),
+        [[0, -np.inf], [0, 0]],
+        softcap=1.0,
+        opset=23,
+    ),
+    case("DynamicQuantizeLinear", np.zeros(3, np.float32), outputs=3),
     case("RotaryEmbedding", f(2, 2, 3, 4), f(5, 2), f(5, 2), i(2, 3, low=0, high=5), opset=23),
     case("DynamicQuantizeLinear", f(3, 4), outputs=3),
     case("Shrink", f(9), bias=0.2),
