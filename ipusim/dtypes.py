@@ -24,6 +24,9 @@ F152: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
 
 _SHORT_NAMES = {BOOL: "bool", BFLOAT16: "bf16", F143: "f143", F152: "f152"}
 
+LARGEST_HALF = 65504.0
+SMALLEST_NORMAL_HALF = 2.0**-14
+
 
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.type.__name__

@@ -7,6 +7,7 @@ from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.numerics import NumericsReport
 from ipusim.errors import listed
 from ipusim.profile import Finding, Profile
+from ipusim.profile.records import Setup
 from ipusim.profile.words import counted, duration, percent
 
 _ROWS = 8
@@ -26,6 +27,7 @@ def print_summary(profile: Profile) -> None:
     rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
     out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
     out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.cycles), total)} of the run")
+    print_training(profile.setup)
     _print_findings(profile.findings[:_FINDINGS])
 
     by_type: Counter[str] = Counter()
@@ -41,10 +43,19 @@ def print_summary(profile: Profile) -> None:
     _shares("worst tile", "bytes", Counter(worst.categories).most_common(), worst.peak_bytes)
     if not profile.fits:
         _shares("largest variables there", "bytes", worst.largest_variables.items(), worst.peak_bytes)
+    if reasons := profile.setup.float_nodes_by_reason:
+        print()
+        rows = ([reason, f"{len(nodes):,}", listed(nodes, 3)] for reason, nodes in reasons.items())
+        print_table(["stays in float, for", ">nodes", "names"], rows)
     if guessed := profile.guessed:
         note = f"This rests on {counted(len(guessed), 'guessed constant')}: {listed(guessed, 4)}."
         out.print()
         out.print(plain(f"{note} See `ipusim targets NAME`."), style="dim", soft_wrap=True)
+
+
+def print_training(setup: Setup) -> None:
+    for line in setup.training_facts:
+        console().print(plain(line), soft_wrap=True)
 
 
 def print_numerics(report: NumericsReport) -> None:

@@ -33,7 +33,14 @@ class ModelNotes(Notes):
                 changed[each.name] = text
         leading = next((x.shape[0] for x in self._graph.inputs if x.type.rank > 1), 1)
         batches = options.iterations * options.accumulation * options.replicas
-        return records.Setup(self._name, int(options.dims.get("batch", leading) * batches), changed)
+        return records.Setup(
+            self._name,
+            int(options.dims.get("batch", leading) * batches),
+            changed,
+            self._graph.kept_in_float,
+            {x.name: x.type.size for x in self._graph.values.values() if x.is_trained},
+            {node.name: node.inputs[0].shape[-1] for node in self._graph if _is_loss_over_classes(node)},
+        )
 
     def category(self, variable: Variable) -> str | None:
         if variable.origin.type == "Stash":
@@ -65,6 +72,10 @@ class ModelNotes(Notes):
                 if whole:
                     arrangers[node.output] = whole[0]
         return views
+
+
+def _is_loss_over_classes(node: Node) -> bool:
+    return isinstance(node.op, ops.Nll | ops.NlllWithSoftmaxGradDirect)
 
 
 def _text(option: object) -> str:

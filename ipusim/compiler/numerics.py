@@ -53,15 +53,17 @@ class Overflow:
     def finding(self) -> Finding:
         op = named(Origin(self.op, self.type))
         evidence = f"Element {list(self.index)} is {self.got:g}, and should have been {self.expected:g}"
+        flags = " ".join(f"--keep-float={shlex.quote(name)}" for name in self.keep_float)
         if not np.isfinite(self.expected):
             title = f"{op} {'gives NaN' if np.isnan(self.expected) else 'is infinite'} in float too"
             evidence = f"Element {list(self.index)} is {self.got:g}."
             remedy = "Precision is not the cause: check its operands."
+            if np.isinf(self.expected) and self.keep_float:
+                remedy = f"If the infinity is meant, try {flags}"
         else:
             beyond = abs(self.expected) > self.largest
             title = f"{op} {'overflows' if beyond else 'goes NaN in'} {self.dtype}"
             evidence += f"; {self.dtype} ends at {self.largest:g}." if beyond else "."
-            flags = " ".join(f"--keep-float={shlex.quote(name)}" for name in self.keep_float)
             remedy = f"Try {flags}" if flags else "Try a lower --loss-scaling, or --loss-scaling auto."
         evidence += f" Elements affected: {self.count:,}."
         if self.hidden_by:
@@ -208,7 +210,7 @@ class _Comparison:
         return sorted(found, key=lambda each: -each.share)
 
     def _wrong(self, y: Value) -> Array:
-        """A clamped mask is out of range in float too, but is neither NaN nor at the end of the range."""
+        """A narrowed mask is out of range in float too, but is neither NaN nor at the end of the range."""
         got, expected = self._got[y].astype(np.float32, copy=False), self._expected[y]
         at_the_end = np.abs(got) >= _largest(y)
         return np.asarray(

@@ -3,10 +3,9 @@
 from ipusim.compiler.options import Options
 from ipusim.errors import Error, unknown
 from ipusim.ir import Graph, Node
-from ipusim.passes.fp8 import use_fp8
 from ipusim.passes.globs import matches_node
 from ipusim.passes.narrowing import check_wide_constants
-from ipusim.passes.precision import clamp_constants, set_precision
+from ipusim.passes.precision import protect_half, set_precision, use_fp8
 from ipusim.target import Target
 
 
@@ -19,9 +18,9 @@ def apply_precision(graph: Graph, options: Options, target: Target) -> None:
             raise unknown("node for keep_float", glob, (node.name for node in graph))
         kept.update(found)
     if options.precision:
-        set_precision(graph, "float" if options.precision == "float" else "half", kept.__contains__)
-    if options.overflow != "inf" or options.precision in ("half", "fp8"):
-        clamp_constants(graph)
+        set_precision(graph, "float" if options.precision == "float" else "half", kept)
+    else:
+        protect_half(graph, has_infinity=options.overflow == "inf")
     if options.precision == "fp8":
-        use_fp8(graph, kept.__contains__)
+        use_fp8(graph, kept)
     check_wide_constants(graph)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ipusim import kernels, ops
 from ipusim.compiler.options import Options
-from ipusim.dtypes import BOOL, Array, DType, Shape, is_float
+from ipusim.dtypes import BOOL, HALF, Array, DType, Shape, is_float
 from ipusim.engine.arrays import as_dtype
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Context, Graph, Op, Role, Type, Value
@@ -17,6 +17,7 @@ from ipusim.kernels.expr import integer_range
 from ipusim.kernels.indexing import checked_labels
 from ipusim.ops.loss import LabelledOp
 from ipusim.passes.narrowing import warn_if_too_wide
+from ipusim.passes.precision.masks import narrowed_mask
 from ipusim.passes.uint8_inputs import Sampler
 
 
@@ -62,7 +63,7 @@ class Signature:
                 checked_labels(np.asarray(checked.get(name, ())), classes, ignored)
             except Error as error:
                 raise Error(f"in the input {name!r}, {error}") from None
-        narrowed = {x.name: self._converted(checked[x.name], x.dtype) for x in needed}
+        narrowed = {x.name: self._converted(_as_fed(x, checked[x.name]), x.dtype) for x in needed}
         return {name: warn_if_too_wide(f"the input {name!r}", array) for name, array in narrowed.items()}
 
     def result(self, name: str, value: Value, streamed: Array) -> Array:
@@ -112,7 +113,17 @@ class Signature:
         return array
 
     def _converted(self, array: Array, dtype: DType) -> Array:
-        return array if array.dtype == dtype else kernels.cast(array, dtype, overflow=self._options.overflow)
+        """An infinity is no overflow: half holds it."""
+        if array.dtype == dtype:
+            return array
+        converted = kernels.cast(array, dtype, overflow=self._options.overflow)
+        if dtype == HALF and self._options.overflow == "nan":
+            np.copyto(converted, array, where=np.isinf(array), casting="unsafe")
+        return converted
+
+
+def _as_fed(x: Value, array: Array) -> Array:
+    return narrowed_mask(array) if x.is_mask else array
 
 
 def checked_array(name: str, contents: ArrayLike, dtype: DType) -> Array:

@@ -55,6 +55,9 @@ class Value:
     data: Data | None = None  # of a constant, or the initial contents of a variable
     consumers: dict[Node, None] = field(default_factory=dict)  # an ordered set
     initializer: bool = False  # a constant that the model stores under this name, and so may be a weight
+    parameter: bool | None = None  # of an initialiser, if its exporter said: False for a buffer or a literal
+    is_trained: bool = False
+    is_mask: bool = False  # an input whose lowest values the host raises, so that half can add them to scores
     mapped_like: Value | None = None  # of optimiser state: its weight
     is_remote: bool = False  # a variable in streaming memory
     whole_shape: Shape | None = None  # of a variable that is one replica's shard; its data is the whole
@@ -146,6 +149,7 @@ class Graph:
         self.name = name
         self.values: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
+        self.kept_in_float: dict[str, str] = {}  # why, by the name of the node, in a graph that is half
         self._nodes: dict[Node, None] = {}
         self.next_id = 0
         self._repeats: dict[str, int] = {}

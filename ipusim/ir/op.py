@@ -50,6 +50,8 @@ class Op:
     """Its output is the same storage as its inputs, seen differently."""
     updates: ClassVar[int | None] = None
     """The input that it always writes, and that its first output is."""
+    needs_float: ClassVar[bool] = False
+    """Half would spoil it, so it computes in float whatever the model's precision."""
 
     infer: Callable[..., Type | Sequence[Type]]
     """The output types, from one `Type` for each input. Raises `ShapeError`."""

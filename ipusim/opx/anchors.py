@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
-
-import numpy as np
+from typing import Any, Literal, TypeAlias
 
 from ipusim import tile, tilelib
-from ipusim.dtypes import INT32
+from ipusim.dtypes import INT32, is_float
 from ipusim.ir import Value
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.streams import store
 from ipusim.origin import Origin
 from ipusim.tile import Tensor
+from ipusim.tilelib.reduce import wide_dtype
 
 Returned: TypeAlias = Literal["all", "final", "sum"] | int
 
@@ -23,7 +22,9 @@ class Anchor:
     def __init__(self, g: Lowering, name: str, value: Value, returned: Returned) -> None:
         self.name, self.value, self.returned = name, value, returned
         self._g = g
-        self._stream = g.stream(f"{name}:out", value.dtype, value.shape)
+        # A sum in half would stop growing at 2,048 of its terms.
+        self._dtype = wide_dtype(value.dtype) if returned == "sum" and is_float(value.dtype) else value.dtype
+        self._stream = g.stream(f"{name}:out", self._dtype, value.shape)
         self._origin = Origin(name, "HostStore")
         self._state: Tensor | None = None  # the sum so far, or the count
 
@@ -32,7 +33,7 @@ class Anchor:
         if self.returned in ("all", "final"):
             return
         with g.working_for(self._origin, self.value.ipu or 0):
-            dtype, shape = (self.value.dtype, self.value.shape) if self.returned == "sum" else (INT32, ())
+            dtype, shape = (self._dtype, self.value.shape) if self.returned == "sum" else (INT32, ())
             self._state = g.variable(dtype, shape, f"{self.name}/{self.returned}")
             g.append(tile.Copy(tile.full(shape, 0, dtype), self._state, "an anchor starts from zero"))
 
@@ -42,7 +43,7 @@ class Anchor:
             if self.returned == "all":
                 store(g, tensor, self._stream)
             elif self._state is not None and self.returned == "sum":
-                tilelib.map_in_place(g, np.add, self._state, tensor, name=f"{self.name}/sum")
+                tilelib.map_in_place(g, _added, self._state, tensor, name=f"{self.name}/sum")
             elif self._state is not None:
                 tilelib.map_in_place(g, lambda count: count + 1, self._state, name=f"{self.name}/count")
                 due = tilelib.map(g, lambda count: count % period == 0, self._state, name=f"{self.name}/due")
@@ -52,3 +53,7 @@ class Anchor:
         if self.returned in ("final", "sum"):
             with self._g.working_for(self._origin, self.value.ipu or 0):
                 self._g.append(tile.StreamOut(self._state or self._g.tensor(self.value), self._stream))
+
+
+def _added(total: Any, term: Any) -> Any:
+    return total + term.astype(total.dtype)

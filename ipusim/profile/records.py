@@ -8,9 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from ipusim.errors import listed
 from ipusim.origin import Origin
 from ipusim.profile.counts import Counts
 from ipusim.profile.phases import Cycles
+from ipusim.profile.words import counted
 
 Cause: TypeAlias = Literal["operand", "partials", "preparation", "layout", "view", "copy", "link"]
 
@@ -32,6 +34,27 @@ class Setup:
     model: str = "tile program"
     samples: int | None = None  # in one run
     options: dict[str, str] = field(default_factory=dict)  # those that differ from their defaults
+    kept_in_float: dict[str, str] = field(default_factory=dict)  # why, by node, in a model that is half
+    trained: dict[str, int] = field(default_factory=dict)  # the elements of each weight
+    classes: dict[str, int] = field(default_factory=dict)  # of each loss over classes, by node
+
+    @property
+    def float_nodes_by_reason(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for node, reason in self.kept_in_float.items():
+            groups.setdefault(reason, []).append(node)
+        return groups
+
+    @property
+    def training_facts(self) -> list[str]:
+        """A sentence for each choice that the compiler made for the user."""
+        facts = [f"Loss: {node}, over {count:,} classes" for node, count in self.classes.items()]
+        if self.trained:
+            size = counted(sum(self.trained.values()), "parameter")
+            facts.append(
+                f"Trains {size} in {counted(len(self.trained), 'tensor')}: {listed(self.trained, 6)}"
+            )
+        return facts
 
 
 @dataclass(frozen=True, slots=True)

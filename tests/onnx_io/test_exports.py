@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import ipusim
-from ipusim import SimulationWarning
 from ipusim.passes.fuse import fuse_elementwise
-from ipusim.passes.precision import clamp_constants, set_precision
+from ipusim.passes.precision import set_precision
 from tests.support.interpreter import interpret
 from tests.support.onnx_models import assert_same, cleaned, load, op_counts, random_inputs, run_onnxruntime
 
@@ -26,8 +25,6 @@ def test_minilm_in_float_and_in_half():
     assert_same(interpret(graph, inputs), expected, 1e-4)
 
     set_precision(graph, "half")
-    with pytest.warns(SimulationWarning, match="clamped"):
-        clamp_constants(graph)
     [half], [full] = interpret(graph, inputs).values(), expected.values()
     assert np.corrcoef(half.ravel(), full.ravel())[0, 1] > 0.9999
 

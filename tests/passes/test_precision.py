@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from ipusim import Error, SimulationWarning, ops
+from ipusim import Error, ops
 from ipusim.dtypes import DOUBLE, FLOAT, HALF, INT64
-from ipusim.ir import Builder, Data, Role, Type, verify
+from ipusim.ir import Builder, Data, Type, verify
 from ipusim.kernels.trace import trace
 from ipusim.ops import training_forms
-from ipusim.passes.precision import clamp_constants, set_precision
+from ipusim.passes.precision import set_precision
 from tests.support.interpreter import interpret
 from tests.support.onnx_models import op_counts, random_inputs
 
@@ -23,7 +23,6 @@ def converted(graph, inputs=None, precision="half", **options):
     inputs = inputs or random_inputs(graph)
     [expected] = interpret(graph, inputs).values()
     set_precision(graph, precision, **options)
-    clamp_constants(graph)
     verify(graph)
     [actual] = interpret(graph, inputs).values()
     np.testing.assert_allclose(actual, expected, 1e-2, 1e-2)
@@ -47,9 +46,9 @@ def test_everything_but_the_statistics_changes_type(before, precision, after):
 
 def test_a_kept_node_computes_in_float_with_its_own_constants():
     b, x = start()
-    big = b.named("kept")(ops.Mul(), b(ops.Neg(), x), 1e9)
-    y = b(ops.Neg(), b.named("kept")(ops.Div(), big, 1e9))
-    graph = converted(b.finish(y), keep=lambda node: node.name == "kept")
+    big = b.named("kept")(ops.Mul(), b(ops.Neg(), x), 6e4)
+    y = b(ops.Neg(), b.named("kept")(ops.Div(), big, 6e4))
+    graph = converted(b.finish(y), kept={node for node in b.graph if node.name == "kept"})
     assert (x.dtype, big.dtype, y.dtype, op_counts(graph)["Cast"]) == (HALF, FLOAT, HALF, 2)
 
 
@@ -90,38 +89,6 @@ def test_running_statistics_stay_float():
 def test_a_dropout_mask_is_the_same_in_half():
     b, x = start(shape=(100, 100))
     converted(b.finish(b(ops.Where(), training_forms.dropout(b, x, 0.3)[1], x, 0)))
-
-
-@pytest.mark.parametrize(("dtype", "lowest"), [(FLOAT, -3.4e38), (FLOAT, -1e9), (HALF, -65504)])
-def test_a_mask_is_clamped_with_one_warning(dtype, lowest):
-    b, x = start(dtype)
-    hidden = b(ops.Sub(), 1, b(ops.Cast(dtype), b.input("mask", Type(INT64, (4,)))))
-    bias = b(ops.Mul(), hidden, b.constant(lowest, dtype, "lowest"))
-    graph = b.finish(b(ops.Softmax(1), b(ops.Add(), x, bias)))
-    with pytest.warns(SimulationWarning, match="'lowest'.*16,384") as warned:
-        converted(graph, {"x": np.eye(3, 4), "mask": np.array([1, 1, 0, 1])})
-    assert (len(warned), graph.value("lowest").scalar()) == (1, -16384)
-
-
-def test_a_bound_is_clamped_only_to_the_end_of_the_range():
-    b, x = start(HALF)
-    bound, exact = b.constant([-np.inf, np.inf, np.nan, 1], HALF), b.constant(65504, HALF)
-    graph = b.finish(b(ops.Less(), b(ops.Max(), x, b(ops.Reshape((1, 4)), bound)), exact))
-    with pytest.warns(SimulationWarning) as warned:
-        clamp_constants(graph)
-    assert len(warned) == 1
-    np.testing.assert_array_equal(bound.known(), [-65504, 65504, np.nan, 1])
-
-
-def test_deferred_data_is_clamped_when_it_is_loaded():
-    b, x = start()
-    data = Data(lambda: np.array([0, 60000, -np.inf, 1e30], FLOAT), deferred=True)
-    table = b.graph.add_value("table", Type(FLOAT, (4,)), Role.CONSTANT, data)
-    set_precision(graph := b.finish(b(ops.Add(), x, table)), "half")
-    clamp_constants(graph)
-    with pytest.warns(SimulationWarning, match="'table'"):
-        table.data.load()
-    assert table.data.load().tolist() == [0, 60000, -16384, 16384]
 
 
 def test_an_unknown_precision_is_refused():

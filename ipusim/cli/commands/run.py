@@ -8,7 +8,7 @@ from typer import Option
 from ipusim.cli.arrays import load_arrays, print_arrays, save_arrays
 from ipusim.cli.flags import Model, with_compile_flags_and_files
 from ipusim.cli.overwriting import File, model_files, refuse_overwriting
-from ipusim.cli.summary import print_numerics
+from ipusim.cli.summary import print_numerics, print_training
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
 from ipusim.compiler.examples import open_model
@@ -52,4 +52,5 @@ def command(
         save_arrays(output, results)
     if check:
         print_numerics(report)
+    print_training(executable.profile().setup)
     print_arrays(results)

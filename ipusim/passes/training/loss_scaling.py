@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT, HALF
+from ipusim.dtypes import FLOAT, HALF, LARGEST_HALF
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Node, Type, Value
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.rules import normal_range
 from ipusim.ops.state import Accumulation
-from ipusim.passes.precision import LARGEST_HALF
 from ipusim.passes.training import names
 from ipusim.passes.training.clipping import coordinator, squared_norm, sum_across_places, sums_by_place
 from ipusim.passes.training.decomposition import Saved, state_variable, whole_gradients

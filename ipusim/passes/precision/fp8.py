@@ -1,6 +1,6 @@
 """Run a half graph's matmuls and convolutions on FP8 operands."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -15,11 +15,11 @@ from ipusim.passes.prune import prune
 _LARGEST_EXPONENT = 2
 
 
-def use_fp8(graph: Graph, keep: Callable[[Node], bool]) -> None:
+def use_fp8(graph: Graph, kept: Collection[Node]) -> None:
     """Weights are stored in FP8, each with a scale. Activations are cast unscaled, and results are half."""
     narrowed: dict[object, tuple[Value, Value | None]] = {}
     for node in graph:
-        if not isinstance(node.op, ops.MatMul | ops.Conv) or keep(node):
+        if not isinstance(node.op, ops.MatMul | ops.Conv) or node in kept:
             continue
         if node.inputs[0].dtype != HALF or node.op.to:  # a quantised product has to stay exact
             continue

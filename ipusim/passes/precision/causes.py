@@ -1,0 +1,160 @@
+"""Which nodes half would spoil, and why.
+
+A cause starts at some value, and passes from operand to result until the values are back in range. A step
+computes in float if its result has a cause, or if it is the one at which a cause ends.
+"""
+
+import math
+from collections.abc import Iterator
+from enum import Flag, auto
+
+from ipusim.dtypes import LARGEST_HALF
+from ipusim.ir import Graph, Node, Value
+from ipusim.passes.precision.steps import ARITHMETIC, CHOICES, SCALINGS, SUMS, Step, Steps, spoils_product
+from ipusim.passes.precision.uses import Use, find_uses, own_use
+
+
+class Cause(Flag):
+    NONE = 0
+    ASKED = auto()
+    MASK = auto()
+    EPSILON = auto()
+    SQUARES = auto()
+    INVERSE = auto()
+    RANGE = auto()
+    POSITION = auto()
+    STATISTIC = auto()
+
+    @property
+    def reason(self) -> str:
+        return _REASONS[next(iter(self))]
+
+
+_REASONS = {
+    Cause.ASKED: "the op needs float",
+    Cause.MASK: "a mask that half cannot hold",
+    Cause.EPSILON: "an epsilon that half would lose",
+    Cause.SQUARES: "a sum of squares",
+    Cause.INVERSE: "the inverse of a norm or an epsilon",
+    Cause.RANGE: "a constant outside half's range",
+    Cause.POSITION: "a position or count, derived from integers",
+    Cause.STATISTIC: "a normalisation's statistics",
+}
+_FACTORS = Cause.INVERSE | Cause.STATISTIC  # they end where they are applied to activations
+_DIGITS_MATTER = Use.PHASE | Use.ROUNDED
+
+
+class FloatNeeds:
+    """`considered` limits the causes that can arise."""
+
+    def __init__(self, graph: Graph, considered: Cause = ~Cause.NONE) -> None:
+        self._steps = Steps(graph)
+        self._uses = find_uses(self._steps)
+        self._causes: dict[Step, Cause] = {}
+        self.nodes: dict[Node, Cause] = {}
+        for step in self._steps.order:
+            inherited = _union(self._inherited(step))
+            own = _union(self._of_result(step, inherited) if step.operands else self._of_leaf(step))
+            self._causes[step] = own & considered if step.is_float else Cause.NONE
+            if step.node and step.kind != "statistic":
+                asked = Cause.ASKED if step.node.op.needs_float else Cause.NONE
+                if cause := asked | inherited | self._causes[step]:
+                    self.nodes[step.node] = self.nodes.get(step.node, Cause.NONE) | cause
+
+    def of(self, value: Value) -> Cause:
+        return self._causes[self._steps.of[value]] if value in self._steps.of else Cause.NONE
+
+    def _of_leaf(self, leaf: Step) -> Iterator[Cause]:
+        uses = self._uses[leaf]
+        if leaf.kind == "fed" and Use.ADDED_TO_SCORES in uses and Use.MULTIPLIED not in uses:
+            yield Cause.MASK
+        could_hide = leaf.span.low <= -LARGEST_HALF or leaf.span.high == LARGEST_HALF
+        if math.isinf(leaf.span.size) or (could_hide and Use.SCORE in uses):
+            yield Cause.MASK
+        if leaf.faint and Use.STEEP in uses:
+            yield Cause.EPSILON
+        if leaf.extreme:
+            yield Cause.RANGE
+        if Use.INDEX in uses or (leaf.constant and leaf.span.is_large and Use.PHASE in uses):
+            yield Cause.POSITION
+
+    def _inherited(self, step: Step) -> Iterator[Cause]:
+        """The causes of its operands, less those that end just before the step."""
+        uses = self._uses[step]
+        for index, x in enumerate(step.operands):
+            causes = self._causes[x]
+            if step.kind == "product":
+                causes &= Cause.POSITION if Use.PHASE in uses else Cause.NONE
+                yield self._causes[x] & (Cause.RANGE | Cause.MASK) if spoils_product(x) else Cause.NONE
+            elif step.kind in ("maximum", "minimum") and x.constant and x.span.is_large and not step.extreme:
+                causes = Cause.NONE  # a bound that no half reaches
+            elif step.kind == "divide" and index and x.constant:
+                causes &= ~Cause.EPSILON
+            elif _meets_activations(step, index) and not (uses | own_use(step, index)) & _DIGITS_MATTER:
+                causes &= ~Cause.POSITION
+            yield causes
+
+    def _of_result(self, step: Step, inherited: Cause) -> Iterator[Cause]:
+        uses, kind, exponent = self._uses[step], step.kind, step.exponent
+        is_linear = kind in ARITHMETIC and exponent is None
+        stays_apart = is_linear and all(x.constant or self._causes[x] & _FACTORS for x in step.floats)
+        has_faint_factor = kind in SCALINGS and any(x.faint for x in step.floats)
+
+        if step.extreme or (Use.SCORE in uses and is_linear and not step.is_clipped):
+            yield inherited & Cause.MASK
+        if step.extreme or self._is_rescaled(step) or has_faint_factor:
+            yield Cause.RANGE
+        if Use.STEEP in uses:
+            yield inherited & (Cause.EPSILON | Cause.SQUARES)
+        if (Use.SUMMED in uses and (exponent or 0) > 1) or _is_own_dot_product(step):
+            yield Cause.SQUARES
+        if is_linear and not (kind == "divide" and self._causes[step.operands[1]] & Cause.SQUARES):
+            yield inherited & Cause.SQUARES
+        if _inverts(step) and inherited & (Cause.EPSILON | Cause.SQUARES):
+            yield Cause.INVERSE
+        if kind == "statistic":
+            yield Cause.STATISTIC
+        if stays_apart or exponent is not None:
+            yield inherited & _FACTORS
+        if step.counted or (uses & _DIGITS_MATTER and (Cause.POSITION in inherited or _is_small_count(step))):
+            yield Cause.POSITION
+
+    def _is_rescaled(self, step: Step) -> bool:
+        if step.kind == "product":  # its weights may be too small for half, and are not inspected
+            return Use.AMPLIFIED in self._uses[step] and any(x.constant for x in step.operands)
+        return Use.RESCALED in self._uses[step] and (step.kind in ARITHMETIC or step.exponent is not None)
+
+
+def _union(causes: Iterator[Cause]) -> Cause:
+    total = Cause.NONE
+    for each in causes:
+        total |= each
+    return total
+
+
+def _meets_activations(step: Step, index: int) -> bool:
+    """Whether the step just combines the operand with activations, which are no more exact than half."""
+    combines = step.kind in (*SUMS, *CHOICES, "multiply", "mean") or (step.kind == "divide" and not index)
+    return combines and any(not (x.constant or x.counted) for x in step.floats)
+
+
+def _inverts(step: Step) -> bool:
+    return step.operands[0].constant if step.kind == "divide" else (step.exponent or 0) < 0
+
+
+def _is_small_count(step: Step) -> bool:
+    return step.kind == "cast" and step.operands[0].dtype.kind in "iub"
+
+
+def _is_own_dot_product(step: Step) -> bool:
+    """As from an Einsum of a vector with itself."""
+    if step.kind != "product" or not step.node or step.node.output.shape[-2:] != (1, 1):
+        return False
+    first, second = step.operands
+    return _unmoved(first) is _unmoved(second)
+
+
+def _unmoved(x: Step) -> Step:
+    while x.kind == "move" and len(x.operands) == 1:
+        x = x.operands[0]
+    return x
