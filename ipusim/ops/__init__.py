@@ -62,7 +62,7 @@ from ipusim.ops.optimizer import (
     SGD2VarUpdate,
     SGDNesterov,
 )
-from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey
+from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey, ShapedDropout
 from ipusim.ops.reduce import Reduce, ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, SquaredNorm
 from ipusim.ops.state import (
     Accumulate,
@@ -168,6 +168,7 @@ __all__ = [
     "Scatter",
     "ScatterAdd",
     "ScatterInRows",
+    "ShapedDropout",
     "Sigmoid",
     "Slice",
     "Softmax",

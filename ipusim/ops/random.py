@@ -56,3 +56,11 @@ class Dropout(Elementwise):
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
         return [b(self, dy, node.inputs[1]), None]
+
+
+@op
+class ShapedDropout(Dropout):
+    """Of x and uniform numbers that broadcast against it, so that whole slices are kept or dropped."""
+
+    def keeps(self, draws: Expr) -> Expr:
+        return expr.apply("greater_equal", draws, self.ratio)

@@ -23,6 +23,7 @@ from ipusim.popart.enums import (
     Instrumentation,
     IrSerializationFormat,
     MeanReductionStrategy,
+    MergeVarUpdateType,
     PatternsLevel,
     RecomputationType,
     RecomputeType,
@@ -39,6 +40,7 @@ from ipusim.popart.enums import (
     VirtualGraphMode,
     WeightDecayMode,
 )
+from ipusim.popart.operators import OperatorIdentifier, getSupportedOperations
 from ipusim.popart.optimizers import (
     SGD,
     Adam,
@@ -52,6 +54,7 @@ from ipusim.popart.options import (
     AccumulateOuterFragmentSettings,
     AutomaticLossScalingSettings,
     CommGroup,
+    ReplicatedCollectivesSettings,
     SessionOptions,
     TensorLocation,
     TensorLocationSettings,
@@ -93,6 +96,8 @@ __all__ = [
     "Instrumentation",
     "IrSerializationFormat",
     "MeanReductionStrategy",
+    "MergeVarUpdateType",
+    "OperatorIdentifier",
     "Optimizer",
     "OptimizerValue",
     "OutOfMemoryException",
@@ -104,6 +109,7 @@ __all__ = [
     "RecomputationType",
     "RecomputeType",
     "ReductionType",
+    "ReplicatedCollectivesSettings",
     "ReplicatedStreamMode",
     "ReplicatedTensorSharding",
     "SGDAccumulatorAndMomentum",
@@ -122,6 +128,7 @@ __all__ = [
     "WeightDecayMode",
     "defaultAiOnnxOpset",
     "getLogger",
+    "getSupportedOperations",
     "popart_exception",
     "poplar_exception",
 ]

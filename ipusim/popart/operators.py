@@ -10,13 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import AttributeProto
 
 from ipusim.errors import Error
+from ipusim.ir.op import registered_ops
+from ipusim.onnx_io.functions import has_standard_body
+from ipusim.onnx_io.registry import CONVERTERS, find_converter
 from ipusim.popart.tensors import data_type
 
 if TYPE_CHECKING:
@@ -108,6 +111,24 @@ class Opset:
 
     def __dir__(self) -> list[str]:
         return list(self._operators)
+
+
+class OperatorIdentifier(NamedTuple):
+    domain: str
+    type: str
+    version: int  # of the opset from which it has this form
+
+
+def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
+    """What a model may hold. The internal ones are the ops of our own IR."""
+    schemas: Any = onnx.defs.get_all_schemas_with_history()
+    standard = {(each.domain, each.name, each.since_version) for each in schemas}
+    found = {each for each in standard if find_converter(*each) or has_standard_body(*each)}
+    for (domain, type), converters in CONVERTERS.items():
+        found |= set() if onnx.defs.has(type, domain) else {(domain, type, each.since) for each in converters}
+    if includeInternal:
+        found |= {("ipusim", each.__name__, 1) for each in registered_ops()}
+    return sorted(OperatorIdentifier(domain or "ai.onnx", type, version) for domain, type, version in found)
 
 
 @cache

@@ -16,6 +16,7 @@ from ipusim.popart.enums import (
     GradientTensorTrackingMethod,
     Instrumentation,
     MeanReductionStrategy,
+    MergeVarUpdateType,
     RecomputationType,
     ReductionType,
     ReplicatedTensorSharding,
@@ -78,8 +79,8 @@ class AutomaticLossScalingSettings:
     binEdgeLocation: float = 0.125
     thresholdUpperCountProportion: float = 1e-7
     updatePeriod: int = 1
-    gradientTensorTrackingMethod: GradientTensorTrackingMethod = _refused(
-        GradientTensorTrackingMethod.ConvAndMatmulGradients
+    gradientTensorTrackingMethod: GradientTensorTrackingMethod = (
+        GradientTensorTrackingMethod.AllNonViewChangingGradientTensors
     )
 
 
@@ -113,6 +114,14 @@ class ExecutionPhaseSettings:
 class AccumulateOuterFragmentSettings:
     schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
     excludedVirtualGraphs: list[int] = _field([])
+
+
+@dataclass(slots=True)
+class ReplicatedCollectivesSettings:
+    prepareScheduleForMergingCollectives: bool = False
+    mergeAllReduceCollectives: bool = False
+    mergeReduceScatterCollectives: bool = False
+    mergeAllGatherCollectives: bool = False
 
 
 @dataclass(slots=True)
@@ -158,6 +167,11 @@ class SessionOptions:
     useHostCopyOps: bool = _idle(False)
     stashAllTensorsInferencePipeline: bool = _idle(False)
     decomposeGradSum: bool = _idle(False)
+    mergeVarUpdate: MergeVarUpdateType = _idle(MergeVarUpdateType.Off)
+    mergeVarUpdateMemThreshold: int = _idle(1000000)
+    looseThresholdAtPeak: int = _idle(8000)
+    enableMergeExchange: bool = _idle(True)
+    replicatedCollectivesSettings: ReplicatedCollectivesSettings = _idle(ReplicatedCollectivesSettings())
     enableNonStableSoftmax: bool = _idle(False)
     enableStableNorm: bool = _idle(False)
     enableFullyConnectedPass: bool = _idle(True)
@@ -181,9 +195,11 @@ class SessionOptions:
     )
     executionPhaseSettings: ExecutionPhaseSettings = _idle(ExecutionPhaseSettings())
     enableEngineCaching: bool = _idle(False)
+    enableVariablesCaching: bool = _idle(True)
     cachePath: str = _idle("session_cache")
     opxAliasChecking: bool = _idle(False)
     opxModifyChecking: bool = _idle(False)
+    enableInplaceAmbiguityChecking: bool = _idle(False)
     strictOpVersions: bool = _idle(True)
     engineOptions: dict[str, str] = _idle({})
     reportOptions: dict[str, str] = _idle({})

@@ -54,6 +54,8 @@ class Session:
         check_supported(options)
         patterns = patterns or Patterns()
         self.dataFlow, self._device, self._options = flow, device, deepcopy(options)
+        self.replicationFactor = options.getGlobalReplicationFactor()
+        self.accumulationFactor = options.getAccumulationFactor()
         self._in_place = bool(patterns.InPlace)
         keywords = translation.keywords(flow, device, options, patterns) | training
         self._tensor_of = {name: name for name in flow.anchors()}
@@ -181,7 +183,9 @@ class Session:
         return serialize(self._graph, name, operators, self._in_place)
 
     def _lowered(self) -> Executable:
-        self._executable = self._executable or self._job.lower()
+        if not self._executable:
+            self._executable = self._job.lower()
+            self._executable.program.traps = bool(self._options.enableFloatingPointChecks)
         return self._executable
 
     def _ready(self) -> Executable:

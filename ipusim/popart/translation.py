@@ -20,6 +20,7 @@ from ipusim.popart import scopes
 from ipusim.popart.dataflow import DataFlow
 from ipusim.popart.devices import DeviceInfo
 from ipusim.popart.enums import (
+    GradientTensorTrackingMethod,
     MeanReductionStrategy,
     ReductionType,
     ReplicatedTensorSharding,
@@ -124,6 +125,9 @@ def keywords(
         raise Error("enablePipelining needs a virtualGraphMode, Manual or Auto")
     if options.accumulationFactor > 1 and not options.enableGradientAccumulation:
         raise Error(f"accumulationFactor is {options.accumulationFactor}; set enableGradientAccumulation too")
+    disabled = {name for name in PASSES if not patterns.isPatternEnabled(name)}
+    if options.enableFloatingPointChecks:  # they see only the results that are stored
+        disabled.add("FuseElementwise")
     return {
         "target": device.target,
         "ipus": max(device.numIpus // max(replicas, 1), 1) if mode is VirtualGraphMode.Auto else None,
@@ -132,7 +136,7 @@ def keywords(
         "iterations": flow.batchesPerStep(),
         "io_tiles": options.numIOTiles,
         "stochastic_rounding": bool(options.enableStochasticRounding),
-        "disable_passes": [name for name in PASSES if not patterns.isPatternEnabled(name)],
+        "disable_passes": sorted(disabled),
     }
 
 
@@ -176,9 +180,13 @@ def _loss_scaling(optimizer: Optimizer, options: SessionOptions) -> object:
         return scale.setting
     if scale.isConst():
         raise Error("automatic loss scaling changes lossScaling, so give the optimiser a non-const one")
+    method = automatic.gradientTensorTrackingMethod
+    if method is GradientTensorTrackingMethod.GradientsOfUserSpecifiedTensors:
+        raise Error(f"the gradientTensorTrackingMethod {method.name} is not supported; choose another")
     return AutomaticScaling(
         scale.val(),
         automatic.binEdgeLocation,
         automatic.thresholdUpperCountProportion,
         automatic.updatePeriod,
+        every_gradient=method is GradientTensorTrackingMethod.AllNonViewChangingGradientTensors,
     )

@@ -67,6 +67,7 @@ CASES = [
     ),
     (ops.Cast(DOUBLE), normal(3)),
     (ops.Dropout(0.4), normal(6, 5), np.array(7, UINT32)),
+    (ops.ShapedDropout(0.4), normal(6, 3), np.array([0.1, 0.5, 0.9])),
     (ops.Reshape((3, 4)), normal(2, 6)),
     (ops.Transpose((1, 2, 0)), normal(2, 3, 4)),
     (ops.Broadcast((2, 3, 4)), normal(3, 1)),

@@ -89,3 +89,29 @@ def test_multiconv_is_its_convolutions():
     results = computed(write, X, floats(2, 2, 3), X[None], floats(2, 3, 2, 2), floats(2))
     for together, apart in zip(results[:2], results[2:], strict=True):
         np.testing.assert_array_equal(together, apart)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_round_takes_ties_away_from_zero_and_nearbyint_to_even(dtype):
+    x = np.array([0.5, 2.5, -0.5, -1.5, 1.7, np.nextafter(dtype(0.5), dtype(0)), 2047], dtype)
+    away, even = computed(lambda b, ids: [b.aiGraphcore.round(ids), b.aiGraphcore.nearbyint(ids)], x)
+    assert away.tolist() == [1, 3, -1, -2, 2, 0, 2047]
+    assert even.tolist() == [0, 2, 0, -2, 2, 0, 2047]
+
+
+def test_shaped_dropout_drops_whole_rows_and_their_gradients():
+    b = popart.Builder()
+    w = b.addInitializedInputTensor(np.ones((2000, 3), np.float32), "w")
+    y = b.aiGraphcore.shapeddropout([w], [2000, 1], 0.2)
+    loss, gradient = b.aiGraphcore.identityloss([y], popart.ReductionType.Sum), "Gradient___w"
+    results = step(ready(b, [y, gradient], loss, popart.ConstSGD(0.1)), {})
+    assert np.unique(results[y], axis=0).tolist() == [[0] * 3, [1.25] * 3]
+    assert results[y].mean() == pytest.approx(1, abs=0.04)
+    assert np.array_equal(results[gradient], results[y])
+
+
+def test_the_supported_operations():
+    listed = {(x.domain, x.type, x.version) for x in popart.getSupportedOperations(False)}
+    assert {("ai.onnx", "Add", 7), ("ai.onnx", "Shrink", 9), ("ai.graphcore", "Nll", 1)} <= listed
+    assert "StringNormalizer" not in {type for _, type, _ in listed}
+    assert "SGD0VarUpdate" in {x.type for x in set(popart.getSupportedOperations(True)) - listed}

@@ -97,3 +97,58 @@ def test_automatic_loss_scaling_doubles_a_small_scale():
 def test_refusals(values, message):
     with pytest.raises(popart.popart_exception, match=message):
         popart.SGD(values)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("strategy", popart.MeanReductionStrategy)
+def test_accumulation_by_a_factor_of_one_has_an_accumulator(strategy, replicas):
+    b, _, loss = linear(W)
+    session = ready(
+        b, ["Accum___w"], loss, popart.ConstSGD(0.5), batches=2, ipus=replicas,
+        enableGradientAccumulation=True, enableReplicatedGraphs=True, replicatedGraphCount=replicas,
+        accumulationAndReplicationReductionType=popart.ReductionType.Mean,
+        meanAccumulationAndReplicationReductionStrategy=strategy,
+    )  # fmt: skip
+    x = floats(2, replicas, 3, seed=1)
+    np.testing.assert_allclose(step(session, {"x": x})["Accum___w"].reshape(x.shape), x, rtol=1e-6)
+    np.testing.assert_allclose(weight(session, "w"), W - 0.5 * x.mean(1).sum(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "scale"), [(None, 2), ("AllNonViewChangingGradientTensors", 2), ("ConvAndMatmulGradients", 8)]
+)
+def test_which_gradients_the_automatic_scale_watches(method, scale):
+    """Only the gradient between the two scalings is large."""
+    b = popart.Builder()
+    small = b.aiGraphcore.scale([b.addInitializedInputTensor(np.ones(3, np.float16), "w")], 1 / 4096)
+    loss = b.aiGraphcore.identityloss(
+        [b.aiGraphcore.scale([b.aiOnnx.relu([small])], 4096)], popart.ReductionType.Sum
+    )
+    settings = popart.AutomaticLossScalingSettings(True)
+    if method:
+        settings.gradientTensorTrackingMethod = getattr(popart.GradientTensorTrackingMethod, method)
+    session = ready(
+        b, [loss], loss, popart.SGD({"lossScaling": (4, False)}), automaticLossScalingSettings=settings
+    )
+    step(session, {})
+    assert weight(session, "lossScaling_FLOAT16") == scale
+
+
+def test_sgd_keeps_poparts_state_dampening_and_rounding():
+    b, _, loss = linear(np.ones(64, np.float16))
+    values = {"defaultLearningRate": 1e-4, "defaultMomentum": 0.5, "defaultDampening": 0.5}
+    session = ready(b, [loss], loss, popart.SGD(values))
+    step(session, {"x": np.full(64, 4, np.float16)})
+    velocity = weight(session, "Accl___w")
+    assert (velocity.dtype, set(velocity)) == (np.float16, {1})
+    assert set(weight(session, "w")) == {1}
+
+
+def test_a_pipeline_may_train_without_accumulation():
+    b, _, loss = linear(W, ipus=(0, 1))
+    manual = popart.VirtualGraphMode.Manual
+    session = ready(
+        b, [], loss, popart.ConstSGD(1), batches=3, ipus=2, virtualGraphMode=manual, enablePipelining=True
+    )
+    step(session, {"x": np.ones((3, 3), np.float32)})
+    np.testing.assert_allclose(weight(session, "w"), W - 3, rtol=1e-6)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ipusim.popart as popart
-from tests.support.popart import floats, linear, ready
+from tests.support.popart import floats, linear, ready, step, weight
 
 PAGE = (Path(__file__).parents[2] / "docs" / "popart.md").read_text("utf-8")
 HEADINGS = {"translated": "Options that act", "idle": "Options without effect", "refused": "Refused options"}
@@ -84,3 +84,53 @@ def test_offloaded_state_takes_time_to_fetch():
         for settings in map(popart.TensorLocationSettings, popart.TensorStorage)
     )
     assert off_chip.cycles.total > on_chip.cycles.total
+
+
+def test_options_for_merging_and_caching_exist():
+    b, _, loss = linear(floats(3))
+    collectives = popart.SessionOptions().replicatedCollectivesSettings
+    collectives.mergeAllReduceCollectives = True
+    session = ready(
+        b, [], loss, popart.ConstSGD(1), ipus=2, enableReplicatedGraphs=True, replicatedGraphCount=2,
+        mergeVarUpdate=popart.MergeVarUpdateType.AutoTight, enableMergeExchange=False,
+        enableVariablesCaching=False, replicatedCollectivesSettings=collectives,
+    )  # fmt: skip
+    assert (session.replicationFactor, session.accumulationFactor) == (2, 1)
+    step(session, {"x": np.ones((2, 3), np.float32)})
+    np.testing.assert_allclose(weight(session, "w"), floats(3) - 2)
+
+
+def checked(write, x, **fields):
+    b = popart.Builder()
+    y = write(b.aiOnnx, b.addInputTensor(popart.TensorInfo(x), "x"))
+    return step(ready(b, [y], **{"enableFloatingPointChecks": True} | fields), {"x": x})[y]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("operator", "x"),
+    [
+        ("exp", np.float16([20])),
+        ("exp", np.float32([100])),
+        ("reciprocal", np.float32([0])),
+        ("sqrt", np.float32([-1])),
+        ("reducesum", np.float16([60000, 60000])),
+    ],
+)
+def test_floating_point_checks_trap_where_no_anchor_shows_it(operator, x, fused):
+    def write(onnx, x):
+        return onnx.greater([getattr(onnx, operator)([x]), x])
+
+    patterns = popart.Patterns().enablePattern("FuseElementwise", fused)
+    assert checked(write, x, enableFloatingPointChecks=False, patterns=patterns).dtype == bool
+    with pytest.raises(popart.popart_exception, match=f"(?i){operator}.*floating-point exception"):
+        checked(write, x, patterns=patterns)
+
+
+@pytest.mark.parametrize("mask", [np.float32(-np.inf), np.float32([0, 0, -np.inf])])
+def test_floating_point_checks_let_a_mask_pass(mask):
+    def write(onnx, x):
+        kept = onnx.constant(np.array([True, True, False]))
+        return onnx.softmax([onnx.where([kept, x, onnx.constant(mask)])], 0)
+
+    assert checked(write, np.float32([1, 1, 5])).tolist() == [0.5, 0.5, 0]

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from ipusim import ops
 from ipusim.dtypes import INT64
 from ipusim.errors import Error, SimulationWarning
@@ -27,7 +29,6 @@ _UNARY: dict[str, Op | str] = {
     "Log1p": "log1p",
     "NearbyInt": "rint",
     "Nop": ops.Identity(),
-    "Round": "rint",
 }
 _BINARY = {
     "Atan2": "arctan2",
@@ -48,6 +49,12 @@ graphcore("DepthToSpace")(views.depth_to_space)
 @graphcore("BitwiseXnor")
 def bitwise_xnor(b: OnnxBuilder, x: Value, y: Value) -> Value:
     return b.map(lambda x, y: ~(x ^ y), x, y)
+
+
+@graphcore("Round")
+def round_(b: OnnxBuilder, x: Value) -> Value:
+    """Ties go away from zero. Adding a half first would also round up the number just below one."""
+    return b.map(lambda x: np.where(abs(x - np.trunc(x)) == 0.5, np.trunc(x) + np.sign(x), np.rint(x)), x)
 
 
 @graphcore("Scale")
@@ -150,8 +157,7 @@ def shaped_dropout(b: OnnxBuilder, x: Value, *, shape: Sequence[int], ratio: flo
     """One mask of this shape is broadcast against x."""
     if not (b.training and checked_ratio(ratio)):
         return x
-    kept = b.broadcast(b(ops.Less(), random.uniform(b, shape, None), 1 - ratio), x.shape)
-    return b(ops.Where(), kept, b(ops.Mul(), x, 1 / (1 - ratio)), 0)
+    return b(ops.ShapedDropout(ratio), x, b.broadcast(random.uniform(b, shape, None), x.shape))
 
 
 @graphcore("Call")

@@ -7,6 +7,7 @@ The planner spreads each product over the tiles in the same way. If the first su
 operands of the second are on the same tiles already. If it overwrites h, every later sum needs an exchange.
 """
 
+import math
 from dataclasses import replace
 
 from ipusim import ops
@@ -17,7 +18,8 @@ from ipusim.passes.inplace.variants import DEFAULT_PRIORITY, offered
 BONUS = 10.0
 
 _PRODUCTS = (ops.MatMul, ops.Conv)
-_TRANSPARENT = (ops.Dropout, ops.Identity, ops.Reshape, ops.GroupNormalization)
+_TRANSPARENT = (ops.Dropout, ops.Identity, ops.Reshape)
+_GROUP_NORMS = (ops.GroupNormalization, ops.LayerNormalization)  # one op in PopART, unlike the other norms
 
 
 def update_inplace_priorities_for_ipu(graph: Graph) -> None:
@@ -41,9 +43,8 @@ def update_inplace_priorities_for_ipu(graph: Graph) -> None:
 def _matmul_fed(graph: Graph) -> set[Value]:
     fed: set[Value] = set()
     for node in graph.sorted():
-        if isinstance(node.op, _PRODUCTS) or (
-            isinstance(node.op, _TRANSPARENT) and not fed.isdisjoint(node.inputs)
-        ):
+        is_transparent = isinstance(node.op, _TRANSPARENT) or type(node.op) in _GROUP_NORMS
+        if isinstance(node.op, _PRODUCTS) or (is_transparent and not fed.isdisjoint(node.inputs)):
             fed.update(node.outputs)
     return fed
 
@@ -59,9 +60,12 @@ def _summands(node: Node) -> set[int]:
 
 
 def _before_dropout(term: Expr) -> Expr:
-    """A fused Dropout is where(uniform(key) >= ratio, x * scale, 0), and as transparent as an unfused one."""
-    while term.op == "where" and term.args[1].op == "multiply":
-        if not any(x.op == "uniform" for x in term.args[0].args):
-            break
-        term = term.args[1].args[0]
+    """A fused Dropout is as transparent as an unfused one."""
+    match term:
+        case Expr(
+            op="where",
+            args=(Expr(op="greater_equal", args=(_, ratio)), Expr(op="multiply", args=(x, scale)), _),
+        ) if ratio.op == scale.op == "literal":
+            if math.isclose(scale.value * (1 - ratio.value), 1, rel_tol=0.01):
+                return _before_dropout(x)
     return term

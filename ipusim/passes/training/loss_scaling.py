@@ -27,6 +27,7 @@ class AutomaticScaling:
     edge: float = 0.125  # a gradient is large from this share of half's largest value
     threshold: float = 1e-7  # the share of large gradients above which the scale is halved
     period: int = 1  # updates between changes
+    every_gradient: bool = False  # is watched, and not only those of products and weights
 
     def __post_init__(self) -> None:
         if not (self.initial > 0 and 0 <= self.edge <= 1 and 0 <= self.threshold <= 1 and self.period >= 1):
@@ -43,7 +44,7 @@ def automatic_loss_scale(
     saved: Saved,
 ) -> None:
     """`powers` has the scalars that the host writes for a scale of 1, and the power that each lacks."""
-    tracked = _tracked(graph, scale)
+    tracked = _tracked(graph, scale, settings.every_gradient)
     combos = whole_gradients(graph, saved, _PASS, always_zero=True)
     if not combos:
         raise Error("automatic loss scaling needs a weight to train")
@@ -63,13 +64,13 @@ def automatic_loss_scale(
     b(update, scale, due, lower, output=names.UPDATED + scale.name)
 
 
-def _tracked(graph: Graph, scale: Value) -> list[Value]:
-    """The gradients that products read and write, and the weights': the half ones, if there are any."""
+def _tracked(graph: Graph, scale: Value, every_gradient: bool) -> list[Value]:
+    """The gradients to watch, each once, however it is viewed: the half ones, if there are any."""
     backward = downstream(scale.consumers)
     found: dict[Value, None] = {}
     for node in graph.sorted():
-        if node in backward and isinstance(node.op, ops.MatMul | ops.Conv | ops.Combo):
-            for x in node.inputs[1:2] if isinstance(node.op, ops.Combo) else (*node.inputs, node.output):
+        if node in backward:
+            for x in _watched_at(node, every_gradient):
                 while x.producer and isinstance(x.producer.op, ops.Identity | ops.Reshape | ops.Transpose):
                     if x.producer.inputs[0] is scale:
                         break
@@ -77,6 +78,16 @@ def _tracked(graph: Graph, scale: Value) -> list[Value]:
                 if x.producer in backward:
                     found[x] = None
     return [x for x in found if x.dtype == HALF] or list(found)
+
+
+def _watched_at(node: Node, every_gradient: bool) -> list[Value]:
+    if isinstance(node.op, ops.Combo):
+        return node.inputs[1:2]
+    if isinstance(node.op, ops.MatMul | ops.Conv):
+        return [*node.inputs, node.output]
+    if every_gradient and not node.op.is_view:
+        return [y for y in node.outputs if y.name.startswith(names.GRADIENT)]
+    return []
 
 
 def _count_large(b: Builder, tracked: Sequence[Value], edge: float) -> Value:

@@ -1,12 +1,14 @@
 from itertools import pairwise
 
 import numpy as np
+import onnx
 import pytest
 
 import ipusim
-from ipusim import ops
+from ipusim import ops, popart
 from ipusim.dtypes import FLOAT, UINT32
 from ipusim.ir import Builder, Graph, Type
+from ipusim.onnx_io import load_model
 from ipusim.ops.call import Call
 from ipusim.passes.fuse import fuse_elementwise
 from ipusim.passes.inplace.update_priorities import update_inplace_priorities_for_ipu
@@ -60,6 +62,10 @@ FED = {
     "GroupNormalization": lambda b, x: norm(ops.GroupNormalization, b, product(b, x)),
     "GroupNormalization's scale": lambda b, x: norm(ops.GroupNormalization, b, x, scale=product(b, x)),
     "GroupNormalization's bias": lambda b, x: norm(ops.GroupNormalization, b, x, bias=product(b, x)),
+    "LayerNormalization": lambda b, x: norm(ops.LayerNormalization, b, product(b, x)),
+    "ShapedDropout's gradient": lambda b, x: through_gradient(
+        b, b(ops.ShapedDropout(0.5), x, 0.7), product(b, x)
+    ),
     "a chain": lambda b, x: b(ops.Identity(), dropout(b, norm(ops.GroupNormalization, b, conv(b, x)))),
 }
 NOT_FED = {
@@ -69,7 +75,7 @@ NOT_FED = {
     "Transpose": lambda b, x: b(ops.Transpose((1, 0)), product(b, x)),
     "Cast": lambda b, x: b(ops.Cast(FLOAT), product(b, x)),
     "Add": lambda b, x: b(ops.Add(), product(b, x), 1.0),
-    "LayerNormalization": lambda b, x: norm(ops.LayerNormalization, b, product(b, x)),
+    "BatchNormalization": lambda b, x: norm(ops.BatchNormalization, b, product(b, x)),
 }
 
 
@@ -156,6 +162,22 @@ def test_an_add_keeps_its_claim_when_it_is_fused(between, lands_in):
     fuse_elementwise(b.finish(result))
     assert in_placed(b.graph)["result"].startswith("Map")
     assert f"overwrites=%{lands_in}" in str(b.graph)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_poparts_shaped_dropout_passes_the_bonus_on(fused):
+    b = popart.Builder()
+    x, w = b.addInputTensor("FLOAT", [4, 4], "x"), b.addInitializedInputTensor(np.eye(4, dtype="f"))
+    dropped = b.aiGraphcore.shapeddropout([b.aiOnnx.matmul([x, w])], [4, 1], 0.25)
+    total = b.aiOnnx.add([b.aiOnnx.neg([x]), dropped])
+    b.addOutputTensor(total)
+    graph = load_model(onnx.load_from_string(b.getModelProto()), dims={}, shapes={}, training=True)
+    if fused:
+        fuse_elementwise(graph)
+    update_inplace_priorities_for_ipu(graph)
+    node = graph.outputs[total].producer
+    [favoured] = [x for i, x in enumerate(node.inputs) if priorities(node.output).get(node.variant(i)) == 20]
+    assert favoured.producer.op.type == ("MatMul" if fused else "ShapedDropout")
 
 
 def test_it_reaches_subgraphs_but_sees_no_product_through_a_call():
