@@ -1,13 +1,13 @@
 """The optimiser state that a model brings, and that `save` adds. docs/training.md has the format."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ipusim.dtypes import DOUBLE, INT32, Array, DType
+from ipusim.dtypes import DOUBLE, FLOAT, INT32, Array, DType
 from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import Data, Graph, Value
 from ipusim.ops.rules import normal_range
@@ -42,6 +42,24 @@ def take_saved_state(graph: Graph, optimizer: Optimizer) -> Saved:
     if isinstance(rule := optimizer.rule, SGDRule) and rule.pytorch:
         _convert_velocities(saved, graph, optimizer, rule.combined)
     return saved
+
+
+def unrounded(file_dtypes: Mapping[str, DType], read: Callable[[str], Array]) -> dict[str, Array]:
+    """The weights that their dtype in the file would round, as when a half model is trained in float."""
+    narrow = ((name, read(name)) for name, dtype in file_dtypes.items() if dtype.itemsize < FLOAT.itemsize)
+    return {names.UNROUNDED + name: w for name, w in narrow if w.dtype == FLOAT}
+
+
+def restore_unrounded(graph: Graph, saved: Saved, file_dtypes: Mapping[str, DType]) -> None:
+    """Only where the file's weight is still the rounded one, so that an edit of the file stands."""
+
+    def restored(dtype: DType, w: Array, exact: Array) -> Array:
+        return np.where(exact.astype(dtype) == w, exact, w)
+
+    for name, dtype in file_dtypes.items():
+        w, exact = graph.values.get(name), saved.get(names.UNROUNDED + name)
+        if w and w.data and exact and exact.data and exact.type == w.type:
+            w.data = Data(partial(restored, dtype), w.data, exact.data)
 
 
 def saved_loss_scale(saved: Saved, dtype: DType) -> Saved:

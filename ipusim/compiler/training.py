@@ -135,7 +135,7 @@ class Training:
         """The tensors to save. The engine's seed and count of runs key stochastic rounding."""
         tensors = self.weights(read) | {name: np.array(read(name)) for name in self._state}
         assert self._optimizer
-        tensors |= checkpoints.marker(self._optimizer)
+        tensors |= checkpoints.marker(self._optimizer) | checkpoints.unrounded(self._file_dtypes, read)
         if self._rounds_at_random:
             tensors[names.RUN_COUNT] = np.array(runs, UINT32)
             if seed != self._options.seed:
@@ -229,6 +229,7 @@ class Training:
 
     def _autodiff(self, graph: Graph) -> None:
         if self._optimizer:
+            checkpoints.restore_unrounded(graph, self._saved, self._file_dtypes)
             loss = graph.outputs[LOSS] if self._declared is None else graph.outputs.pop(self._loss_key)
             b = Builder(graph, added_by="Autodiff").with_settings(backward=True)
             if loss.producer:

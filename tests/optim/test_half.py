@@ -1,7 +1,9 @@
 """In half, small updates, decay and the optimiser's state survive."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
 import ipusim
 from ipusim.dtypes import FLOAT, HALF
@@ -108,6 +110,23 @@ def test_a_reseeded_training_resumes_bit_for_bit(tmp_path):
     train(straight, batches(2))
     straight.save(path := tmp_path / "trained.onnx")
     assert_weights(train(mlp(AdamW(1e-4), path), batches(2)), train(straight, batches(2)), tolerance=0)
+
+
+def test_a_half_model_trained_in_float_resumes_bit_for_bit(tmp_path):
+    model = mlp_onnx()
+    for x in (*model.graph.input, *model.graph.output):
+        x.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    for x in model.graph.initializer:
+        x.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(x).astype(HALF), x.name))
+    straight = mlp(Lamb(), model, precision="float")
+    train(straight, batches(2))
+    straight.save(path := tmp_path / "trained.onnx")
+    resumed = mlp(Lamb(), path, precision="float")
+    assert np.array_equal(resumed.read("w1"), straight.read("w1"))
+
+    edited = onnx.load(path)
+    edited.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.ones((5, 6), HALF), "w1"))
+    assert (mlp(Lamb(), edited, precision="float").read("w1") == 1).all()
 
 
 def test_both_engines_round_alike():

@@ -23,6 +23,7 @@ LAMB_R1, LAMB_R2 = "LambR1Sq___", "LambR2Sq___"
 COUNTER = "Counter___"
 STASHED, RESTORED = "Stashed___", "Restored___"
 LOSS_SCALE = "lossScaling_"
+UNROUNDED = "Unrounded___"  # in a checkpoint, a weight that was trained in a wider dtype than the file's
 OPTIMIZER = "Optimizer___"  # and a rule's family: marks a checkpoint, and holds its format's version
 UNSCALED = "_unscaled"  # ends a scalar as the host writes it, when the device applies the loss scale
 
@@ -56,7 +57,7 @@ def is_optimizer_tensor(name: str) -> bool:
 
 def is_state(name: str) -> bool:
     """Whether an initialiser of this name belongs to the optimiser rather than to the model."""
-    return name.startswith((*SAVED_STATE, ACCUMULATOR, LOSS_SCALE, OPTIMIZER))
+    return name.startswith((*SAVED_STATE, ACCUMULATOR, LOSS_SCALE, UNROUNDED, OPTIMIZER))
 
 
 def dtype_name(dtype: DType) -> str:
