@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
 from ipusim.ir import Graph
@@ -68,7 +70,9 @@ class Distribution:
         moments = 0 if not optimizer else 1 if optimizer.rule.family == "SGD" else 2
         state = 4 * moments / (options.replicas if options.shard_state else 1)
         held, loaded = (0, state) if options.offload_state else (state, 0)
-        accumulator = optimizer.accum_type if optimizer and options.accumulation > 1 else None
+        accumulator = (
+            partial(optimizer.accumulator_type, micro_batches=options.accumulation) if optimizer else None
+        )
         return Estimator(self._target, bool(optimizer), bool(options.recompute), held, loaded, accumulator)
 
     def _inline(self, graph: Graph) -> None:

@@ -189,7 +189,7 @@ def _optimizer_table(optimizer: Optimizer) -> dict[str, Any]:
     switches = {
         "decoupled_weight_decay": rule.get("decoupled"),
         "separate_accumulator": not rule.get("combined"),
-        "float_accumulators": optimizer.accum_type is not None,
+        "float_accumulators": None if optimizer.widen_long_sums else optimizer.accum_type is not None,
         "initial_accumulator_value": rule.get("initial"),
         "centered": getattr(rule.get("mode"), "name", "").startswith("CENTERED"),
         "overrides": {glob: keywords(values) for glob, values in optimizer.overrides.items()} or None,

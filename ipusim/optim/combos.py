@@ -38,7 +38,7 @@ def add_combos(
                 powers[variable] = scalar.hyper.power
         collection = {
             "accumulate": batching.accumulates,
-            "accum_type": optimizer.accum_type,
+            "accum_type": optimizer.accumulator_type(weight.dtype, batching.accumulation),
             "accumulate_early": optimizer.accumulate_early,
             "running_mean": batching.averaging is Averaging.RUNNING,
             "reduction": batching.reduction,

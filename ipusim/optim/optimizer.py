@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from ipusim.dtypes import DType
+from ipusim.dtypes import BFLOAT16, FLOAT, HALF, DType
 from ipusim.errors import Error, listed, unknown
 from ipusim.optim.rules import Averaging, Rule
 from ipusim.optim.values import Hyper, Tunable
@@ -16,6 +16,8 @@ from ipusim.passes.training.clipping import ClipGroup
 
 Setting: TypeAlias = float | Tunable
 Overrides: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+_LONGEST_SUM = {HALF: 64, BFLOAT16: 1}  # terms that stochastic rounding adds up to within about 0.15%
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Optimizer:
     delay_updates: bool = True  # until the backward pass has nothing else to do
     accumulate_early: bool = True  # in spite of that, so that gradients are not kept
     always_accumulate: bool = False  # even a single micro-batch
+    widen_long_sums: bool = False  # accumulate in float what is too long a sum for the weight's dtype
 
     def __post_init__(self) -> None:
         self.values = {**self.rule.defaults, **self._canonical(self.values)}
@@ -44,6 +47,10 @@ class Optimizer:
         for glob, values in self.overrides.items():
             own |= values if matches(weight, glob) else {}
         return self._checked({**self.values, **own}), bool(own)
+
+    def accumulator_type(self, weight: DType, micro_batches: int) -> DType | None:
+        is_long = self.widen_long_sums and micro_batches > _LONGEST_SUM.get(weight, micro_batches)
+        return self.accum_type or (FLOAT if is_long else None)
 
     def check_overrides(self, weights: Collection[str]) -> None:
         for glob in self.overrides:

@@ -1,7 +1,8 @@
 """The optimisers under PyTorch's names.
 
 Each takes `overrides={glob: {keyword: value}}` for particular weights, and any number may be `Tunable`.
-`float_accumulators=False` keeps the gradient accumulator and the velocity in the weight's dtype.
+`float_accumulators` says whether the gradient accumulator and the velocity are float, or follow the weight.
+By default the velocity is float, and so is the accumulator of a long sum.
 """
 
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ class _TorchStyle(Optimizer):
     def __init__(
         self,
         rule: Rule,
-        float_accumulators: bool,
+        float_accumulators: bool | None,
         overrides: Overrides | None,
         others: Mapping[str, Any],
         **values: Any,
@@ -36,7 +37,9 @@ class _TorchStyle(Optimizer):
                 raise unknown(f"{type(self).__name__} keyword", name, [*values, "overrides"])
             elif value != self._UNSUPPORTED[name]:
                 raise Error(f"{type(self).__name__}({name}={value!r}) is not supported")
-        super().__init__(rule, values, overrides or {}, accum_type=_accumulator_type(float_accumulators))
+        automatic = float_accumulators is None
+        accum_type = None if automatic else _sum_type(float_accumulators)
+        super().__init__(rule, values, overrides or {}, accum_type=accum_type, widen_long_sums=automatic)
 
     def _canonical(self, given: Mapping[str, Any]) -> dict[str, Setting]:
         if not isinstance(given, Mapping):
@@ -69,12 +72,12 @@ class SGD(_TorchStyle):
         nesterov: bool = False,
         *,
         separate_accumulator: bool = True,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
         combined = not _switch("separate_accumulator", separate_accumulator)
-        velocity_type = _accumulator_type(float_accumulators)
+        velocity_type = _sum_type(float_accumulators)
         rule = SGDRule(_switch("nesterov", nesterov), combined, velocity_type, pytorch=True)
         super().__init__(
             rule,
@@ -97,7 +100,7 @@ class Adam(_TorchStyle):
         weight_decay: Setting = 0,
         *,
         decoupled_weight_decay: bool = False,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
@@ -123,7 +126,7 @@ class AdamW(_TorchStyle):
         weight_decay: Setting = 1e-2,
         *,
         decoupled_weight_decay: bool = True,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
@@ -151,7 +154,7 @@ class Lamb(_TorchStyle):
         weight_decay: Setting = 0,
         *,
         max_weight_norm: Setting = 10,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
@@ -180,7 +183,7 @@ class RMSprop(_TorchStyle):
         *,
         tf_variant: bool = False,
         decoupled_weight_decay: bool = False,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
@@ -190,7 +193,7 @@ class RMSprop(_TorchStyle):
             mode,
             _decoupled(decoupled_weight_decay),
             _switch("tf_variant", tf_variant),
-            accl3_type=_accumulator_type(float_accumulators),
+            accl3_type=_sum_type(float_accumulators),
             pytorch=True,
         )
         super().__init__(rule, float_accumulators, overrides, others, **values)
@@ -205,7 +208,7 @@ class Adagrad(_TorchStyle):
         initial_accumulator_value: float = 0,
         eps: Setting = 1e-10,
         decoupled_weight_decay: bool = False,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
@@ -226,7 +229,7 @@ class Adadelta(_TorchStyle):
         weight_decay: Setting = 0,
         *,
         decoupled_weight_decay: bool = False,
-        float_accumulators: bool = True,
+        float_accumulators: bool | None = None,
         overrides: Overrides | None = None,
         **others: Any,
     ) -> None:
@@ -242,8 +245,8 @@ def _switch(name: str, given: object) -> bool:
     return bool(given)
 
 
-def _accumulator_type(in_float: object) -> DType | None:
-    return FLOAT if _switch("float_accumulators", in_float) else None
+def _sum_type(in_float: object) -> DType | None:
+    return FLOAT if in_float is None or _switch("float_accumulators", in_float) else None
 
 
 def _decoupled(given: object) -> bool:

@@ -81,20 +81,32 @@ def test_adamw_at_a_fine_tuning_rate_follows_float():
     [SGD(0.1), SGD(0.1, 0.9), SGD(0.1, 0.9, separate_accumulator=False), Adam(0.1, eps=1)],
     ids=["SGD0", "SGD2", "SGD1", "Adam"],
 )
-def test_a_thousand_micro_batches_add_up_as_in_float(optimizer):
-    gradients = [np.broadcast_to(np.linspace(0.3, 1, 16), (1024, 16))] * 3
+@pytest.mark.parametrize("accumulation", [64, 1024])
+def test_many_micro_batches_add_up_as_in_float(optimizer, accumulation):
+    gradients = [np.linspace(0.3, 1, 16)] * 3
     half, wide = (
-        stepped(driven(optimizer, np.zeros(16), precision=x, accumulation=1024, loss_scaling=512), gradients)
+        stepped(
+            driven(optimizer, np.zeros(16), precision=x, accumulation=accumulation, loss_scaling=512),
+            gradients,
+        )
         for x in ("half", "float")
     )
-    np.testing.assert_allclose(half, wide, rtol=3e-3)
+    np.testing.assert_allclose(half, wide, rtol=4e-3)
 
 
-@pytest.mark.parametrize(("in_float", "dtype"), [(True, FLOAT), (False, HALF)])
-def test_the_accumulator_and_the_velocity_can_be_half(in_float, dtype):
+@pytest.mark.parametrize(
+    ("in_float", "accumulation", "dtypes"),
+    [
+        (None, 64, (HALF, FLOAT)),
+        (None, 65, (FLOAT, FLOAT)),
+        (True, 2, (FLOAT, FLOAT)),
+        (False, 65, (HALF, HALF)),
+    ],
+)
+def test_the_dtypes_of_the_accumulator_and_the_velocity(in_float, accumulation, dtypes):
     for kind, velocity in ((SGD, "Accl1___w1"), (RMSprop, "Accl3___w1")):
-        model = mlp(kind(momentum=0.9, float_accumulators=in_float), accumulation=2)
-        assert model.read("Accum___w1").dtype == model.read(velocity).dtype == dtype
+        model = mlp(kind(momentum=0.9, float_accumulators=in_float), accumulation=accumulation)
+        assert (model.read("Accum___w1").dtype, model.read(velocity).dtype) == dtypes
 
 
 @pytest.mark.parametrize(("rounding", "outputs", "weights"), [(None, 1, 2), (True, 2, 2), (False, 1, 1)])

@@ -1,6 +1,7 @@
 """Rough costs of the nodes of a forward graph, from shapes alone: for comparing splits, not for reporting."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ipusim import ops
@@ -22,7 +23,7 @@ class Estimator:
     recompute: bool = False
     state_bytes: float = 0  # that the optimiser keeps for each element of a weight, beside its gradient
     loaded_bytes: float = 0  # that it brings from streaming memory for the update
-    gradient_dtype: DType | None = None  # of its accumulator; None follows the weight
+    accumulator_type: Callable[[DType], DType | None] | None = None  # None follows the weight
 
     def cycles(self, node: Node) -> float:
         if node.op.is_view:
@@ -54,7 +55,7 @@ class Estimator:
     def stored_bytes(self, x: Value) -> float:
         """Of a constant, or of a weight with its gradient and state."""
         if x.role is Role.VARIABLE:
-            gradient = device_bytes(self.gradient_dtype or x.dtype)
+            gradient = device_bytes((self.accumulator_type and self.accumulator_type(x.dtype)) or x.dtype)
             return size_bytes(x) + x.type.size * (gradient + self.state_bytes)
         return size_bytes(x)
 

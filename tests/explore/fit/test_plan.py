@@ -70,6 +70,7 @@ def test_format_1_opens_however_it_was_saved(path, encoding, newline):
     [
         {},
         {"optimizer": optim.SGD(0.1, 0.9)},
+        {"optimizer": optim.RMSprop(float_accumulators=True)},
         {"optimizer": optim.SGD(0.1, 0.9, separate_accumulator=False, float_accumulators=False)},
         {"optimizer": optim.Adam(betas=(0.8, Tunable(0.9)), overrides={"*bias": {"lr": 0.5}})},
         {"optimizer": optim.Lamb(weight_decay=0.1), "loss_scaling": Tunable(8)},
