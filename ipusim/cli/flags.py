@@ -13,7 +13,7 @@ from ipusim import optim
 from ipusim.cli.overwriting import File, target_files
 from ipusim.compiler.plan import planned_target, with_plan
 from ipusim.errors import Error
-from ipusim.optim.losses import CrossEntropy, MeanSquaredError
+from ipusim.optim.losses import CrossEntropy, Loss, MeanSquaredError
 from ipusim.target import Target
 
 T = TypeVar("T")
@@ -89,6 +89,7 @@ def compile_keywords(
     io_tiles: Annotated[Count, Option(help="Tiles set aside so that host I/O overlaps compute.")] = None,
     uint8_input: Annotated[Names, Option(metavar="NAME", help="An input to stream as bytes.")] = None,
     loss: Annotated[Text, Option(help="A scalar tensor, cross-entropy[:OUTPUT] or mse[:OUTPUT].")] = None,
+    class_axis: Annotated[Count, Option(help="Of cross-entropy's logits. [default: the last]")] = None,
     optimizer: Annotated[Text, Option(help="sgd, adam, adamw, lamb, rmsprop, adagrad or adadelta.")] = None,
     lr: Annotated[float | None, Option(help="The optimiser's learning rate.")] = None,
     loss_scaling: Annotated[Text, Option(help="A number, or auto. [default: 1]")] = None,
@@ -105,6 +106,7 @@ def compile_keywords(
         "shape",
         "fix",
         "recompute_mode",
+        "class_axis",
         "lr",
         "freeze",
         "anchor",
@@ -114,8 +116,6 @@ def compile_keywords(
         del keywords[flag]
     if lr is not None and not optimizer:
         raise Error("--lr is for training; give --optimizer too")
-    kind, _, output = (loss or "").partition(":")
-    added_loss = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError}.get(kind)
     if memory_proportion is not None:
         shares = [parsed("--memory-proportion", each, float) for each in memory_proportion.split(",")]
         keywords["memory_proportion"] = shares if len(shares) > 1 else shares[0]
@@ -128,7 +128,7 @@ def compile_keywords(
         "serialize": assignments("--serialize", serialize, int) or None,
         "stage_ipus": parsed("--stage-ipus", stage_ipus or "", numbers) or None,
         "recompute": recompute_mode or recompute,
-        "loss": added_loss(output or None) if added_loss else loss,
+        "loss": _loss(loss, class_axis),
         "optimizer": optim.by_name(optimizer, lr) if optimizer else None,
         "uint8_inputs": uint8_input or None,
         "frozen": freeze or None,
@@ -136,6 +136,15 @@ def compile_keywords(
         "disable_passes": disable_pass or None,
     }
     return {name: value for name, value in with_plan(keywords).items() if name != "target"}
+
+
+def _loss(text: Text, class_axis: Count) -> Loss | str | None:
+    kind, _, output = (text or "").partition(":")
+    if kind == "cross-entropy":
+        return CrossEntropy(output or None, axis=-1 if class_axis is None else class_axis)
+    if class_axis is not None:
+        raise Error("--class-axis is for --loss cross-entropy; give that too")
+    return MeanSquaredError(output or None) if kind == "mse" else text
 
 
 def with_flags(**groups: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:

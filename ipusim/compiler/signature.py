@@ -17,7 +17,6 @@ from ipusim.kernels.expr import integer_range
 from ipusim.kernels.indexing import checked_labels
 from ipusim.ops.loss import LabelledOp
 from ipusim.passes.narrowing import warn_if_too_wide
-from ipusim.passes.precision.masks import narrowed_mask
 from ipusim.passes.uint8_inputs import Sampler
 
 
@@ -33,7 +32,8 @@ class Signature:
 
     def record(self, graph: Graph) -> None:
         """Note the types before the precision changes."""
-        self.inputs = {x.name: x.type.with_shape((*self._factors, *x.shape)) for x in graph.inputs}
+        fed = (x for x in graph.inputs if not x.host_formula)
+        self.inputs = {x.name: x.type.with_shape((*self._factors, *x.shape)) for x in fed}
         self._output_dtypes = {name: y.dtype for name, y in graph.outputs.items()}
         self._stored = {name for name, x in graph.values.items() if x.initializer}
         self._labels = [
@@ -55,7 +55,8 @@ class Signature:
             if name not in self.inputs:
                 raise unknown("input", name, self.inputs)
         needed = [x for x in graph.inputs if x.consumers or graph.is_output(x)]
-        if missing := [f"{x.name!r} ({self.inputs[x.name]})" for x in needed if x.name not in given]:
+        absent = [x.name for x in needed if x.name in self.inputs and x.name not in given]
+        if missing := [f"{name!r} ({self.inputs[name]})" for name in absent]:
             raise Error(f"missing the input {listed(missing)}")
         checked = {name: self._checked(name, contents) for name, contents in given.items()}
         for name, classes, ignored in self._labels if self.checks_labels else ():
@@ -63,7 +64,8 @@ class Signature:
                 checked_labels(np.asarray(checked.get(name, ())), classes, ignored)
             except Error as error:
                 raise Error(f"in the input {name!r}, {error}") from None
-        narrowed = {x.name: self._converted(_as_fed(x, checked[x.name]), x.dtype) for x in needed}
+        checked |= {x.name: x.host_formula(checked) for x in needed if x.host_formula}
+        narrowed = {x.name: self._converted(checked[x.name], x.dtype) for x in needed}
         return {name: warn_if_too_wide(f"the input {name!r}", array) for name, array in narrowed.items()}
 
     def result(self, name: str, value: Value, streamed: Array) -> Array:
@@ -120,10 +122,6 @@ class Signature:
         if dtype == HALF and self._options.overflow == "nan":
             np.copyto(converted, array, where=np.isinf(array), casting="unsafe")
         return converted
-
-
-def _as_fed(x: Value, array: Array) -> Array:
-    return narrowed_mask(array) if x.is_mask else array
 
 
 def checked_array(name: str, contents: ArrayLike, dtype: DType) -> Array:

@@ -11,9 +11,9 @@ import numpy as np
 from ipusim import ops
 from ipusim.compiler import checkpoints
 from ipusim.compiler.options import Options
-from ipusim.dtypes import UINT32, Array, DType, is_float
+from ipusim.dtypes import FLOAT, HALF, UINT32, Array, DType, is_float
 from ipusim.errors import Error, listed
-from ipusim.ir import Builder, Data, Graph, Role, Type, Value
+from ipusim.ir import Builder, Data, Graph, Role, Stored, Type, Value
 from ipusim.kernels.program import NARROW_FLOATS
 from ipusim.ops.rules import normal_range
 from ipusim.ops.views import zeros
@@ -22,7 +22,7 @@ from ipusim.optim.losses import Loss
 from ipusim.optim.optimizer import Setting, retuned
 from ipusim.optim.rules import Batching
 from ipusim.optim.values import Hyper, Tunable
-from ipusim.passes.globs import matches
+from ipusim.passes.globs import matches, matches_node
 from ipusim.passes.manager import Pass
 from ipusim.passes.prune import prune
 from ipusim.passes.training import names
@@ -39,7 +39,7 @@ from ipusim.passes.training.random_setup import set_up_randomness
 from ipusim.passes.training.sgd0_decompose import sgd0_decompose
 from ipusim.passes.training.sharding import shard_state
 from ipusim.passes.training.softmax_grad_direct import nlll_with_softmax_grad_direct, softmax_grad_direct
-from ipusim.passes.training.weights import differentiable, trainable
+from ipusim.passes.training.weights import differentiable, is_trainable
 
 LOSS = "loss"
 
@@ -63,6 +63,7 @@ class Training:
 
         self._declared: Collection[str] | None = None
         self._loss_key = LOSS  # among the graph's outputs, where it outlasts the forward passes
+        self._model_dtype = FLOAT  # in the file, of the tensor that the loss is or judges
         self._saved: dict[str, Value] = {}  # the optimiser state that the model brought
         self._file_dtypes: dict[str, DType] = {}  # of the weights and running statistics
         self._frozen: dict[str, Data] = {}
@@ -125,7 +126,7 @@ class Training:
         return values | scalar_values(optimizer, self._batching(), self._weights)
 
     def weights(self, read: Reader) -> dict[str, Array]:
-        """Trained and frozen weights and running statistics, in the file's dtypes."""
+        """Trained and frozen weights, buffers and running statistics, in the file's dtypes."""
         if not self._optimizer:
             raise Error("this model was compiled without an optimizer, so its weights are those of its file")
         current = {name: np.array(read(name), dtype) for name, dtype in self._file_dtypes.items()}
@@ -152,9 +153,12 @@ class Training:
         given = self._options.loss
         if given is None:
             return
-        loss = (
-            given.add_to(graph) if isinstance(given, Loss) else graph.outputs.get(given) or graph.value(given)
-        )
+        if isinstance(given, Loss):
+            self._model_dtype = given.predicted(graph).dtype
+            loss = given.add_to(graph, self._options.accumulation * self._options.replicas)
+        else:
+            loss = graph.outputs.get(given) or graph.value(given)
+            self._model_dtype = loss.dtype
         if loss.type.size != 1 or not is_float(loss.dtype):
             raise Error(
                 f"the loss must be a floating-point scalar, but {given!r} is {loss.type}; reduce it in the "
@@ -182,7 +186,10 @@ class Training:
                 graph.erase(node)
             return
         loss = graph.outputs[self._loss_key]
-        candidates = trainable(graph, loss) if self._declared is None else differentiable(graph, loss)
+        reached = differentiable(graph, loss)
+        candidates = [x for x in reached if self._declared is not None or is_trainable(x)]
+        buffers = [x for x in reached if x.stored_as is Stored.BUFFER and self._declared is None]
+        self._frozen |= {x.name: x.data for x in buffers if x.data}
         stored = [x.name for x in graph.values.values() if x.initializer]
         for glob in self._options.frozen:
             if not any(matches(name, glob) for name in stored):
@@ -194,11 +201,8 @@ class Training:
             else:
                 self._weights.append(x)
         if not self._weights and self._declared is None:
-            raise Error(
-                "there is nothing to train: the loss depends on no floating-point initialiser that has "
-                "several elements and is not frozen"
-            )
-        self._optimizer.check_overrides([x.name for x in declared or candidates])
+            raise Error("there is nothing to train: the loss depends on no parameter that is not frozen")
+        self._optimizer.check_overrides([x.name for x in declared or reached])
         for node in averages:
             if any(matches(node.inputs[0].name, glob) for glob in self._options.frozen):
                 graph.erase(node)
@@ -242,6 +246,8 @@ class Training:
             self._weights = [x for x in self._weights if x in gradients]
             if not self._weights and self._declared is None:
                 raise Error("there is nothing to train: the gradient of every weight is zero")
+            for x in self._weights:
+                x.is_trained = True
             of_weights = {x: gradients[x] for x in self._weights}
             self._powers = add_combos(graph, self._optimizer, self._batching(), of_weights)
         remove_probes(graph)
@@ -251,14 +257,23 @@ class Training:
     def _seed(self, b: Builder, loss: Value) -> Value:
         """The gradient of the loss, which is the loss scale."""
         name = names.GRADIENT + loss.name
-        first = _representable(self._automatic.initial if self._automatic else self._scale.value, loss.dtype)
+        dtype = self._scale_dtype(loss)
+        first = _representable(self._automatic.initial if self._automatic else self._scale.value, dtype)
         if self._scale.const:
-            return b.constant(first.reshape(loss.shape), name=name)
-        saved = checkpoints.saved_loss_scale(self._saved, loss.dtype) if self._automatic else {}
+            return b.constant(first.reshape(loss.shape), loss.dtype, name)
+        saved = checkpoints.saved_loss_scale(self._saved, dtype) if self._automatic else {}
         self._saved |= saved
-        scale = state_variable(b, names.loss_scale(loss.dtype), Type(loss.dtype, ()), saved, first.item())
+        scale = state_variable(b, names.loss_scale(dtype), Type(dtype, ()), saved, first.item())
         self._scale_variable = scale
+        scale = scale if dtype == loss.dtype else b(ops.Cast(loss.dtype), scale)
         return b(ops.Reshape(loss.shape) if loss.shape else ops.Identity(), scale, output=name)
+
+    def _scale_dtype(self, loss: Value) -> DType:
+        """That of the gradients. The loss itself may be float in a half model, as a sum of squares is."""
+        options = self._options
+        if loss.producer and any(matches_node(loss.producer, glob) for glob in options.keep_float):
+            return loss.dtype
+        return {"half": HALF, "float": FLOAT, None: self._model_dtype}[options.precision]
 
     def _scale_automatically(self, graph: Graph) -> None:
         if self._automatic and (scale := self._scale_variable):

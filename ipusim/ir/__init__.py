@@ -2,7 +2,7 @@
 
 from ipusim.ir.builder import Builder
 from ipusim.ir.data import Data
-from ipusim.ir.graph import Context, Graph, Node, Role, Settings, Value
+from ipusim.ir.graph import Context, Graph, Node, Role, Settings, Stored, Value
 from ipusim.ir.op import Op, ShapeError, Type, op, registered_ops
 from ipusim.ir.verify import verify
 
@@ -16,6 +16,7 @@ __all__ = [
     "Role",
     "Settings",
     "ShapeError",
+    "Stored",
     "Type",
     "Value",
     "op",

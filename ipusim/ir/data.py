@@ -12,8 +12,8 @@ from ipusim.dtypes import Array
 class Data:
     """An array that `make` produces from the arrays of `sources`.
 
-    Deferred data (weights, anything in an external file, and all that derives from them) is for runs alone.
-    No pass may look at it, so a profile is the same whether the weights are there or not.
+    Deferred data (large weights, and all that derives from them) is for runs alone.
+    Passes leave it alone, so a profile needs no weights. passes/inspection.py makes the one exception.
     """
 
     __slots__ = ("_array", "_make", "_sources", "deferred", "stored")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -20,6 +20,14 @@ class Role(Enum):
     VARIABLE = "variable"  # persists between runs, and ops may update it
     CONSTANT = "constant"
     RESULT = "result"  # a node's output
+
+
+class Stored(Enum):
+    """What an initialiser is to its model."""
+
+    PARAMETER = "parameter"
+    BUFFER = "buffer"  # part of the model's state, but not trained
+    LITERAL = "literal"
 
 
 class Context(Enum):
@@ -55,9 +63,10 @@ class Value:
     data: Data | None = None  # of a constant, or the initial contents of a variable
     consumers: dict[Node, None] = field(default_factory=dict)  # an ordered set
     initializer: bool = False  # a constant that the model stores under this name, and so may be a weight
-    parameter: bool | None = None  # of an initialiser, if its exporter said: False for a buffer or a literal
+    stored_as: Stored = Stored.PARAMETER  # of an initialiser
     is_trained: bool = False
-    is_mask: bool = False  # an input whose lowest values the host raises, so that half can add them to scores
+    # Of an input that the host works out from those that the user feeds, which may include its own.
+    host_formula: Callable[[Mapping[str, Array]], Array] | None = None
     mapped_like: Value | None = None  # of optimiser state: its weight
     is_remote: bool = False  # a variable in streaming memory
     whole_shape: Shape | None = None  # of a variable that is one replica's shard; its data is the whole

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
-from ipusim.ir import Node, Role, Value
+from ipusim.ir import Node, Role, Stored, Value
 
 _MOST_ELEMENTS = 2**24
 
@@ -98,7 +98,8 @@ def _stored(value: Value, access: _Access) -> Array | _Obstacle:
         return _Obstacle(f"the values of {value.role.value} {value.name!r}", value.name)
     if value.type.size > _MOST_ELEMENTS:
         return _too_large(value)
-    if not access.trainable and value.initializer and is_float(value.dtype) and value.type.size > 1:
+    is_parameter = value.initializer and value.stored_as is Stored.PARAMETER and is_float(value.dtype)
+    if is_parameter and not access.trainable:
         return _Obstacle(f"{value.name!r}, which training may change")
     return value.data.load() if access.deferred or not value.data.deferred else _UNREAD
 

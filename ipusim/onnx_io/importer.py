@@ -22,6 +22,7 @@ from ipusim.onnx_io.functions import LocalFunctions, bound_nodes, has_standard_b
 from ipusim.onnx_io.inputs import input_types
 from ipusim.onnx_io.limits import MOST_NESTING, OLDEST_OPSET, check_nodes
 from ipusim.onnx_io.nodes import at_any_depth, in_order, outside_reads, shaped_by_data, uniquely_named
+from ipusim.onnx_io.parameters import kinds_of_initializers
 from ipusim.onnx_io.registry import Item, OnnxBuilder, Subgraph, as_tensor, canonical_domain, find_converter
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import add_tensor
@@ -87,6 +88,7 @@ class Importer:
         self.graph = Graph()
         self._functions = LocalFunctions(model)
         self._storage = storage
+        self._producer = model.producer_name
         self._training = training
         self._evaluator = Evaluator(training)
         self._named: set[Value] = set()  # those that bear an ONNX name already
@@ -119,10 +121,12 @@ class Importer:
         """The outputs of a graph whose inputs are in the frame's scope. `replaced` ones have no default."""
         if graph.sparse_initializer:
             raise Error(f"{graph.sparse_initializer[0].values.name!r} is sparse; store it as a dense tensor")
+        kinds = kinds_of_initializers(graph, self._producer) if self._training and graph.initializer else {}
         for tensor in (each for each in graph.initializer if each.name not in replaced):
             if tensor.name in frame.scope.maps[0]:
                 raise Error(f"two initialisers are named {tensor.name!r}")
-            frame.scope[tensor.name] = self._constant(frame.path + tensor.name, tensor, frame.settings)
+            x = frame.scope[tensor.name] = self._constant(frame.path + tensor.name, tensor, frame.settings)
+            x.stored_as = kinds.get(tensor.name, x.stored_as)
         return self._walk_nodes(graph.node, [y.name for y in graph.output], frame)
 
     def _walk_nodes(

@@ -14,6 +14,19 @@ Named: TypeAlias = tuple[str, onnx.NodeProto]
 _DECIDING = {"NonZero": slice(1), "Compress": slice(1, 2)}  # the inputs whose values decide the shape
 _VALUES_READ = {"Shape": slice(0), "Size": slice(0), "EyeLike": slice(0), "CastLike": slice(1)}  # else all
 
+# The operators that pass on the elements of their first input.
+REARRANGERS = {
+    "Identity",
+    "Cast",
+    "Transpose",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Split",
+}
+
 
 def uniquely_named(nodes: Sequence[onnx.NodeProto]) -> Iterator[Named]:
     """The first node to bear a name keeps it. Others, and the nameless, get a number."""

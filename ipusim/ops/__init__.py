@@ -26,6 +26,7 @@ from ipusim.ops.elementwise import (
     Pow,
     Reciprocal,
     Relu,
+    Saturate,
     Sigmoid,
     Sqrt,
     Square,
@@ -37,12 +38,20 @@ from ipusim.ops.fourier import Fft
 from ipusim.ops.gather import Gather, ScatterAdd
 from ipusim.ops.indexing import CheckIndices, CheckLabels, GatherInRows, Scatter, ScatterInRows, TopK
 from ipusim.ops.linear import MatMul
-from ipusim.ops.loss import Nll, NllGrad, NlllWithSoftmaxGradDirect, Reduction, SoftmaxGradDirect
+from ipusim.ops.loss import (
+    Nll,
+    NllGrad,
+    NlllWithSoftmaxGradDirect,
+    Reduction,
+    SoftmaxGradDirect,
+    WeightedLoss,
+)
 from ipusim.ops.normalize import (
     BatchNormalization,
     GroupNormalization,
     LayerNormalization,
     LogSoftmax,
+    LogSoftmaxGrad,
     RMSNormalization,
     Softmax,
     SoftmaxGrad,
@@ -122,6 +131,7 @@ __all__ = [
     "Less",
     "Log",
     "LogSoftmax",
+    "LogSoftmaxGrad",
     "LossScaleUpdate",
     "Map",
     "MatMul",
@@ -164,6 +174,7 @@ __all__ = [
     "SGD2PartialAcclUpdate",
     "SGD2VarUpdate",
     "SGDNesterov",
+    "Saturate",
     "ScaledVarUpdate",
     "Scatter",
     "ScatterAdd",
@@ -184,5 +195,6 @@ __all__ = [
     "Transpose",
     "Update",
     "View",
+    "WeightedLoss",
     "Where",
 ]

@@ -1,6 +1,7 @@
 """Element-wise ops. Each is an expression over operands that broadcast as in NumPy."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -89,6 +90,48 @@ class Where(Elementwise):
         return expr.where(*operands)
 
 
+@dataclass(frozen=True)
+class _Extremum(Elementwise):
+    """A tie gives the gradient to the first operand, as suits a clamp, unless it `shares_ties`."""
+
+    shares_ties: bool = False
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+        if not self.shares_ties:
+            return super().grad(b, node, dy)
+
+        def slope(d: Any, y: Any, own: Any, other: Any) -> Any:
+            return np.where(own == y, np.where(other == y, d * 0.5, d), 0)
+
+        return [mapped(b, slope, dy, node.output, *pair) for pair in (node.inputs, node.inputs[::-1])]
+
+
+@op
+class Saturate(Elementwise):
+    """A clamp that is an activation function, such as ReLU6: it has no slope at its bounds."""
+
+    low: float
+    high: float
+
+    def formula(self, *operands: Expr) -> Expr:
+        return expr.apply("minimum", expr.apply("maximum", operands[0], self.low), self.high)
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+        return [mapped(b, lambda d, y: np.where((y > self.low) & (y < self.high), d, 0), dy, node.output)]
+
+
+@op
+class Sqrt(Elementwise, primitive="sqrt"):
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+        """The root of a reduction is a norm or a standard deviation, to which PyTorch gives no slope at 0."""
+        maker = node.inputs[0].producer
+        while maker and (maker.op.is_view or isinstance(maker.op, Mul | Div | Cast)):
+            maker = maker.inputs[0].producer
+        if maker and maker.op.type in ("ReduceSum", "ReduceMean"):
+            return [mapped(b, lambda d, y: np.where(y == 0, 0, d * 0.5 / y), dy, node.output)]
+        return super().grad(b, node, dy)
+
+
 # fmt: off
 @op
 class Add(Elementwise, primitive="add"): ...
@@ -101,9 +144,9 @@ class Div(Elementwise, primitive="divide"): ...
 @op
 class Pow(Elementwise, primitive="power"): ...
 @op
-class Max(Elementwise, primitive="maximum"): ...
+class Max(_Extremum, primitive="maximum"): ...
 @op
-class Min(Elementwise, primitive="minimum"): ...
+class Min(_Extremum, primitive="minimum"): ...
 @op
 class Neg(Elementwise, primitive="negative"): ...
 @op
@@ -112,8 +155,6 @@ class Abs(Elementwise, primitive="absolute"): ...
 class Square(Elementwise, primitive="square"): ...
 @op
 class Reciprocal(Elementwise, primitive="reciprocal"): ...
-@op
-class Sqrt(Elementwise, primitive="sqrt"): ...
 @op
 class Exp(Elementwise, primitive="exp"): ...
 @op

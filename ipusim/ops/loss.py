@@ -1,17 +1,21 @@
 """The negative log-likelihood, its gradient, and their fusions with softmax.
 
-All take probabilities p [..., classes] and integer labels [...]. A label outside the classes selects nothing.
+All take p [..., classes] and integer labels [...]. A label outside the classes selects nothing. p holds
+probabilities, as in PopART, whose floors then bound the loss. With `logits` it holds what a softmax would
+take: the loss is exact, and float.
 """
 
 from enum import Enum
 
 import numpy as np
 
-from ipusim.dtypes import HALF, Array, DType
+from ipusim.dtypes import DOUBLE, FLOAT, HALF, SMALLEST_NORMAL_HALF, Array, DType
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.ops.elementwise import Mul
+from ipusim.ops.normalize import LogSoftmax, LogSoftmaxGrad, Softmax
 from ipusim.ops.rules import check_float, widened
 
-_SMALLEST_NORMAL_HALF = 2.0**-14
+FUSED_LOSS_EPSILON = 1e-7  # added to a probability where the loss is fused with its gradient
 
 
 class Reduction(Enum):
@@ -22,17 +26,18 @@ class Reduction(Enum):
 
 def loss_floor(dtype: DType) -> float:
     """The least probability whose logarithm is taken."""
-    return _SMALLEST_NORMAL_HALF if dtype == HALF else 1e-7
+    return SMALLEST_NORMAL_HALF if dtype == HALF else 1e-7
 
 
 def gradient_floor(dtype: DType) -> float:
     """The least probability that is divided by."""
-    return _SMALLEST_NORMAL_HALF if dtype == HALF else 1e-10
+    return SMALLEST_NORMAL_HALF if dtype == HALF else 1e-10
 
 
 class LabelledOp(Op):
     reduction: Reduction
     ignore_index: int | None
+    logits: bool
 
     def loss_type(self, p: Type, labels: Type) -> Type:
         check_float(p)
@@ -40,7 +45,13 @@ class LabelledOp(Op):
             raise ShapeError(
                 f"the labels of {p} must be integers of shape {list(p.shape[:-1])}, not {labels}"
             )
-        return p.with_shape(labels.shape if self.reduction is Reduction.NONE else ())
+        dtype = FLOAT if self.logits and p.dtype != DOUBLE else p.dtype
+        return Type(dtype, labels.shape if self.reduction is Reduction.NONE else ())
+
+    def _total(self, logs: Array, p: Array, labels: Array) -> Array:
+        rows = -np.where(labels == self.ignore_index, 0, logs) * self._row_weights(labels)
+        dtype = self.loss_type(Type(p.dtype, p.shape), Type(labels.dtype, labels.shape)).dtype
+        return np.asarray(rows if self.reduction is Reduction.NONE else rows.sum(), dtype)
 
     def gradient_type(self, p: Type, labels: Type, dloss: Type) -> Type:
         if (expected := self.loss_type(p, labels)) != dloss:
@@ -59,40 +70,57 @@ def _one_hot(p: Array, labels: Array) -> Array:
     return np.asarray(labels[..., None] == np.arange(p.shape[-1]))
 
 
+def _picked(p: Array, labels: Array) -> Array:
+    return np.asarray(np.where(_one_hot(p, labels), widened(p), 0).sum(-1))
+
+
 @op
 class Nll(LabelledOp):
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     log_probability: bool = False
+    logits: bool = False
 
     def infer(self, p: Type, labels: Type) -> Type:
         return self.loss_type(p, labels)
 
     def reference(self, p: Array, labels: Array) -> Array:
-        picked = np.where(_one_hot(p, labels), widened(p), 0).sum(-1)
-        logs = picked if self.log_probability else np.log(np.maximum(picked, loss_floor(p.dtype)))
-        rows = -logs * self._row_weights(labels)
-        return np.asarray(rows if self.reduction is Reduction.NONE else rows.sum(), p.dtype)
+        picked = _picked(LogSoftmax(p.ndim - 1).reference(widened(p)) if self.logits else p, labels)
+        is_logarithm = self.log_probability or self.logits
+        return self._total(
+            picked if is_logarithm else np.log(np.maximum(picked, loss_floor(p.dtype))), p, labels
+        )
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
-        op = NllGrad(self.reduction, self.ignore_index, self.log_probability, node.output.name)
-        return [b(op, *node.inputs, dy), None]
+        p, labels = node.inputs
+        op = NllGrad(self.reduction, self.ignore_index, self.log_probability, node.output.name, self.logits)
+        dp = b(op, p, labels, dy)
+        return [b(LogSoftmaxGrad(p.type.rank - 1), p, dp) if self.logits else dp, None]
+
+
+@op
+class WeightedLoss(Mul, primitive="multiply"):
+    """A loss times its share of an update. Its gradient, which holds the loss scale, may outgrow half."""
+
+    needs_float = True
 
 
 @op
 class NllGrad(LabelledOp):
-    """Of p, the labels and the loss's gradient: the gradient of p."""
+    """Of p, the labels and the loss's gradient: the gradient of p, or of the log-softmax of `logits`."""
 
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     log_probability: bool = False
     loss: str = ""  # the name of the tensor whose gradient this takes
+    logits: bool = False
 
     def infer(self, p: Type, labels: Type, dloss: Type) -> Type:
         return self.gradient_type(p, labels, dloss)
 
     def reference(self, p: Array, labels: Array, dloss: Array) -> Array:
-        slope = -1.0 if self.log_probability else -1 / np.maximum(widened(p), gradient_floor(p.dtype))
+        is_logarithm = self.log_probability or self.logits
+        slope = -1.0 if is_logarithm else -1 / np.maximum(widened(p), gradient_floor(p.dtype))
         return np.asarray(_one_hot(p, labels) * slope * self._row_gradients(labels, dloss), p.dtype)
 
 
@@ -103,12 +131,14 @@ class SoftmaxGradDirect(LabelledOp):
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     loss: str = ""
+    logits: bool = False
 
     def infer(self, p: Type, labels: Type, dloss: Type) -> Type:
         return self.gradient_type(p, labels, dloss)
 
     def reference(self, p: Array, labels: Array, dloss: Array) -> Array:
-        return np.asarray((widened(p) - _one_hot(p, labels)) * self._row_gradients(labels, dloss), p.dtype)
+        shares = Softmax(p.ndim - 1).reference(widened(p)) if self.logits else widened(p)
+        return np.asarray((shares - _one_hot(p, labels)) * self._row_gradients(labels, dloss), p.dtype)
 
 
 @op
@@ -117,12 +147,15 @@ class NlllWithSoftmaxGradDirect(LabelledOp):
 
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
+    logits: bool = False
 
     def infer(self, p: Type, labels: Type, dloss: Type) -> tuple[Type, Type]:
         return self.loss_type(p, labels), self.gradient_type(p, labels, dloss)
 
     def reference(self, p: Array, labels: Array, dloss: Array) -> tuple[Array, Array]:
-        return (
-            Nll(self.reduction, self.ignore_index).reference(p, labels),
-            SoftmaxGradDirect(self.reduction, self.ignore_index).reference(p, labels, dloss),
-        )
+        if self.logits:
+            loss = Nll(self.reduction, self.ignore_index, logits=True).reference(p, labels)
+        else:
+            loss = self._total(np.log(_picked(p, labels) + FUSED_LOSS_EPSILON), p, labels)
+        gradient = SoftmaxGradDirect(self.reduction, self.ignore_index, logits=self.logits)
+        return loss, gradient.reference(p, labels, dloss)

@@ -66,6 +66,20 @@ class LogSoftmax(Op):
         return [mapped(b, lambda d, y, total: d - np.exp(y) * total, dy, node.output, total)]
 
 
+@op
+class LogSoftmaxGrad(Op):
+    """Of the logits and the gradient of their log-softmax: the gradient of the logits."""
+
+    axis: int
+
+    def infer(self, x: Type, dy: Type) -> Type:
+        return SoftmaxGrad(self.axis).infer(x, dy)
+
+    def reference(self, x: Array, dy: Array) -> Array:
+        p = Softmax(self.axis).reference(widened(x))
+        return np.asarray(widened(dy) - p * widened(dy).sum(self.axis, keepdims=True), x.dtype)
+
+
 def _below_zero(x: Array, axis: int) -> Array:
     return np.asarray(widened(x) - widened(x).max(axis, keepdims=True, initial=-np.inf))
 

@@ -6,7 +6,7 @@ from ipusim.kernels import expr
 from ipusim.kernels.trace import trace
 from ipusim.ops.elementwise import Cast, Map
 from ipusim.ops.loss import Nll, Reduction
-from ipusim.ops.normalize import BatchNormalization, Softmax
+from ipusim.ops.normalize import BatchNormalization
 from ipusim.ops.random import Dropout, RandomKey
 from ipusim.ops.state import RunningAverage
 from ipusim.ops.views import Broadcast, Reshape
@@ -32,7 +32,10 @@ def batch_normalization(
         unbiased = count / max(count - 1, 1)  # as in PyTorch and PopART
         estimate = Map(trace(lambda s: (1 / (s * s) - epsilon) * unbiased, [inverse_std.dtype]))
         for running, seen in ((mean, batch_mean), (variance, b(estimate, inverse_std))):
-            b(RunningAverage(momentum), running, b(Reshape(running.shape), seen))
+            earlier = [node for node in running.consumers if isinstance(node.op, RunningAverage)]
+            update = b.node(RunningAverage(momentum), running, b(Reshape(running.shape), seen))
+            if earlier:  # a layer that is applied again
+                b.graph.constrain(earlier[-1], update)
     return y
 
 
@@ -58,4 +61,4 @@ def dropout(b: Builder, x: Value, ratio: float, salt: int = 0) -> tuple[Value, V
 
 def cross_entropy(b: Builder, logits: Value, labels: Value, ignore_index: int | None = None) -> Value:
     """The mean over the rows that are not ignored. The classes are on the last axis of the logits."""
-    return b(Nll(Reduction.MEAN, ignore_index), b(Softmax(logits.type.rank - 1), logits), labels)
+    return b(Nll(Reduction.MEAN, ignore_index, logits=True), logits, labels)

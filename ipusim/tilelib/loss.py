@@ -1,13 +1,14 @@
 """The negative log-likelihood and the gradients round a softmax. The probabilities stay where they are."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import INT64
+from ipusim.dtypes import INT64, DType
 from ipusim.tile.graph import Graph
 from ipusim.tile.tensor import Tensor, full
-from ipusim.tilelib.elementwise import cast, map
+from ipusim.tilelib.elementwise import cast, map, map_in_place
 from ipusim.tilelib.reduce import reduce, wide_dtype
 
 
@@ -32,19 +33,61 @@ def prepare_labels(g: Graph, p: Tensor, labels: Tensor, ignore_index: int | None
     return Labels(wanted, classes, weights)
 
 
-def nll(g: Graph, p: Tensor, labels: Labels, floor: float | None, summed: bool) -> Tensor:
-    """`floor` is the least probability whose logarithm is taken; None if p holds logarithms already."""
+def nll(
+    g: Graph,
+    p: Tensor,
+    labels: Labels,
+    logarithm: Callable[..., Any],
+    *rows: Tensor,
+    dtype: DType,
+    summed: bool,
+) -> Tensor:
+    """`logarithm` gives a row's log-probability, from its element of p and its element of each of `rows`."""
 
-    def weighted(picked: Any, weight: Any) -> Any:
-        loss = -(picked if floor is None else np.log(np.maximum(picked, floor))) * weight
-        return loss if summed else loss.astype(p.dtype)
+    def weighted(weight: Any, *operands: Any) -> Any:
+        loss = np.where(weight == 0, 0, -logarithm(*operands) * weight)
+        return loss if summed else loss.astype(dtype)
 
     chosen = map(g, lambda p, wanted, each: np.where(wanted == each, p, 0), p, *labels[:2], name="choose")
     picked = reduce(g, chosen, [-1], dtype=wide_dtype(p.dtype), name="pick")
-    rows = map(g, weighted, picked, labels.weights, name="nll")
+    losses = map(g, weighted, labels.weights, picked, *rows, name="nll")
     if summed:
-        return reduce(g, rows, range(rows.rank), dtype=p.dtype, name="total").reshape(())
-    return rows.reshape(p.shape[:-1])
+        return reduce(g, losses, range(losses.rank), dtype=dtype, name="total").reshape(())
+    return losses.reshape(p.shape[:-1])
+
+
+class Exponentials(NamedTuple):
+    """A softmax short of its division, which half would make inexact over many classes."""
+
+    largest: Tensor
+    powers: Tensor  # of the logits less their largest
+    total: Tensor  # in float
+
+
+def exponentials(g: Graph, logits: Tensor) -> Exponentials:
+    largest = reduce(g, logits, [-1], "maximum", name="max")
+    powers = map(g, lambda x, largest: np.exp(x - largest), logits, largest, name="exp")
+    return Exponentials(largest, powers, reduce(g, powers, [-1], dtype=wide_dtype(logits.dtype), name="sum"))
+
+
+def nll_of_logits(g: Graph, logits: Tensor, softmax: Exponentials, labels: Labels, summed: bool) -> Tensor:
+    def logarithm(picked: Any, largest: Any, total: Any) -> Any:
+        return picked - largest.astype(picked.dtype) - np.log(total)
+
+    wide = wide_dtype(logits.dtype)
+    return nll(g, logits, labels, logarithm, softmax.largest, softmax.total, dtype=wide, summed=summed)
+
+
+def logits_grad(g: Graph, softmax: Exponentials, labels: Labels, dloss: Tensor) -> Tensor:
+    """It takes the place of the powers."""
+
+    def slope(power: Any, wanted: Any, each: Any, row: Any, share: Any) -> Any:
+        return (power.astype(row.dtype) * share - np.where(wanted == each, row, 0)).astype(power.dtype)
+
+    rows = _row_gradients(g, labels, dloss)
+    shares = map(g, np.divide, rows, softmax.total, name="share")
+    map_in_place(g, slope, softmax.powers, *labels[:2], rows, shares, name="softmaxGradDirect")
+    return softmax.powers
 
 
 def nll_grad(g: Graph, p: Tensor, labels: Labels, dloss: Tensor, floor: float | None) -> Tensor:

@@ -41,6 +41,9 @@ def test_gradients(operator, operands, options):
     trainer.run(inputs | {"targets": targets}, mode="tiles")
     trained = trainer.weights()
     for name, before in weights.items():
+        if operator.endswith("Loss") and name == "x2":  # the weights of the classes stay
+            np.testing.assert_array_equal(trained[name], before)
+            continue
         step = 1e-6 * random.standard_normal(before.shape)
         expected = (loss(name, step) - loss(name, -step)) / 2
         assert np.vdot(before - trained[name], step) == pytest.approx(expected, 1e-3), name

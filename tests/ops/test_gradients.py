@@ -59,6 +59,10 @@ CASES = [
     *((op(), normal(2, 3) * 2) for op in (ops.Abs, ops.Relu, ops.Gelu, ops.GeluTanh)),
     *((op(), fraction(2, 1, 3), fraction(4, 1)) for op in (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow)),
     *((op(), normal(4, 3), normal(3)) for op in (ops.Max, ops.Min)),
+    *((op(shares_ties=True), normal(4, 3), normal(3)) for op in (ops.Max, ops.Min)),
+    (ops.Saturate(-0.5, 0.5), normal(4, 3)),
+    (ops.WeightedLoss(), normal(), normal()),
+    *((ops.Nll(reduction, 7, logits=True), normal(2, 3, 4), LABELS) for reduction in Reduction),
     (ops.Where(), normal(4, 3) > 0, normal(3), normal()),
     (
         ops.Map(trace(lambda x, y: np.exp(x * y) * x + np.clip(y, 0.3, 0.6), [DOUBLE] * 2)),

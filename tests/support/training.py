@@ -39,11 +39,12 @@ class Machine:
 
     def step(self, *micro_batches):
         """A micro-batch is a dict of inputs, or a list of one for each replica. Returns the outputs."""
-        for batch in micro_batches:
-            for arrays, inputs in zip(
-                self.arrays, batch if isinstance(batch, list) else [batch], strict=True
-            ):
-                arrays.update({x: np.array(inputs[x.name], x.dtype) for x in self.graph.inputs})
+        grid = [batch if isinstance(batch, list) else [batch] for batch in micro_batches]
+        fed = {name: np.array([[each[name] for each in row] for row in grid]) for name in grid[0][0]}
+        fed |= {x.name: x.host_formula(fed) for x in self.graph.inputs if x.host_formula}
+        for index in range(len(grid)):
+            for replica, arrays in enumerate(self.arrays):
+                arrays.update({x: np.array(fed[x.name][index, replica], x.dtype) for x in self.graph.inputs})
             self._run(Context.NORMAL)
         self._run(Context.ACCUMULATE_OUTER)
         return {name: np.array(self.arrays[0][y]) for name, y in self.graph.outputs.items()}

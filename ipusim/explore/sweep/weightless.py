@@ -1,7 +1,7 @@
 """Take the weights out of an ONNX model, and leave it with the same profile.
 
-The compiler reads a large tensor for two reasons only: integers may decide a shape, and training does not
-train a mask. So a large tensor is left behind unless it holds such integers or may be a mask.
+The compiler reads a large tensor for two reasons only: integers may decide a shape, and what is applied
+element by element may be a mask, or outside half's range. So the other large tensors are left behind.
 """
 
 import math
@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from ipusim.errors import Error
 from ipusim.onnx_io import importer  # noqa: F401  (imported once here, rather than by every forked worker)
-from ipusim.onnx_io.nodes import at_any_depth, subgraphs
+from ipusim.onnx_io.nodes import REARRANGERS, at_any_depth, subgraphs
 from ipusim.onnx_io.reader import LARGE_BYTES, OnnxModel
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import bits, element_type, raw_bytes, read_tensor
@@ -25,17 +25,6 @@ _NO_FILE = "the weights that a sweep does not send"
 _SHAPE_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _MASK_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
-_REARRANGERS = {
-    "Identity",
-    "Cast",
-    "Transpose",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Split",
-}
 
 
 def without_weights(source: OnnxModel) -> tuple[onnx.ModelProto, bytes]:
@@ -85,7 +74,7 @@ def _multiplied(nodes: Sequence[onnx.NodeProto], functions: Mapping[tuple[str, s
             found.update(name for name, is_weight in zip(node.input, uses, strict=False) if is_weight)
         elif node.op_type in _PRODUCTS:
             found.update(node.input[:2] if node.op_type == "Gemm" else node.input)  # its third is added
-        elif node.op_type == "Gather" or (node.op_type in _REARRANGERS and found.intersection(node.output)):
+        elif node.op_type == "Gather" or (node.op_type in REARRANGERS and found.intersection(node.output)):
             found.update(node.input[:1])
     return found
 

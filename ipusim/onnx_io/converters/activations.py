@@ -2,7 +2,6 @@
 
 from ipusim import ops
 from ipusim.ir import Value
-from ipusim.onnx_io.converters.arithmetic import clip
 from ipusim.onnx_io.registry import OnnxBuilder, check_choice, converts
 
 
@@ -14,14 +13,14 @@ def gelu(b: OnnxBuilder, x: Value, *, approximate: str = "none") -> Value:
 
 @converts("LeakyRelu")
 def leaky_relu(b: OnnxBuilder, x: Value, *, alpha: float = 0.01) -> Value:
-    return b(ops.Where(), b(ops.Less(), x, 0), b(ops.Mul(), x, alpha), x)
+    return b(ops.Where(), b(ops.Greater(), x, 0), x, b(ops.Mul(), x, alpha))
 
 
 @converts("PRelu")
 def parametric_relu(b: OnnxBuilder, x: Value, slope: Value) -> Value:
     if b.opset < 7 and slope.shape == x.shape[1:2]:
         slope = b.per_channel(slope, x)
-    return b(ops.Where(), b(ops.Less(), x, 0), b(ops.Mul(), x, slope), x)
+    return b(ops.Where(), b(ops.Greater(), x, 0), x, b(ops.Mul(), x, slope))
 
 
 @converts("ThresholdedRelu")
@@ -48,7 +47,7 @@ def celu(b: OnnxBuilder, x: Value, *, alpha: float = 1.0) -> Value:
 
 @converts("HardSigmoid")
 def hard_sigmoid(b: OnnxBuilder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return clip(b, b(ops.Add(), b(ops.Mul(), x, alpha), beta), 0, 1)
+    return b(ops.Saturate(0, 1), b(ops.Add(), b(ops.Mul(), x, alpha), beta))
 
 
 @converts("HardSwish")

@@ -62,7 +62,6 @@ _BINARY: dict[str, Op | str] = {
     "Sub": ops.Sub(),
     "Xor": "bitwise_xor",
 }
-_VARIADIC: dict[str, Op] = {"Max": ops.Max(), "Min": ops.Min(), "Sum": ops.Add()}
 
 
 def unary(meaning: Op | str, b: OnnxBuilder, x: Value) -> Value:
@@ -82,12 +81,18 @@ def _variadic(op: Op, b: OnnxBuilder, first: Value, *rest: Value) -> Value:
     return reduce(partial(b, op), rest, first)
 
 
+def _extremum(kind: type[ops.Max | ops.Min], b: OnnxBuilder, first: Value, *rest: Value) -> Value:
+    """PyTorch's `maximum` shares a tie's gradient. Its `clamp`, which exports with a scalar, does not."""
+    return _variadic(kind(shares_ties=b.training and any(x.shape for x in rest)), b, first, *rest)
+
+
 for _name, _meaning in _UNARY.items():
     converts(_name)(partial(unary, _meaning))
 for _name, _meaning in _BINARY.items():
     converts(_name)(partial(binary, _meaning))
-for _name, _meaning in _VARIADIC.items():
-    converts(_name)(partial(_variadic, _meaning))
+converts("Sum")(partial(_variadic, ops.Add()))
+converts("Max")(partial(_extremum, ops.Max))
+converts("Min")(partial(_extremum, ops.Min))
 
 
 @converts("Mul")
@@ -141,11 +146,19 @@ def where(b: OnnxBuilder, condition: Value, x: Value, y: Value) -> Value:
 def clip(
     b: OnnxBuilder, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:
+    if is_float(x.dtype) and _equals(b, min, 0) and _equals(b, max, 6):
+        return b(ops.Saturate(0, 6), x)  # PyTorch exports ReLU6 so
     for op, bound in ((ops.Max(), min), (ops.Min(), max)):
         if isinstance(bound, Value) and x.dtype == HALF:  # PopART's bounds may be floats
             bound = b.cast(bound, HALF)
         x = x if bound is None else b(op, x, bound)
     return x
+
+
+def _equals(b: OnnxBuilder, bound: Value | float | None, number: float) -> bool:
+    if isinstance(bound, Value):
+        return bound.type.size == 1 and bool(b.known(bound) == number)
+    return bound == number
 
 
 @converts("Cast")

@@ -161,11 +161,12 @@ def _crossing_bytes(nodes: Sequence[Node]) -> Array:
 
 
 def _cut_places(nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array) -> list[int]:
-    """Before nodes that a name can point at. A softmax stays with its loss, so that their gradients fuse."""
+    """Before nodes that a name can point at. An Nll stays with its softmax, so that their gradients fuse."""
     places, computed = [], False
     for index, node in enumerate(nodes):
         named = index and nodes[index - 1].position < positions.get(node.name, -1) <= node.position
-        if named and computed and computes(node) and not isinstance(node.op, ops.Nll):
+        follows_softmax = isinstance(node.op, ops.Nll) and not node.op.logits
+        if named and computed and computes(node) and not follows_softmax:
             places.append(index)
         computed |= computes(node)
     groups = np.array_split(places, min(len(places), _MOST_CUTS)) if places else []

@@ -14,9 +14,10 @@ from ipusim.ir import Builder, Data, Graph, Node, Op, Role, Settings, Value
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.passes.fold import fold_constants
+from ipusim.passes.inspection import is_inspected
 from ipusim.passes.precision.causes import Cause, FloatNeeds
 from ipusim.passes.precision.masks import narrow_masks
-from ipusim.passes.precision.steps import CONVERTED, is_inspected, is_quantised
+from ipusim.passes.precision.steps import CONVERTED, is_quantised
 
 _PRECISIONS = {"float": FLOAT, "half": HALF}
 _INFINITE_HALF = 0x7C00  # its bits

@@ -16,8 +16,9 @@ from ipusim.dtypes import DOUBLE, HALF, LARGEST_HALF, Array
 from ipusim.ir import Builder, Data, Graph, Node, Role, Value
 from ipusim.kernels.trace import trace
 from ipusim.ops.elementwise import mapped
+from ipusim.passes.inspection import contents
 from ipusim.passes.precision.causes import Cause, FloatNeeds
-from ipusim.passes.precision.steps import CONVERTED, contents
+from ipusim.passes.precision.steps import CONVERTED, is_softmax
 from ipusim.passes.prune import prune
 
 HIDDEN = -LARGEST_HALF / 2  # the softmax can subtract a score of up to as much from it
@@ -27,7 +28,7 @@ _LEAST_MASK = 1e8  # a float of this size loses a score of 4; a smaller constant
 _CARRIERS = ops.View | ops.Cast | ops.Add | ops.Sub | ops.Where
 
 
-def narrowed_mask(mask: Array) -> Array:
+def _narrowed(mask: Array) -> Array:
     """In the same dtype. What half can add to a score stays as it is."""
     wide = mask.astype(DOUBLE)
     return np.where(wide > -LARGEST_HALF, wide, np.where(wide == -np.inf, _NEVER, HIDDEN)).astype(mask.dtype)
@@ -41,7 +42,7 @@ class _Mask:
 
 def narrow_masks(graph: Graph, needs: FloatNeeds, kept: Collection[Node], is_half: bool) -> bool:
     """Whether there were any. Unless the whole graph `is_half`, only those that reach a half tensor count."""
-    softmaxes = {node for node in graph if isinstance(node.op, ops.Softmax | ops.LogSoftmax)} - set(kept)
+    softmaxes = {node for node in graph if is_softmax(node) and node not in kept}
     while True:
         region = _Region(graph, softmaxes, kept, is_half)
         if not (refused := region.softmaxes_in_float(needs)):
@@ -64,7 +65,11 @@ class _Region:
                 self._ends[node] = set().union(*(self._ends[each] for each in readers))
             else:
                 continue
-            if is_half or node.output.dtype == HALF or not self._narrow.isdisjoint(readers):
+            if (
+                is_half
+                or HALF in (node.inputs[0].dtype, node.output.dtype)
+                or not self._narrow.isdisjoint(readers)
+            ):
                 self._narrow.add(node)
         self._masks = {
             (node, index): mask
@@ -134,7 +139,7 @@ class _Region:
             return _stored_mask(x, sign)
         if x.role is Role.INPUT:
             return _Mask(True, lambda b: _marked(x)) if self._goes_to_scores(x) else None
-        scores = max(each.output.type.size for each in self._ends[reader])
+        scores = max(each.inputs[0].type.size for each in self._ends[reader])
         if x.producer and isinstance(x.producer.op, ops.Mul):
             for switch, factor in (x.producer.inputs, x.producer.inputs[::-1]):
                 if _is_mask_number(abs(factor.scalar() or 0)) and _is_switch(switch, x.type.size < scores):
@@ -164,7 +169,7 @@ def _stored_mask(x: Value, sign: int) -> _Mask | None:
         beyond = numbers[np.abs(numbers) >= LARGEST_HALF]
         if not beyond.size or not _is_mask_number(-beyond):
             return None
-    data = Data(lambda array: narrowed_mask(array if sign > 0 else -array), x.data)
+    data = Data(lambda array: _narrowed(array if sign > 0 else -array), x.data)
     return _Mask(
         array is not None and bool(np.isinf(array).any()),
         lambda b: b.graph.add_value(f"{x.name}/narrowed", x.type, Role.CONSTANT, data),
@@ -172,7 +177,7 @@ def _stored_mask(x: Value, sign: int) -> _Mask | None:
 
 
 def _marked(x: Value) -> Value:
-    x.is_mask = True
+    x.host_formula = lambda fed: _narrowed(fed[x.name])
     return x
 
 

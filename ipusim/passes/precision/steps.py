@@ -13,9 +13,9 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import BFLOAT16, DOUBLE, FLOAT, HALF, LARGEST_HALF, SMALLEST_NORMAL_HALF, Array, DType
-from ipusim.errors import Error
 from ipusim.ir import Graph, Node, Role, Value
 from ipusim.kernels.expr import Expr
+from ipusim.passes.inspection import contents
 from ipusim.passes.precision.spans import Span, exponent_of, function_span
 
 CONVERTED = (HALF, BFLOAT16, FLOAT, DOUBLE)  # FP8 is a quantisation that the model chose, and stays
@@ -25,7 +25,6 @@ SCALINGS = ("multiply", "divide")
 CHOICES = ("move", "cast", "where", "maximum", "minimum", "largest", "smallest")  # each result is an operand
 ARITHMETIC = (*SUMS, *SCALINGS, *CHOICES, "negative", "absolute", "relu", "sum", "mean")
 
-_MOST_INSPECTED = 2**24  # elements of a large constant; that is a mask of 4,096 by 4,096
 _FAINTEST = 2.0**-18  # half rounds a smaller number by up to 1% or more
 
 _KINDS = (
@@ -37,7 +36,6 @@ _KINDS = (
     (ops.MatMul | ops.Conv, "product"),
     (ops.LayerNormalization, "normalize"),
     (ops.Softmax, "softmax"),
-    (ops.LogSoftmax, "log_softmax"),
 )
 
 
@@ -104,7 +102,8 @@ class Steps:
         if isinstance(node.op, ops.Elementwise):
             self.of[node.output] = self._add_expression(node, node.op, operands)
             return
-        kind = next((kind for family, kind in _KINDS if isinstance(node.op, family)), "opaque")
+        other = "log_softmax" if is_softmax(node) else "opaque"
+        kind = next((kind for family, kind in _KINDS if isinstance(node.op, family)), other)
         for index, y in enumerate(node.outputs):
             own = "statistic" if kind == "normalize" and index else kind
             self.of[y] = self._add(Step(own, y.dtype, y.type.size, operands, node))
@@ -126,10 +125,12 @@ class Steps:
 
     def _leaf(self, x: Value) -> Step:
         if x.data is None:  # a mask is in range once the host has narrowed it
-            is_fed = x.role is Role.INPUT and not x.is_mask
+            is_fed = x.role is Role.INPUT and not x.host_formula
             self.of[x] = self._add(Step("fed" if is_fed else "opaque", x.dtype, x.type.size))
         else:
-            step = self.of[x] = self._stored(x.dtype, x.type.size, contents(x))
+            step = self.of[x] = self._stored(
+                x.dtype, x.type.size, contents(x) if x.dtype in CONVERTED else None
+            )
             if x.role is Role.VARIABLE and not step.extreme:
                 step.span, step.least, step.faint = Span(), None, False
         return self.of[x]
@@ -159,29 +160,9 @@ class Steps:
         return step
 
 
-def is_inspected(x: Value) -> bool:
-    """A small tensor is, and a large one that is applied element by element, as a mask is.
-
-    The large weights of products and look-ups are never read, and count as ordinary.
-    """
-    assert x.data
-    return not x.data.deferred or (x.type.size <= _MOST_INSPECTED and _is_read_elementwise(x))
-
-
-def contents(x: Value) -> Array | None:
-    assert x.data
-    try:
-        return x.data.load() if x.dtype in CONVERTED and is_inspected(x) else None
-    except Error:  # a profile needs no weights, and a run will say that they are missing
-        return None
-
-
-def _is_read_elementwise(x: Value) -> bool:
-    return all(
-        _is_read_elementwise(node.output)
-        if node.op.is_view
-        else isinstance(node.op, ops.Elementwise | ops.LayerNormalization)
-        for node in x.consumers
+def is_softmax(node: Node) -> bool:
+    return isinstance(node.op, ops.Softmax | ops.LogSoftmax) or (
+        isinstance(node.op, ops.Nll) and node.op.logits
     )
 
 
@@ -269,7 +250,7 @@ def _span(step: Step) -> Span:
         case "normalize", [_, scale, bias]:
             return Span.around(scale.size).plus(bias)
         case "log_softmax", [x] if x.is_large:
-            return Span(-x.size, 0)
+            return Span.around(x.size)
         case "softmax" | "log_softmax" | "statistic" | "arctan2", _:
             return Span()
         case "move" | "cast" | "where" | "mean" | "opaque" | "power", _:

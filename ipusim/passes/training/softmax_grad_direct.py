@@ -5,6 +5,7 @@
     dx = SoftmaxGrad(p, NllGrad(p, y, dloss))
 
 The fused gradient is p - one_hot(y). It divides by nothing, so it stays right when p underflows.
+An Nll of logits holds its own softmax. Its gradient has LogSoftmaxGrad, and fuses in the same two steps.
 """
 
 from collections.abc import Sequence
@@ -23,14 +24,14 @@ def softmax_grad_direct(graph: Graph) -> None:
         p = node.inputs[0]
         match list(node.output.consumers):
             case [user] if (
-                user.op == ops.SoftmaxGrad(p.type.rank - 1)
+                user.op == (ops.LogSoftmaxGrad if op.logits else ops.SoftmaxGrad)(p.type.rank - 1)
                 and user.inputs == [p, node.output]
                 and _same_place(node, user)
                 and user not in downstream(later for later in node.before if later is not user)
             ):
                 _fuse(
                     graph,
-                    ops.SoftmaxGradDirect(op.reduction, op.ignore_index, op.loss),
+                    ops.SoftmaxGradDirect(op.reduction, op.ignore_index, op.loss, op.logits),
                     node,
                     user,
                     user.outputs,
@@ -45,13 +46,13 @@ def nlll_with_softmax_grad_direct(graph: Graph) -> None:
         forward = graph.values[op.loss].producer
         if (
             forward is not None
-            and forward.op == ops.Nll(op.reduction, op.ignore_index)
+            and forward.op == ops.Nll(op.reduction, op.ignore_index, logits=op.logits)
             and forward.inputs == node.inputs[:2]
             and _same_place(node, forward)
             and downstream([forward]).isdisjoint(node.predecessors())
             and downstream([node]).isdisjoint(forward.predecessors())
         ):
-            fused = ops.NlllWithSoftmaxGradDirect(op.reduction, op.ignore_index)
+            fused = ops.NlllWithSoftmaxGradDirect(op.reduction, op.ignore_index, op.logits)
             _fuse(graph, fused, node, forward, [forward.output, node.output])
 
 

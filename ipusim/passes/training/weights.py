@@ -1,20 +1,20 @@
 """Decide which constants are trained."""
 
 import warnings
-from collections.abc import Collection
 
 import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import is_float
-from ipusim.errors import Error, SimulationWarning
-from ipusim.ir import Graph, Node, Value
+from ipusim.errors import SimulationWarning
+from ipusim.ir import Graph, Node, Stored, Value
 from ipusim.ops.rules import normal_range
+from ipusim.passes.inspection import contents, is_inspected
 
 
-def trainable(graph: Graph, loss: Value) -> list[Value]:
-    """The differentiable initialisers, less masks and single numbers, which exporters store as weights."""
-    return [x for x in differentiable(graph, loss) if x.type.size > 1 and not _is_mask(x)]
+def is_trainable(x: Value) -> bool:
+    """A parameter, unless it is a mask that its exporter did not mark as a buffer."""
+    return x.stored_as is Stored.PARAMETER and not _is_mask(x)
 
 
 def differentiable(graph: Graph, loss: Value) -> list[Value]:
@@ -49,21 +49,13 @@ def _before_cast(x: Value) -> Value:
 
 
 def _is_mask(x: Value) -> bool:
-    """Whether it holds an infinity or its dtype's extreme.
-
-    A mask is applied element by element, so the large weights of products and look-ups are never read.
-    """
-    assert x.data
-    if x.data.deferred and not all(isinstance(op, ops.Elementwise) for op in _readers(x)):
-        return False
-    try:
-        contents = x.data.load()
-    except Error:  # a profile needs no weights, and a run will say that they are missing
-        if presumed := _is_added_before_softmax(x):
-            message = f"without its contents, {x.name!r} is taken for an attention mask, and is not trained"
-            warnings.warn(message, SimulationWarning, stacklevel=1)
-        return presumed
-    return bool((np.abs(contents) >= normal_range(x.dtype)[1]).any())
+    """Whether it holds an infinity or its dtype's extreme."""
+    if (array := contents(x)) is not None:
+        return bool((np.abs(array) >= normal_range(x.dtype)[1]).any())
+    if presumed := is_inspected(x) and _is_added_before_softmax(x):  # its file is missing
+        message = f"without its contents, {x.name!r} is taken for an attention mask, and is not trained"
+        warnings.warn(message, SimulationWarning, stacklevel=1)
+    return presumed
 
 
 def _is_added_before_softmax(x: Value) -> bool:
@@ -79,15 +71,3 @@ def _is_added_before_softmax(x: Value) -> bool:
                 seen.add(node)
                 stack += node.outputs
     return False
-
-
-def _readers(x: Value) -> Collection[object]:
-    """The ops that read x, directly or through views."""
-    found, stack = [], [x]
-    while stack:
-        for node in stack.pop().consumers:
-            if node.op.is_view:
-                stack += node.outputs
-            else:
-                found.append(node.op)
-    return found

@@ -78,13 +78,14 @@ def uneven_ipus(e: Evidence) -> Iterator[Finding]:
     pipelined = bool(e.execution.pipeline_cycles)
     if not pipelined and (e.is_model or all(s.executions == s.critical_executions for s in own)):
         cycles = sum(s.critical_executions * s.cycles.total for s in own) - max(_busy(own, ipus))
+        batches = "--accumulation" if e.setup.trained else "--iterations"
         yield Finding(
             "serial IPUs",
             "cost",
             f"The {ipus} IPUs take turns",
             f"Each waits for the results of the one before. "
             f"Working side by side would save {e.of_run(cycles)}.",
-            "Try --pipeline, with --accumulation or --iterations." if e.is_model else "Pipeline the work.",
+            f"Try --pipeline, with {batches}." if e.is_model else "Pipeline the work.",
             cycles,
         )
         return

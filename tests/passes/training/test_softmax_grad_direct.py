@@ -42,7 +42,7 @@ def fuse(graph):
     nlll_with_softmax_grad_direct(graph)
     verify(graph)
     for name, array in interpret(graph, {"x": X, "y": Y}).items():
-        np.testing.assert_allclose(array, before[name], atol=1e-6)
+        np.testing.assert_allclose(array, before[name], 1e-5, 1e-6)
     printed = re.findall(r" = (\w+)\(", str(graph))
     return sorted(name for name in printed if name in {*UNFUSED, *HALF_FUSED, *FUSED})
 
@@ -78,7 +78,7 @@ def test_values(reduction, ignored):
     rows = -np.log((p * hot).sum(-1)) * weights
     outputs = Lowered(graph, 2).run({"x": X, "y": Y})
     np.testing.assert_allclose(
-        outputs["loss"], rows if reduction is Reduction.NONE else rows.sum(), rtol=1e-6
+        outputs["loss"], rows if reduction is Reduction.NONE else rows.sum(), rtol=1e-5
     )
     np.testing.assert_allclose(outputs["Gradient___x"], 2 * (p - hot) * weights[..., None], atol=1e-6)
 
@@ -107,11 +107,12 @@ def test_nll_and_its_gradient_alone_at_zero(dtype, logarithms, loss, slope):
     np.testing.assert_allclose(outputs["Gradient___p"], [[slope, 0]], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "clamped"), [(HALF, 9.70), (FLOAT, 16.12)])
-def test_a_vanished_probability_has_nlls_clamp_and_a_full_gradient(dtype, clamped):
-    loss, gradient = fused_outputs([[0, 200]], [0], ops.Nll(), dtype)
-    assert loss == pytest.approx(clamped, abs=0.01)
-    assert gradient.tolist() == [[-2, 2]]
+@pytest.mark.parametrize("dtype", [HALF, FLOAT])
+@pytest.mark.parametrize(("logit", "expected"), [(11, 10.99), (200, 16.12)])
+def test_the_fused_loss_adds_poparts_epsilon_and_has_a_full_gradient(dtype, logit, expected):
+    loss, gradient = fused_outputs([[0, logit]], [0], ops.Nll(), dtype)
+    assert loss == pytest.approx(expected, abs=0.01)
+    np.testing.assert_allclose(gradient, [[-2, 2]], 1e-3)
 
 
 def test_a_label_out_of_range_selects_nothing():
