@@ -32,19 +32,31 @@ def test_minilm_in_both_modes():
     assert_bytes_charged(model._engine, model.profile())
 
 
+def assert_close_in_half(path, inputs, expected, **options):
+    """At half's cost: nothing of an activation's size stays in float."""
+    model = ipusim.compile(path, precision="half", **options)
+    results = model.run(inputs)
+    for name, full in expected.items():
+        assert np.linalg.norm(results[name] - full) < 0.01 * np.linalg.norm(full), name
+    assert (
+        max((y.type.size for node in model.graph for y in node.outputs if y.dtype == "f4"), default=0) <= 128
+    )
+
+
 def test_minilm_in_half_with_padding():
-    with pytest.warns(ipusim.SimulationWarning, match="clamped"):
-        model = ipusim.compile(minilm(), dims={"batch_size": 2, "sequence_length": 16}, precision="half")
-    [half], [full] = model.run(padded_batch()).values(), run_onnxruntime(minilm(), padded_batch()).values()
-    cosines = (half * full).sum(-1) / np.linalg.norm(half, axis=-1) / np.linalg.norm(full, axis=-1)
-    assert cosines.min() >= 0.999
+    dims, inputs = {"batch_size": 2, "sequence_length": 16}, padded_batch()
+    assert_close_in_half(minilm(), inputs, run_onnxruntime(minilm(), inputs), dims=dims)
 
 
-@pytest.mark.parametrize("name", ["BERT-base", "distilgpt2", "ResNet-50"])
+@pytest.mark.parametrize("name", ["BERT-base", "distilgpt2", "ResNet-50", "SmolLM2-135M"])
 def test_pytorch_export(name, tmp_path):
     path, inputs = exported(name, tmp_path)
     model = ipusim.compile(path)
-    assert_close(model.run(inputs), run_onnxruntime(path, inputs))
+    if "attention_mask" in inputs:
+        inputs["attention_mask"][0, 100:] = 0
+    expected = run_onnxruntime(path, inputs)
+    assert_close(model.run(inputs), expected)
+    assert_close_in_half(path, inputs, expected)
 
     (tmp_path / "alone").mkdir()
     without_weights = shutil.copy(path, tmp_path / "alone")

@@ -6,6 +6,11 @@ import numpy as np
 EXPORTS = {
     "BERT-base": ("google-bert/bert-base-uncased", "AutoModel", {}),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM", {"use_cache": False}),
+    "SmolLM2-135M": (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "AutoModelForCausalLM",
+        {"use_cache": False, "dtype": "float32"},
+    ),
     "ViT-base": ("google/vit-base-patch16-224", "AutoModelForImageClassification", {}),
     "ResNet-50": ("microsoft/resnet-50", "AutoModelForImageClassification", {}),
 }

@@ -96,7 +96,7 @@ class _Region:
             for index, x in enumerate(node.inputs):
                 if mask := self._masks.get((node, index)):
                     if (key := (x, _is_subtracted(node, index), node.settings)) not in made:
-                        made[key] = mask.narrow(b)
+                        made[key] = mask.narrow(_on_behalf_of(x, b))
                     self._graph.set_input(node, index, made[key])
                     masked[made[key]] = mask.may_be_infinite
             if not (operands := [x for x in node.inputs if x in masked]):
@@ -121,7 +121,7 @@ class _Region:
         smallest = min(x.type.size for x in masks)
         for mask in (x for x in masks if x.role is not Role.RESULT or x.type.size == smallest):
             if (key := (mask, add.settings)) not in made:
-                made[key] = mapped(b, lambda mask: mask <= HIDDEN, mask)
+                made[key] = mapped(_on_behalf_of(mask, b), lambda mask: mask <= HIDDEN, mask)
             self._graph.replace(result, result := b(ops.Where(), made[key], mask, result))
         return result
 
@@ -145,6 +145,11 @@ class _Region:
                 if _is_mask_number(abs(factor.scalar() or 0)) and _is_switch(switch, x.type.size < scores):
                     return _Mask(False, lambda b: mapped(b, lambda x: np.clip(sign * x, HIDDEN, -HIDDEN), x))
         return None
+
+
+def _on_behalf_of(mask: Value, b: Builder) -> Builder:
+    """Work on a mask serves all its readers, so it is charged to the node that makes it."""
+    return replace(b, name=mask.producer.name, sources=mask.producer.origin.sources) if mask.producer else b
 
 
 def _is_subtracted(node: Node, index: int) -> bool:
