@@ -39,7 +39,7 @@ class ModelNotes(Notes):
             changed,
             self._graph.kept_in_float,
             {x.name: x.type.size for x in self._graph.values.values() if x.is_trained},
-            {node.name: node.inputs[0].shape[-1] for node in self._graph if _is_loss_over_classes(node)},
+            [node.inputs[0].shape[-1] for node in self._graph if _is_loss_over_classes(node)],
         )
 
     def category(self, variable: Variable) -> str | None:

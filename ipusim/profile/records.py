@@ -36,7 +36,7 @@ class Setup:
     options: dict[str, str] = field(default_factory=dict)  # those that differ from their defaults
     kept_in_float: dict[str, str] = field(default_factory=dict)  # why, by node, in a model that is half
     trained: dict[str, int] = field(default_factory=dict)  # the elements of each weight
-    classes: dict[str, int] = field(default_factory=dict)  # of each loss over classes, by node
+    classes: list[int] = field(default_factory=list)  # of each loss over classes
 
     @property
     def float_nodes_by_reason(self) -> dict[str, list[str]]:
@@ -48,7 +48,7 @@ class Setup:
     @property
     def training_facts(self) -> list[str]:
         """A sentence for each choice that the compiler made for the user."""
-        facts = [f"Loss: {node}, over {count:,} classes" for node, count in self.classes.items()]
+        facts = [f"The loss is over {count:,} classes" for count in self.classes]
         if self.trained:
             size = counted(sum(self.trained.values()), "parameter")
             facts.append(
