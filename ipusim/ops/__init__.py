@@ -6,6 +6,7 @@ from ipusim.ops.collective import ReplicatedAllReduce, ReplicatedAllReduceInplac
 from ipusim.ops.combos import AdamCombo, AdaptiveCombo, Combo, SGD0Combo, SGD1Combo, SGD2Combo
 from ipusim.ops.elementwise import (
     Abs,
+    Absorb,
     Add,
     Cast,
     Div,
@@ -88,6 +89,7 @@ from ipusim.ops.windows import AveragePool, AveragePoolGrad, Conv, MaxPool, MaxP
 
 __all__ = [
     "Abs",
+    "Absorb",
     "Accumulate",
     "AccumulatorZero",
     "AdamCombo",

@@ -90,6 +90,17 @@ class Where(Elementwise):
         return expr.where(*operands)
 
 
+@op
+class Absorb(Where):
+    """Of a condition, a mask and a sum with that mask: where it holds, the mask swallows the other term.
+
+    That stands for float's rounding, so the gradient goes to the sum everywhere.
+    """
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+        return [None, None, dy]
+
+
 @dataclass(frozen=True)
 class _Extremum(Elementwise):
     """A tie gives the gradient to the first operand, as suits a clamp, unless it `shares_ties`."""

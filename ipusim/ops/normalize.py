@@ -8,8 +8,9 @@ import numpy as np
 
 from ipusim.dtypes import DOUBLE, FLOAT, Array
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.kernels.trace import trace
 from ipusim.ops.derivative import widen
-from ipusim.ops.elementwise import Add, mapped
+from ipusim.ops.elementwise import Add, Map, Where, mapped
 from ipusim.ops.reduce import ReduceMean, ReduceSum
 from ipusim.ops.rules import broadcast, check_axes, check_float, check_one_dtype, reduced, widened
 
@@ -28,7 +29,20 @@ class Softmax(Op):
         return np.asarray(powers / powers.sum(self.axis, keepdims=True), x.dtype)
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
-        return [b(SoftmaxGrad(self.axis), node.output, dy)]
+        return [b(SoftmaxGrad(self.axis), _with_empty_rows_zeroed(node.output), dy)]
+
+
+def nan_tests(x: Value) -> list[Node]:
+    return [node for node in x.consumers if node.op == Map(trace(np.isnan, [x.dtype]))]
+
+
+def _with_empty_rows_zeroed(p: Value) -> Value:
+    """Exported attention zeroes the NaNs of a row that is wholly masked. The gradient must not see them."""
+    for test in nan_tests(p):
+        for node in test.output.consumers:
+            if node.op == Where() and node.inputs[1].scalar() == 0 and node.inputs[2] is p:
+                return node.output
+    return p
 
 
 @op

@@ -82,9 +82,31 @@ def test_a_constant_that_half_holds_is_exact(precision, c, x, y):
     assert compiled.run({"x": f16([x])})["y"] == [y] and not compiled.profile().setup.kept_in_float
 
 
-def test_factors_that_underflow_together():
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Sub(x, means)  a = Div(c, deviations)",
+        "big = IsInf(x)  a = Where(big, largest, x)",
+        "a = Mul(x, almost)",
+    ],
+)
+def test_what_prepares_an_input_leaves_the_layers_half(body):
+    model = parse(
+        f"(float[1, 2] x) => (y) {{ {body}  b = MatMul(a, w)  d = LeakyRelu(b)  y = MatMul(d, w) }}",
+        means=f32([1, 3e5]),
+        deviations=f32([2, 1e5]),
+        largest=-LOWEST,
+        almost=f32(0.9999),
+        w=f32([[1, 0], [0, 1]]),
+    )
+    assert_as_in_float(model, x=f32([[3, 5]]))
+    assert product_dtypes(in_half(model)) == {"float16"}
+
+
+@pytest.mark.parametrize("factor", [2e-4, 1000])
+def test_factors_that_leave_the_range_together(factor):
     text = "(float[2] x) => (y) { a = Mul(x, s)  b = Mul(a, s)  c = Div(b, s)  y = Div(c, s) }"
-    assert_as_in_float(parse(text, s=f32(2e-4)), x=f32([1, 3]))
+    assert_as_in_float(parse(text, s=f32(factor)), x=f32([1, 3]))
 
 
 def test_a_large_table_is_inspected_if_it_is_applied_element_by_element():
@@ -112,6 +134,23 @@ def test_a_fed_mask(low, x):
     inputs = {"x": f32([x, x]), "m": f32([[0, 0, low], [low, 0, low]])}
     assert assert_as_in_float(parse(SOFTMAX_OF_SUM), **inputs) == {}
     assert not ipusim.check_numerics(parse(SOFTMAX_OF_SUM), inputs, target=SMALL).overflows
+
+
+@pytest.mark.parametrize("low", [-np.inf, -1e9])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = Mul(m, two)  s = Add(x, k)",
+        "k = Neg(m)  s = Sub(x, k)",
+        "k = Max(m, floor)  s = Add(x, k)",
+        "s = Min(x, m)",
+        "k = Log(flags)  s = Add(x, k)",
+    ],
+)
+def test_a_fed_mask_that_is_worked_on(body, low):
+    text = f"(float[3] x, float[3] m, float[3] flags) => (y) {{ {body}  y = Softmax(s) }}"
+    model = parse(text, two=f32(2), floor=f32(-1e4))
+    assert_as_in_float(model, x=f32([1, 2, 3]), m=f32([0, 0, low]), flags=f32([1, 1, 0]))
 
 
 def test_a_row_that_is_wholly_masked():
@@ -186,10 +225,95 @@ def test_an_epsilon():
     assert reasons == dict.fromkeys(["clip", "divide"], "an epsilon that half would lose")
 
 
+@pytest.mark.parametrize("epsilon", [1e-4, 1e-6])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Clip(p, e, below)  d = Sub(one, c)  y = Log(d)",
+        "c = Clip(p, e, below)  d = Sub(one, c)  r = Div(c, d)  y = Log(r)",
+        "d = Sub(above, p)  y = Log(d)",
+        "c = Mul(p, below)  y = Atanh(c)",
+        "c = Min(p, below)  s = Mul(c, c)  d = Sub(one, s)  r = Sqrt(d)  y = Reciprocal(r)",
+    ],
+)
+def test_an_epsilon_beside_one(body, epsilon):
+    numbers = {"e": f32(epsilon), "below": f32(1 - epsilon), "one": f32(1), "above": f32(1 + epsilon)}
+    assert_as_in_float(parse(f"(float[3] p) => (y) {{ {body} }}", **numbers), p=f32([0, 0.5, 1]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Add(x, e)  t = MatMul(a, ones)  y = Div(x, t)",
+        "a = Add(x, e)  t = Mul(a, a)  y = Div(x, t)",
+        "t = Add(x, fed)  y = Div(x, t)",
+        "a = Add(x, e)  y = Sign(a)",
+    ],
+)
+def test_an_epsilon_further_from_what_it_guards(body):
+    model = parse(f"(float[2, 2] x, float fed) => (y) {{ {body} }}", e=f32(1e-12), ones=f32([[1], [1]]))
+    assert_as_in_float(model, x=f32([[0, 0], [1, 2]]), fed=f32(1e-12))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Mul(x, x)  t = MatMul(s, ones)  y = Sqrt(t)",
+        "a = Mul(x, three)  s = Mul(a, x)  t = ReduceSum(s)  y = Sqrt(t)",
+        "a = Transpose(x)  t = MatMul(x, a)  y = Sqrt(t)",
+        "s = Mul(x, z)  d = ReduceSum(s)  n = ReduceL2(x)  m = ReduceL2(z)  k = Mul(n, m)  y = Div(d, k)",
+        "d = MatMul(x, z)  n = ReduceL2(x)  m = ReduceL2(z)  k = Mul(n, m)  y = Div(d, k)",
+    ],
+)
+def test_other_spellings_of_squares(body):
+    model = parse(f"(float[2, 2] x, float[2, 2] z) => (y) {{ {body} }}", three=f32(3), ones=f32([[1], [1]]))
+    assert_as_in_float(model, x=f32([[300, 400], [500, 100]]), z=f32([[200, 400], [300, 600]]))
+
+
+def test_the_logarithm_of_a_small_probability():
+    assert_as_in_float(parse("(float[3] x) => (y) { p = Softmax(x)  y = Log(p) }"), x=f32([1, 0, -30]))
+
+
 @pytest.mark.parametrize("kind", ["int64", "uint8"])
 def test_an_angle_of_a_position_and_a_fed_frequency(kind):
     text = f"({kind}[2] p, float[1] f) => (y) {{ a = Cast<to = 1>(p)  b = Mul(a, f)  y = Cos(b) }}"
     assert_as_in_float(parse(text), p=np.array([201, 255], kind), f=f32([0.7499]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "g = Reshape(fed, row)  b = Mul(a, g)",
+        "g = Reshape(fed, row)  b = MatMul(a, g)",
+        "g = Gather(stored, order)  b = Mul(a, g)",
+        "g = Sqrt(fed)  b = Mul(a, g)",
+        "b = Mul(time, stored)",
+        "b = Gather(table, p)",
+    ],
+)
+def test_all_that_an_angle_is_made_of(body):
+    frequencies, p = f32(0.9371 ** np.arange(8)), np.array([[1000], [4001]])
+    model = parse(
+        f"(int64[2, 1] p, float[2, 1] time, float[8] fed, int64[8] order) => (y) "
+        f"{{ a = Cast<to = 1>(p)  {body}  y = Cos(b) }}",
+        row=[1, 8],
+        stored=frequencies,
+        table=f32(np.arange(4096)[:, None] * frequencies),
+    )
+    assert_as_in_float(model, p=p, time=f32(p + 0.3), fed=frequencies, order=np.arange(8))
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "body"),
+    [
+        ("int64[1]", np.array([100_001]), "y = Mul(a, x)"),
+        ("bool[70000]", np.ones(70_000, bool), "s = ReduceSum(a)  y = Div(x, s)"),
+        ("uint8[1000]", np.full(1000, 200, np.uint8), "s = ReduceSum(a)  y = Mul(s, x)"),
+    ],
+)
+def test_a_count_beyond_the_range(kind, n, body):
+    model = parse(f"({kind} n, float[1] x) => (y) {{ a = Cast<to = 1>(n)  {body} }}")
+    assert_as_in_float(model, n=n, x=f32([0.25]))
 
 
 def test_indices_that_are_fed_as_floats():

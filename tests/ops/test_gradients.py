@@ -64,6 +64,7 @@ CASES = [
     (ops.WeightedLoss(), normal(), normal()),
     *((ops.Nll(reduction, 7, logits=True), normal(2, 3, 4), LABELS) for reduction in Reduction),
     (ops.Where(), normal(4, 3) > 0, normal(3), normal()),
+    (ops.Absorb(), np.zeros(3, bool), normal(3), normal(4, 3)),
     (
         ops.Map(trace(lambda x, y: np.exp(x * y) * x + np.clip(y, 0.3, 0.6), [DOUBLE] * 2)),
         normal(5),

@@ -5,13 +5,22 @@ computes in float if its result has a cause, or if it is the one at which a caus
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Flag, auto
 
 from ipusim.dtypes import LARGEST_HALF
 from ipusim.ir import Graph, Node, Value
-from ipusim.passes.precision.steps import ARITHMETIC, CHOICES, SCALINGS, SUMS, Step, Steps, spoils_product
-from ipusim.passes.precision.uses import Use, find_uses, own_use
+from ipusim.passes.precision.steps import (
+    ARITHMETIC,
+    CHOICES,
+    SCALINGS,
+    SUMS,
+    Step,
+    Steps,
+    is_cast_integer,
+    spoils_product,
+)
+from ipusim.passes.precision.uses import Use, find_uses, keeps_guards, own_use
 
 
 class Cause(Flag):
@@ -23,6 +32,8 @@ class Cause(Flag):
     INVERSE = auto()
     RANGE = auto()
     POSITION = auto()
+    PROBABILITY = auto()
+    TOTAL = auto()
     STATISTIC = auto()
 
     @property
@@ -37,11 +48,14 @@ _REASONS = {
     Cause.SQUARES: "a sum of squares",
     Cause.INVERSE: "the inverse of a norm or an epsilon",
     Cause.RANGE: "a constant outside half's range",
-    Cause.POSITION: "a position or count, derived from integers",
+    Cause.POSITION: "an angle, or a position or count derived from integers",
+    Cause.PROBABILITY: "a probability under a logarithm or a division",
+    Cause.TOTAL: "a sum that is divided by a count",
     Cause.STATISTIC: "a normalisation's statistics",
 }
 _FACTORS = Cause.INVERSE | Cause.STATISTIC  # they end where they are applied to activations
 _DIGITS_MATTER = Use.PHASE | Use.ROUNDED
+_WORTH_A_PRODUCT = {Use.PHASE: Cause.POSITION, Use.STEEP: Cause.SQUARES | Cause.EPSILON}
 
 
 class FloatNeeds:
@@ -71,11 +85,12 @@ class FloatNeeds:
         could_hide = leaf.span.low <= -LARGEST_HALF or leaf.span.high == LARGEST_HALF
         if math.isinf(leaf.span.size) or (could_hide and Use.SCORE in uses):
             yield Cause.MASK
-        if leaf.faint and Use.STEEP in uses:
+        is_guard = leaf.is_near_one or (leaf.elements == 1 and (leaf.faint or leaf.kind == "fed"))
+        if (leaf.faint and Use.STEEP in uses) or (is_guard and uses & (Use.STEEP | Use.GUARDED)):
             yield Cause.EPSILON
         if leaf.extreme:
             yield Cause.RANGE
-        if Use.INDEX in uses or (leaf.constant and leaf.span.is_large and Use.PHASE in uses):
+        if uses & (Use.INDEX | Use.ANGLE) or (leaf.constant and leaf.span.is_large and Use.PHASE in uses):
             yield Cause.POSITION
 
     def _inherited(self, step: Step) -> Iterator[Cause]:
@@ -84,13 +99,13 @@ class FloatNeeds:
         for index, x in enumerate(step.operands):
             causes = self._causes[x]
             if step.kind == "product":
-                causes &= Cause.POSITION if Use.PHASE in uses else Cause.NONE
+                causes &= _union(cause for use, cause in _WORTH_A_PRODUCT.items() if use in uses)
                 yield self._causes[x] & (Cause.RANGE | Cause.MASK) if spoils_product(x) else Cause.NONE
             elif step.kind in ("maximum", "minimum") and x.constant and x.span.is_large and not step.extreme:
                 causes = Cause.NONE  # a bound that no half reaches
             elif step.kind == "divide" and index and x.constant:
                 causes &= ~Cause.EPSILON
-            elif _meets_activations(step, index) and not (uses | own_use(step, index)) & _DIGITS_MATTER:
+            elif _meets_activations(step) and not (uses | own_use(step, index)) & _DIGITS_MATTER:
                 causes &= ~Cause.POSITION
             yield causes
 
@@ -102,11 +117,19 @@ class FloatNeeds:
 
         if step.extreme or (Use.SCORE in uses and is_linear and not step.is_clipped):
             yield inherited & Cause.MASK
+        if kind == "log" and step.given and Use.ADDED_TO_SCORES in uses:  # of a flag, it is 0 or -inf
+            yield Cause.MASK
         if step.extreme or self._is_rescaled(step) or has_faint_factor:
             yield Cause.RANGE
         if Use.STEEP in uses:
-            yield inherited & (Cause.EPSILON | Cause.SQUARES)
-        if (Use.SUMMED in uses and (exponent or 0) > 1) or _is_own_dot_product(step):
+            yield inherited & (Cause.EPSILON | Cause.SQUARES | Cause.PROBABILITY)
+        if Use.STEEP in uses and kind in ("sigmoid", "softmax"):
+            yield Cause.PROBABILITY
+        if Use.GUARDED in uses and keeps_guards(step):
+            yield inherited & Cause.EPSILON
+        if Use.AVERAGED in uses and (kind in ("sum", "multiply") or Cause.TOTAL in inherited):
+            yield Cause.TOTAL
+        if self._is_square_of_a_norm(step):
             yield Cause.SQUARES
         if is_linear and not (kind == "divide" and self._causes[step.operands[1]] & Cause.SQUARES):
             yield inherited & Cause.SQUARES
@@ -116,8 +139,23 @@ class FloatNeeds:
             yield Cause.STATISTIC
         if stays_apart or exponent is not None:
             yield inherited & _FACTORS
-        if step.counted or (uses & _DIGITS_MATTER and (Cause.POSITION in inherited or _is_small_count(step))):
+        if step.counted or (uses & _DIGITS_MATTER and (Cause.POSITION in inherited or is_cast_integer(step))):
             yield Cause.POSITION
+
+    def _is_square_of_a_norm(self, step: Step) -> bool:
+        """Or a dot product of vectors that have norms, as in a cosine, which is as large."""
+        uses = self._uses[step]
+        if step.exponent is not None:
+            return step.exponent > 1 and bool(uses & (Use.SUMMED | Use.STEEP))
+        if step.kind not in ("multiply", "product") or any(x.constant for x in step.floats):
+            return False
+        first, second = step.floats
+        is_summed = step.kind == "product" or Use.SUMMED in uses
+        if _unscaled(first) is not _unscaled(second):
+            return is_summed and all(Use.SQUARED in self._uses[x.unmoved] for x in step.floats)
+        if step.node and step.kind == "product":  # a Gram matrix need not be more than an activation
+            return Use.STEEP in uses or step.node.output.shape[-2:] == (1, 1)
+        return is_summed
 
     def _is_rescaled(self, step: Step) -> bool:
         if step.kind == "product":  # its weights may be too small for half, and are not inspected
@@ -125,36 +163,23 @@ class FloatNeeds:
         return Use.RESCALED in self._uses[step] and (step.kind in ARITHMETIC or step.exponent is not None)
 
 
-def _union(causes: Iterator[Cause]) -> Cause:
+def _union(causes: Iterable[Cause]) -> Cause:
     total = Cause.NONE
     for each in causes:
         total |= each
     return total
 
 
-def _meets_activations(step: Step, index: int) -> bool:
-    """Whether the step just combines the operand with activations, which are no more exact than half."""
-    combines = step.kind in (*SUMS, *CHOICES, "multiply", "mean") or (step.kind == "divide" and not index)
-    return combines and any(not (x.constant or x.counted) for x in step.floats)
+def _meets_activations(step: Step) -> bool:
+    """Whether the step just combines operands with activations, which are no more exact than half."""
+    return step.kind in (*SUMS, *CHOICES, "mean") and any(not (x.constant or x.counted) for x in step.floats)
 
 
 def _inverts(step: Step) -> bool:
     return step.operands[0].constant if step.kind == "divide" else (step.exponent or 0) < 0
 
 
-def _is_small_count(step: Step) -> bool:
-    return step.kind == "cast" and step.operands[0].dtype.kind in "iub"
-
-
-def _is_own_dot_product(step: Step) -> bool:
-    """As from an Einsum of a vector with itself."""
-    if step.kind != "product" or not step.node or step.node.output.shape[-2:] != (1, 1):
-        return False
-    first, second = step.operands
-    return _unmoved(first) is _unmoved(second)
-
-
-def _unmoved(x: Step) -> Step:
-    while x.kind == "move" and len(x.operands) == 1:
-        x = x.operands[0]
+def _unscaled(x: Step) -> Step:
+    while (x := x.unmoved).kind in SCALINGS and len(rest := [y for y in x.operands if not y.constant]) == 1:
+        [x] = rest
     return x

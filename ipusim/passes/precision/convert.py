@@ -71,7 +71,10 @@ def _has_own_types(node: Node) -> bool:
 
 
 def _record(graph: Graph, reasons: Mapping[Node, str]) -> None:
-    graph.kept_in_float |= {node.name: reason for node, reason in reasons.items() if not node.op.is_view}
+    """A node of the file may have become several. The first gives the reason."""
+    for node, reason in reasons.items():
+        if not node.op.is_view:
+            graph.kept_in_float.setdefault(node.name, reason)
 
 
 def _retype(graph: Graph, dtypes: Mapping[Node, DType]) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import DOUBLE, HALF, LARGEST_HALF, Array
 from ipusim.ir import Builder, Data, Graph, Node, Role, Value
-from ipusim.kernels.trace import trace
 from ipusim.ops.elementwise import mapped
+from ipusim.ops.normalize import nan_tests
 from ipusim.passes.inspection import contents
 from ipusim.passes.precision.causes import Cause, FloatNeeds
 from ipusim.passes.precision.steps import CONVERTED, is_softmax
@@ -122,7 +122,7 @@ class _Region:
         for mask in (x for x in masks if x.role is not Role.RESULT or x.type.size == smallest):
             if (key := (mask, add.settings)) not in made:
                 made[key] = mapped(_on_behalf_of(mask, b), lambda mask: mask <= HIDDEN, mask)
-            self._graph.replace(result, result := b(ops.Where(), made[key], mask, result))
+            self._graph.replace(result, result := b(ops.Absorb(), made[key], mask, result))
         return result
 
     def _goes_to_scores(self, x: Value) -> bool:
@@ -203,8 +203,7 @@ def _is_switch(x: Value, is_broadcast: bool) -> bool:
 def _find_empty_rows(b: Builder, softmax: Node, axis: int) -> None:
     """A row of minus infinities is NaN in float, and exported attention tests for that to zero it."""
     p = softmax.output
-    for test in list(p.consumers):
-        if test.op == ops.Map(trace(np.isnan, [p.dtype])):
-            best = b(ops.ReduceMax((axis,)), softmax.inputs[0])
-            empty = mapped(b, lambda best: best <= _NEVER, best)
-            b.graph.replace(test.output, b(ops.Broadcast(p.shape), empty))
+    for test in nan_tests(p):
+        best = b(ops.ReduceMax((axis,)), softmax.inputs[0])
+        empty = mapped(b, lambda best: best <= _NEVER, best)
+        b.graph.replace(test.output, b(ops.Broadcast(p.shape), empty))

@@ -26,6 +26,8 @@ CHOICES = ("move", "cast", "where", "maximum", "minimum", "largest", "smallest")
 ARITHMETIC = (*SUMS, *SCALINGS, *CHOICES, "negative", "absolute", "relu", "sum", "mean")
 
 _FAINTEST = 2.0**-18  # half rounds a smaller number by up to 1% or more
+_NEAR_ONE = 2.0**-9  # half rounds a smaller distance from 1 by up to an eighth or more
+_BEYOND_USE = 1e38  # a product of such a number would overflow in float too
 
 _KINDS = (
     (ops.View | ops.Gather | ops.GatherInRows | ops.Scatter, "move"),
@@ -50,6 +52,8 @@ class Step:
     span: Span = field(default_factory=Span)
     constant: bool = False
     """It derives from constants and weights alone."""
+    given: bool = True
+    """It derives from inputs and constants with no layer between, so it is as exact as they are."""
     counted: bool = False
     """It derives from wide integers and constants alone, so its digits may all matter."""
     extreme: bool = False
@@ -82,6 +86,19 @@ class Step:
         """By a bound that half holds."""
         bounds = (x for x in self.operands if x.constant and x.span.size < LARGEST_HALF)
         return self.kind in ("maximum", "minimum") and any(bounds)
+
+    @property
+    def is_near_one(self) -> bool:
+        """A stored number such as 1 - 1e-6, which is an epsilon by another name."""
+        size, is_number = self.span.size, self.kind == "stored" and self.span.low == self.span.high
+        return is_number and abs(size - 1) < _NEAR_ONE and float(np.float16(size)) != size
+
+    @property
+    def unmoved(self) -> Step:
+        x = self
+        while x.kind == "move" and len(x.floats) == 1:
+            [x] = x.floats
+        return x
 
     def partner(self, index: int) -> Step:
         return self.operands[1 - index]
@@ -155,6 +172,7 @@ class Steps:
         self.order.append(step)
         if step.is_float and step.operands:
             step.constant = all(x.constant for x in step.operands)
+            step.given = all(x.given for x in step.floats) and not _is_layer(step)
             step.counted = _is_counted(step)
             _estimate(step)
         return step
@@ -171,9 +189,22 @@ def is_quantised(node: Node) -> bool:
     return isinstance(node.op, ops.MatMul | ops.Conv) and node.op.to == FLOAT
 
 
+def is_cast_integer(step: Step) -> bool:
+    return step.kind == "cast" and step.operands[0].dtype.kind in "iub"
+
+
+def _is_layer(step: Step) -> bool:
+    """An outer product only spreads its operands out, as that of positions and frequencies does."""
+    if step.node and isinstance(step.node.op, ops.MatMul):
+        return step.node.inputs[0].shape[-1] > 1
+    return step.kind in ("product", "normalize", "statistic", "softmax", "log_softmax", "opaque")
+
+
 def _is_counted(step: Step) -> bool:
-    if step.kind == "cast" and not (x := step.operands[0]).is_float:
-        return x.dtype.kind in "iu" and x.dtype.itemsize > 1
+    if is_cast_integer(step):
+        return step.operands[0].dtype.itemsize > 1
+    if step.kind == "sum" and is_cast_integer(step.operands[0].unmoved):
+        return True
     if step.node and is_quantised(step.node):
         return True
     if step.kind in ("product", "normalize", "softmax", *PERIODIC):
@@ -186,12 +217,24 @@ def _estimate(step: Step) -> None:
     scales_by_constant = step.kind in SCALINGS and any(x.constant for x in floats)
     if step.kind in SCALINGS and span.is_small and any(is_large_count(x, step) for x in floats):
         step.span = span.signs()
+    elif scales_by_constant and _standardises(step):
+        step.span = Span()
     elif any(x.extreme and _bears_on(x, step, span) for x in floats):
         step.span, step.extreme = span, not span.is_ordinary
     elif scales_by_constant or step.kind == "product":
-        step.span, step.extreme = span, scales_by_constant and span.underflows
+        step.span = span
+        step.extreme = scales_by_constant and (span.underflows or span.size > LARGEST_HALF)
     else:  # an activation like any other, unless it is made of what constants have scaled
         step.span = span if step.constant or step.kind in (*SUMS, *CHOICES, "negative") else span.signs()
+
+
+def _standardises(step: Step) -> bool:
+    """Whether it is (input - means) / deviations, which is about 1 however large each feature is."""
+    centred, scale = step.operands if step.operands[1].constant else step.operands[::-1]
+    if centred.kind not in SUMS or not centred.given or scale.elements == 1:
+        return False
+    shrinks = scale.span.size > 1 if step.kind == "divide" else (scale.least or 1) < 1
+    return shrinks and any(x.constant and x.extreme and x.elements > 1 for x in centred.operands)
 
 
 def is_large_count(x: Step, reader: Step) -> bool:
@@ -212,8 +255,13 @@ def spoils_product(x: Step) -> bool:
     """Products are dear in float, so one takes a small operand in half as long as it can.
 
     Most such operands are not small at all: a 16-bit image that was divided by 65,535 is about 1.
+    The largest float stands in for infinity, as after `nan_to_num`, and no product can use it.
     """
-    return x.extreme and (x.span.is_large or x.span.underflows or x.kind == "stored")
+    return (
+        x.extreme
+        and x.span.high < _BEYOND_USE
+        and (x.span.is_large or x.span.underflows or x.kind == "stored")
+    )
 
 
 def _span(step: Step) -> Span:
