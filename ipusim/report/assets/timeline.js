@@ -207,7 +207,8 @@ function showTimeline() {
   });
 
   function show(start, span) {
-    span = clamp(span, Math.min(100, total), total);
+    // Zooming in and out again may round to just under the whole run.
+    span = span > total - 1 ? total : clamp(span, Math.min(100, total), total);
     from = clamp(start, 0, total - span);
     to = from + span;
     chart.draw();
