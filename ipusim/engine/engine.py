@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Literal, Protocol, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,11 +16,12 @@ from ipusim.dtypes import Array, Ints, Shape
 from ipusim.engine import shards
 from ipusim.engine.arrays import as_dtype
 from ipusim.engine.buffers import Buffers
+from ipusim.engine.collectives import run_collective
+from ipusim.engine.memory import Memory
 from ipusim.engine.tiles import TileMemory
-from ipusim.engine.traps import check_results, launch_checked
+from ipusim.engine.traps import launch_checked
 from ipusim.errors import Error, unknown
 from ipusim.kernels.numerics import Launch, Numerics, Overflow
-from ipusim.kernels.reduce import bind_reduce
 from ipusim.kernels.threads import cores
 from ipusim.tile import program as programs
 from ipusim.tile.compute import Site
@@ -31,7 +32,6 @@ from ipusim.tile.program import (
     AllGather,
     AllReduce,
     Call,
-    Collective,
     Copy,
     Execute,
     If,
@@ -43,18 +43,11 @@ from ipusim.tile.program import (
     Stream,
     StreamIn,
     StreamOut,
+    While,
 )
 from ipusim.tile.tensor import Tensor, Variable, view_of
 
 Mode: TypeAlias = Literal["buffers", "tiles"]
-
-
-class Memory(Protocol):
-    """One replica's variables."""
-
-    def bind(self, step: Execute | Copy, site: Site) -> Launch: ...
-    def read(self, tensor: Tensor) -> Array: ...
-    def write(self, tensor: Tensor, contents: Array) -> None: ...
 
 
 @dataclass
@@ -233,6 +226,9 @@ class Engine:
                 for truth, branch in ((True, then), (False, otherwise)):
                     if takers := [replica for replica in replicas if truths[replica] == truth]:
                         self._execute(branch, takers, run)
+            case While(predicate, body):
+                while replicas := [each for each in replicas if memories[each].read(predicate).any()]:
+                    self._execute(body, replicas, run)
             case StreamIn(stream, destination):
                 for replica in replicas:
                     memories[replica].write(destination, _next(run, stream, replica))
@@ -247,7 +243,10 @@ class Engine:
                 for replica in replicas:
                     self._streaming_memory(remote)[replica] = memories[replica].read(tensor)
             case AllReduce() | ReduceScatter() | AllGather():
-                self._collective(program, replicas, run)
+                if len(replicas) < len(memories):
+                    source, _ = programs.accesses(program)[0]
+                    raise Error(f"only the replicas {replicas} reach the all-reduce of {source}")
+                run_collective(program, memories, self._numerics, run.next_seed, run.traps)
 
     def _step(self, step: Execute | Copy, replicas: list[int], run: _Run) -> None:
         if (launches := self._launches.get(step)) is None:
@@ -275,32 +274,6 @@ class Engine:
         except Error as error:
             origin = sequence.origin
             raise (Error(f"{origin.type} {origin.name!r}: {error}") if origin else error) from None
-
-    def _collective(self, step: Collective, replicas: list[int], run: _Run) -> None:
-        tensors = [tensor for tensor, _ in programs.accesses(step)]
-        source, destination, count = tensors[0], tensors[-1], len(self._memories)
-        if len(replicas) < count:
-            raise Error(f"only the replicas {replicas} reach the all-reduce of {source}")
-        held = [memory.read(source) for memory in self._memories]
-        match step:
-            case AllReduce(op=op):
-                results = [self._reduced(held, op == "mean", run)] * count
-            case ReduceScatter(op="local"):
-                results = [shards.split(whole, count)[replica] for replica, whole in enumerate(held)]
-            case ReduceScatter(op=op):
-                results = list(shards.split(self._reduced(held, op == "mean", run), count))
-            case AllGather():
-                results = [shards.join(held, destination.shape)] * count
-        for memory, result in zip(self._memories, results, strict=True):
-            memory.write(destination, result)
-
-    def _reduced(self, held: list[Array], mean: bool, run: _Run) -> Array:
-        terms = np.stack(held)
-        total = np.empty_like(terms[:1])
-        bind_reduce("add", total, terms, self._numerics, scale=1 / len(terms) if mean else 1)(run.next_seed())
-        if run.traps:
-            check_results([total], held)
-        return total[0, ...]
 
     def _queue(self, name: str, contents: ArrayLike) -> tuple[Stream, Array]:
         if name not in self.graph.streams:

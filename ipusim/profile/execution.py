@@ -36,6 +36,7 @@ _KINDS = {
     program.RemoteStore: "remote store",
     program.Sync: "sync",
     program.If: "branch",
+    program.While: "branch",
 }
 
 
@@ -45,7 +46,7 @@ def record_execution(memory: MemoryMap, main: timeline.Block, notes: Notes) -> E
     return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts)
 
 
-def step_name(step: program.Step | program.If | program.Call) -> str:
+def step_name(step: program.Step | program.Test | program.Call) -> str:
     match step:
         case program.Execute(compute_set):
             return compute_set.name or "compute set"
@@ -55,7 +56,7 @@ def step_name(step: program.Step | program.If | program.Call) -> str:
             return f"copy of {len(pairs)} tensors"
         case program.StreamIn(stream) | program.StreamOut(stream=stream):
             return stream.name
-        case program.AllReduce(tensor) | program.If(tensor):
+        case program.AllReduce(tensor) | program.If(tensor) | program.While(tensor):
             return tensor.name
         case program.ReduceScatter(whole) | program.AllGather(whole=whole):
             return whole.name

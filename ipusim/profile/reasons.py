@@ -16,7 +16,7 @@ from ipusim.profile.words import named, quoted
 from ipusim.target import Target
 from ipusim.tile.compute import Access, Operand
 from ipusim.tile.pertile import NOTHING, PerTile
-from ipusim.tile.program import Copy, Execute, If, Step, accesses
+from ipusim.tile.program import Copy, Execute, Step, Test, accesses
 from ipusim.tile.tensor import Tensor, Variable
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work, traffic_of, work_of
@@ -44,7 +44,7 @@ class Explainer:
         self._writers: dict[Variable, Origin] = {}
         self._loads: dict[Work, list[_Load]] = {}
 
-    def moves(self, step: Step | If, origin: Origin, work: Work, cycles: Cycles) -> tuple[Move, ...]:
+    def moves(self, step: Step | Test, origin: Origin, work: Work, cycles: Cycles) -> tuple[Move, ...]:
         moves: tuple[Move, ...] = ()
         if isinstance(step, Copy):
             moves = tuple(self._copy(step, cycles))

@@ -16,7 +16,20 @@ from ipusim.profile import streams
 from ipusim.profile.phases import Cycles, added, barrier, step_cycles
 from ipusim.tile.graph import NO_ORIGIN
 from ipusim.tile.memory import MemoryMap
-from ipusim.tile.program import Call, Function, If, Program, Repeat, Sequence, Step, StreamIn, StreamOut, Sync
+from ipusim.tile.program import (
+    Call,
+    Function,
+    If,
+    Program,
+    Repeat,
+    Sequence,
+    Step,
+    StreamIn,
+    StreamOut,
+    Sync,
+    Test,
+    While,
+)
 from ipusim.tile.work import Work
 
 Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
@@ -24,7 +37,7 @@ Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
 
 @dataclass(frozen=True, eq=False)
 class TimedStep:
-    step: Step | If
+    step: Step | Test
     origin: Origin
     work: Work
     ipus: list[int]
@@ -162,18 +175,20 @@ class _Timer:
                 if function not in self._functions:
                     self._functions[function] = self.block("call", function.name, function.body, origin)
                 yield self._functions[function], 1
-            case If(predicate, then, otherwise):
+            case If(then=then, otherwise=otherwise):
                 branches = (
                     self.block("branch", "then", then, origin),
                     self.block("branch", "else", otherwise, origin),
                 )
-                holders = predicate.layout.elements.tiles() // graph.target.tiles
-                ipus = sorted({*holders.tolist(), *branches[0].ipus, *branches[1].ipus})
-                cycles = added(
-                    barrier(graph.target, len(ipus)), Cycles(exchange=graph.target.exchange_latency_cycles)
-                )
-                yield TimedStep(program, origin, self._work[program], ipus, cycles), 1
+                yield self._test(program, origin, *branches), 1
                 yield max(branches, key=lambda branch: branch.duration), 1
+            case While(body=body, trips=trips):
+                trip = self.block("loop", "while", body, origin)
+                test = self._test(program, origin, trip)
+                last = max(trip.events, key=_end, default=None)
+                yield test, 1
+                if trips:
+                    yield replace(trip, events=[*trip.events, Event(test, 1, trip.duration, last)]), trips
             case Sync():
                 cycles = barrier(graph.target, graph.ipus * graph.replicas)
                 yield TimedStep(program, origin, self._work[program], list(range(graph.ipus)), cycles), 1
@@ -183,6 +198,14 @@ class _Timer:
                 if graph.io_tiles and streams.is_in_background(work, graph):
                     cycles = streams.overlapped(cycles, self._exposed)
                 yield TimedStep(program, origin, work, self._ipus[work], cycles), 1
+
+    def _test(self, test: Test, origin: Origin, *bodies: Block) -> TimedStep:
+        """Every IPU that has work in a body must learn the predicate."""
+        target = self._graph.target
+        holders = test.predicate.layout.elements.tiles() // target.tiles
+        ipus = sorted({*holders.tolist(), *(ipu for body in bodies for ipu in body.ipus)})
+        cycles = added(barrier(target, len(ipus)), Cycles(exchange=target.exchange_latency_cycles))
+        return TimedStep(test, origin, self._work[test], ipus, cycles)
 
 
 def _end(event: Event) -> int:

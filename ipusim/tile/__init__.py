@@ -17,6 +17,7 @@ from ipusim.tile.program import (
     StreamIn,
     StreamOut,
     Sync,
+    While,
 )
 from ipusim.tile.tensor import Tensor, concat, full
 
@@ -44,6 +45,7 @@ __all__ = [
     "Sync",
     "Tensor",
     "Vertex",
+    "While",
     "concat",
     "full",
 ]

@@ -20,13 +20,13 @@ from ipusim.tile import mapping
 from ipusim.tile.compute import Access
 from ipusim.tile.graph import NO_ORIGIN, Graph
 from ipusim.tile.layout import Layout
-from ipusim.tile.program import Call, Function, If, Program, Repeat, Sequence, Step, accesses
+from ipusim.tile.program import Call, Function, If, Program, Repeat, Sequence, Step, Test, While, accesses
 from ipusim.tile.tensor import Tensor, Variable
 
 
 @dataclass(frozen=True)
 class Liveness:
-    steps: list[tuple[Step | If | Call, Origin]]
+    steps: list[tuple[Step | Test | Call, Origin]]
     always: list[Variable]
     temporaries: list[Variable]
     first: Ints
@@ -81,7 +81,7 @@ class _Body:
 
 class _Walk:
     def __init__(self) -> None:
-        self.steps: list[tuple[Step | If | Call, Origin]] = []
+        self.steps: list[tuple[Step | Test | Call, Origin]] = []
         self.first: dict[Variable, int] = {}
         self.last: dict[Variable, int] = {}
         self.inherited: set[Variable] = set()
@@ -106,6 +106,11 @@ class _Walk:
                 self._step(program, origin)
                 one, other = self._branch(then, origin), self._branch(otherwise, origin)
                 self.written.update({v: None for v in one if one[v] is None and other.get(v, v) is None})
+            case While(body=body):
+                start = len(self.steps)
+                self._step(program, origin)
+                self._branch(body, origin)  # it may not run at all
+                self.loops.append((start, len(self.steps)))
             case Call(function):
                 self._call(program, function, origin)
             case _:
@@ -140,7 +145,7 @@ class _Walk:
                     if Access.INPUT in access:
                         self._read(tensor)
 
-    def _step(self, step: Step | If, origin: Origin) -> None:
+    def _step(self, step: Step | Test, origin: Origin) -> None:
         time, uses = len(self.steps), accesses(step)
         self.steps.append((step, origin))
         for tensor, access in uses:

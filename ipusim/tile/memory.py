@@ -24,7 +24,7 @@ from ipusim.tile.layout import Layout
 from ipusim.tile.liveness import analyse
 from ipusim.tile.mapping import LEAST_BYTES
 from ipusim.tile.pertile import PerTile
-from ipusim.tile.program import Call, Execute, If, Step, accesses
+from ipusim.tile.program import Call, Execute, Step, Test, accesses
 from ipusim.tile.tensor import Tensor, Variable, view_of
 from ipusim.tile.work import Work, mapped, work_of
 
@@ -33,7 +33,7 @@ from ipusim.tile.work import Work, mapped, work_of
 class Buffer:
     """A variable, or the exchange buffer of a step, with the steps in which it is live."""
 
-    owner: Variable | Step | If
+    owner: Variable | Step | Test
     bytes: PerTile
     first: int
     last: int
@@ -119,7 +119,7 @@ class MemoryMap:
 
     def _exchange_buffers(self) -> list[Buffer]:
         """A step that stands in the program twice has one buffer, which lasts from the first to the last."""
-        times: dict[Step | If, list[int]] = {}
+        times: dict[Step | Test, list[int]] = {}
         for time, (step, _) in enumerate(self.liveness.steps):
             if not isinstance(step, Call):
                 times.setdefault(step, []).append(time)

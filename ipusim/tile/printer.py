@@ -21,6 +21,7 @@ from ipusim.tile.program import (
     StreamIn,
     StreamOut,
     Sync,
+    While,
 )
 from ipusim.tile.tensor import Tensor
 
@@ -48,6 +49,8 @@ def _lines(program: Program, functions: list[Function]) -> Iterator[str]:
             yield from _block(f"if {_tensor(predicate)}:", then, functions)
             if len(branch := _block("else:", otherwise, functions)) > 1:
                 yield from branch
+        case While(predicate, body, trips):
+            yield from _block(f"while {_tensor(predicate)}:  # charged as {trips} trips", body, functions)
         case Call(function):
             functions += [function] * (function not in functions)
             yield f"call {function.name}"

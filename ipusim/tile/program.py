@@ -170,16 +170,31 @@ class If:
     otherwise: Program = field(default_factory=Sequence)
 
     def __post_init__(self) -> None:
-        if self.predicate.size != 1:
-            raise Error(f"a predicate has one element, unlike {self.predicate}")
+        _check_predicate(self.predicate)
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Run the body for as long as a tensor of one element is true. The profile charges `trips` of them."""
+
+    predicate: Tensor
+    body: Program
+    trips: int
+
+    def __post_init__(self) -> None:
+        _check_predicate(self.predicate)
+        if not isinstance(self.trips, Integral) or self.trips < 0:
+            raise Error(f"cannot charge a loop {self.trips!r} trips")
 
 
 Collective: TypeAlias = AllReduce | ReduceScatter | AllGather
 Step: TypeAlias = Execute | Copy | StreamIn | StreamOut | RemoteLoad | RemoteStore | Collective | Sync
-Program: TypeAlias = Step | Sequence | Repeat | Call | If
+Test: TypeAlias = If | While
+"""As a step, the reading of its predicate."""
+Program: TypeAlias = Step | Test | Sequence | Repeat | Call
 
 
-def accesses(step: Step | If) -> list[tuple[Tensor, Access]]:
+def accesses(step: Step | Test) -> list[tuple[Tensor, Access]]:
     """The tensors that a step touches."""
     match step:
         case Execute(compute_set):
@@ -188,7 +203,9 @@ def accesses(step: Step | If) -> list[tuple[Tensor, Access]]:
             return [each for x, y in pairs for each in ((x, Access.INPUT), (y, Access.OUTPUT))]
         case StreamIn(destination=tensor) | RemoteLoad(tensor=tensor):
             return [(tensor, Access.OUTPUT)]
-        case StreamOut(source=tensor) | RemoteStore(tensor=tensor) | If(predicate=tensor):
+        case StreamOut(source=tensor) | RemoteStore(tensor=tensor):
+            return [(tensor, Access.INPUT)]
+        case If(tensor) | While(tensor):
             return [(tensor, Access.INPUT)]
         case AllReduce(tensor):
             return [(tensor, Access.INOUT)]
@@ -199,6 +216,11 @@ def accesses(step: Step | If) -> list[tuple[Tensor, Access]]:
     raise Error(
         f"a program is made of Execute, Copy, Sequence and the like, and not of a {type(step).__name__}"
     )
+
+
+def _check_predicate(predicate: Tensor) -> None:
+    if predicate.size != 1:
+        raise Error(f"a predicate has one element, unlike {predicate}")
 
 
 def _check_copy(source: Tensor | Stream, destination: Tensor | Stream) -> None:

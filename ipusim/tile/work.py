@@ -29,6 +29,8 @@ from ipusim.tile.program import (
     StreamIn,
     StreamOut,
     Sync,
+    Test,
+    While,
 )
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tile.traffic import Traffic, fetch
@@ -67,7 +69,7 @@ class Work:
         return [int(ipu) for ipu in np.flatnonzero(np.bincount(busy.tiles() // target.tiles))]
 
 
-def work_of(step: Step | If, target: Target) -> Work:
+def work_of(step: Step | Test, target: Target) -> Work:
     match step:
         case Execute(compute_set):
             operands = [x for family in compute_set.families for x in family.operands]
@@ -93,7 +95,7 @@ def work_of(step: Step | If, target: Target) -> Work:
             return _sharding(mapped(whole), mapped(shard), device_bytes(whole.dtype), op != "local", False)
         case AllGather(shard, whole):
             return _sharding(mapped(whole), mapped(shard), device_bytes(whole.dtype), False, True)
-        case If(predicate):
+        case If(predicate) | While(predicate):
             mapped(predicate)
             return _IDLE
         case Sync():

@@ -161,3 +161,26 @@ def test_a_wrong_address_is_noticed(monkeypatch):
     monkeypatch.setattr(ipusim.tile.memory.MemoryMap, "addresses", overlaid)
     with pytest.raises(AssertionError, match="not equal"):
         results_of(*program())
+
+
+def doubling_to_100(trips):
+    g = small_graph(replicas=3)
+    x, going = g.variable(np.float32, ()), g.variable(bool, ())
+    g.append(tile.StreamIn(g.stream("x", x.dtype, ()), x))
+    with g.sequence() as test:
+        g.append(tile.Copy(tilelib.map(g, lambda x: x < 100, x), going))
+    g.append(test, tile.While(going, tile.Sequence([doubling(g, x), test]), trips))
+    g.append(tile.StreamOut(x, g.stream("y", x.dtype, ())))
+    g.complete_mappings()
+    return g
+
+
+@modes
+def test_each_replica_leaves_a_while_loop_in_its_own_time(mode):
+    result = ipusim.Engine(doubling_to_100(1)).run({"x": [3, 60, 500]}, mode=mode)
+    assert result["y"].tolist() == [192, 120, 500]
+
+
+def test_a_while_loop_is_charged_its_stated_trips():
+    none, one, ten = (ipusim.Profile.of(doubling_to_100(trips)).cycles.total for trips in (0, 1, 10))
+    assert ten - none == 10 * (one - none) > 0
