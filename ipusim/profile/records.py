@@ -37,6 +37,7 @@ class Setup:
     kept_in_float: dict[str, str] = field(default_factory=dict)  # why, by node, in a model that is half
     trained: dict[str, int] = field(default_factory=dict)  # the elements of each weight
     classes: list[int] = field(default_factory=list)  # of each loss over classes
+    assumptions: list[str] = field(default_factory=list)  # a sentence for each place where data decides
 
     @property
     def float_nodes_by_reason(self) -> dict[str, list[str]]:
