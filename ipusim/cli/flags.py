@@ -53,6 +53,9 @@ def compile_keywords(
     fix: Annotated[
         Names, Option(metavar="INPUT=VALUE", help="Make an input a constant: true, 3 or 1,2,3.")
     ] = None,
+    trips: Annotated[
+        Names, Option(metavar="[GLOB=]N", help="Trips to charge a loop whose end depends on data.")
+    ] = None,
     precision: Annotated[Text, Option(help="float, half or fp8. [default: as in the file]")] = None,
     keep_float: Annotated[Names, Option(metavar="GLOB", help="Nodes that keep the file's precision.")] = None,
     partials: Annotated[
@@ -125,6 +128,7 @@ def compile_keywords(
         "dims": assignments("--dim", dim, int),
         "shapes": assignments("--shape", shape, numbers),
         "fixed": assignments("--fix", fix, literal) or None,
+        "trips": assignments("--trips", [x if "=" in x else f"*={x}" for x in trips or ()], int) or None,
         "serialize": assignments("--serialize", serialize, int) or None,
         "stage_ipus": parsed("--stage-ipus", stage_ipus or "", numbers) or None,
         "recompute": recompute_mode or recompute,

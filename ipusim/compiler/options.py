@@ -36,6 +36,7 @@ class Options:
     dims: Mapping[str, int] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     fixed: Mapping[str, Array] = field(default_factory=dict)
+    trips: Mapping[str, int] = field(default_factory=dict)  # by glob; one number is for "*"
 
     precision: Literal["float", "half", "fp8"] | None = None
     keep_float: Collection[str] = ()
@@ -84,6 +85,8 @@ class Options:
             if x is not None
         }
         given |= {name: [x] for name, x in given.items() if isinstance(x, str) and defaults[name] == ()}
+        if not isinstance(trips := given.get("trips", {}), Mapping):
+            given["trips"] = {"*": trips}
         return Options(**given)
 
     def __post_init__(self) -> None:
@@ -129,6 +132,9 @@ class Options:
         for name in _NAME_LISTS:
             if not _are_names(value := getattr(self, name)):
                 raise Error(f"{name} must be a list of names, not {value!r}")
+        for glob, trips in self.trips.items():
+            if not isinstance(glob, str) or not _is_whole(trips, 0):
+                raise Error(f"trips {glob!r} must be a whole number of at least 0, not {trips!r}")
         for name in ("dims", "shapes", "fixed"):
             if not isinstance(value := getattr(self, name), Mapping):
                 raise Error(f"{name} must be a dict by name, not {value!r}")

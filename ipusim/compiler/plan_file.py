@@ -91,7 +91,7 @@ def _option(name: str, entry: Any, default: object) -> Any:
             return entry
         case "target" | "optimizer" | "loss", _:
             raise Error(f"[{name}] must be a table with a {'base' if name == 'target' else 'name'}")
-        case "loss_scaling", _:
+        case "loss_scaling" | "trips", _:
             return _tunables(entry)
     if isinstance(default, bool) and name != "recompute" and not isinstance(entry, bool):
         raise Error(f"{name} must be true or false, not {entry!r}")
