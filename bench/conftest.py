@@ -4,11 +4,17 @@ A benchmark asks for `race` and `threads`:
 
     def test_model(race, threads):
         race("BERT-base, float", ours, {"onnxruntime": peer}, at_most=1.5)
+
+To compare with the last release, it gives one snippet to `current.measure` and `release.measure`.
 """
 
 import os
 import platform
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -19,6 +25,9 @@ from ipusim.kernels.threads import configure
 
 # Idle threads of a peer spin for a while. They must stop before the next contestant is timed.
 SETTLE_SECONDS = 0.03
+
+ROOT = Path(__file__).parents[1]
+RELEASE = "296003e"
 
 
 class Row(NamedTuple):
@@ -95,6 +104,51 @@ def race(benchmark, record):
         record(work, best[ours], fastest, best[peers[fastest]], **goal)
 
     return run
+
+
+class Checkout(NamedTuple):
+    """A built copy of the project."""
+
+    name: str
+    folder: Path
+
+    def measure(self, snippet, *arguments):
+        """Runs Python source against this copy in a new process. Returns the numbers that it prints."""
+        command = [sys.executable, "-c", snippet, *map(str, arguments)]
+        environment = os.environ | {"PYTHONPATH": str(self.folder)}
+        output = subprocess.check_output(command, cwd=self.folder, env=environment)
+        return [float(word) for word in output.split()]
+
+
+@pytest.fixture(scope="session")
+def current():
+    return Checkout("this checkout", ROOT)
+
+
+@pytest.fixture(scope="session")
+def release():
+    """The last release, built once in the user's cache. IPUSIM_RELEASE may name a built copy instead."""
+    if named := os.environ.get("IPUSIM_RELEASE"):
+        folder = Path(named).resolve()
+        if not any(folder.glob("ipusim/kernels/_native*.so")):
+            pytest.fail(f"IPUSIM_RELEASE is {named}, which holds no built copy of ipusim")
+    else:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = cache / "ipusim-bench" / f"{RELEASE}-{sys.implementation.cache_tag}"
+        if not folder.exists():
+            build_release(folder)
+    return Checkout(f"release {RELEASE}", folder)
+
+
+def build_release(folder):
+    """The folder appears only when the build has succeeded."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        archive = subprocess.check_output(["git", "archive", "--prefix=copy/", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=scratch, check=True)
+        copy = Path(scratch, "copy")
+        subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=copy, check=True)
+        copy.rename(folder)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -1,8 +1,5 @@
 """How compiling and profiling grow with the model and the chip. Each is measured in a new process."""
 
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -10,12 +7,12 @@ import pytest
 from tests.support.onnx_models import parse
 
 MEASURE = """
-import sys, time, tracemalloc, ipusim, ipusim.onnx_io.importer
-model, tiles, traced = sys.argv[1:]
+import sys, time, tracemalloc, ipusim.compiler, ipusim.onnx_io.importer
+model, traced = sys.argv[1:]
 if int(traced):
     tracemalloc.start()
 start = time.process_time()
-ipusim.compile(model, target=ipusim.Target.load("gc200", tiles=int(tiles)), precision="half").profile().fits
+ipusim.compile(model, precision="half", {options}).profile().fits
 print(time.process_time() - start, tracemalloc.get_traced_memory()[1] / 2**20)
 """
 
@@ -39,14 +36,34 @@ def weightless_encoder(folder, layers):
     return path
 
 
-def cost_of(model, tiles=1472):
+def lstm(folder, steps, hidden=256, batch=16):
+    """Two layers, and a classifier on the last state."""
+    rng = np.random.default_rng(0)
+    shapes = dict.fromkeys(["w0", "r0", "w1", "r1"], (1, 4 * hidden, hidden)) | {"head": (hidden, 10)}
+    model = parse(
+        f"""(float[{steps}, {batch}, {hidden}] x) => (logits) {{
+            y0 = LSTM<hidden_size = {hidden}>(x, w0, r0)  x1 = Squeeze(y0, one)
+            y1, last = LSTM<hidden_size = {hidden}>(x1, w1, r1)  h = Squeeze(last, zero)
+            logits = MatMul(h, head)
+        }}""",
+        zero=np.array([0]),
+        one=np.array([1]),
+        **{name: rng.standard_normal(shape, np.float32) / 16 for name, shape in shapes.items()},
+    )
+    onnx.save(model, path := folder / f"{steps}.onnx")
+    return path
+
+
+@pytest.fixture
+def cost_of(current):
     """CPU seconds, and megabytes allocated at the peak. Tracing slows Python, so it has a run to itself."""
 
-    def run(traced):
-        command = [sys.executable, "-c", MEASURE, str(model), str(tiles), str(traced)]
-        return [float(x) for x in subprocess.run(command, check=True, capture_output=True).stdout.split()]
+    def measure(model, options=""):
+        snippet = MEASURE.format(options=options)
+        seconds = min(current.measure(snippet, model, 0)[0] for _ in range(3))
+        return seconds, current.measure(snippet, model, 1)[1]
 
-    return min(run(0)[0] for _ in range(3)), run(1)[1]
+    return measure
 
 
 @pytest.fixture
@@ -58,18 +75,35 @@ def compare(record):
     return add
 
 
-def test_ten_times_the_layers(compare, tmp_path):
+def test_ten_times_the_layers(compare, cost_of, tmp_path):
     large, small = (cost_of(weightless_encoder(tmp_path, layers)) for layers in (480, 48))
     compare("480 layers", large, "48 layers", small, at_most=12)
 
 
 @pytest.mark.parametrize("tiles", [147, 1472])
 @pytest.mark.parametrize("name", ["bert-base", "resnet50"])
-def test_ten_times_the_tiles(compare, name, tiles):
-    large, small = (cost_of(f"example:{name}", each) for each in (10 * tiles, tiles))
+def test_ten_times_the_tiles(compare, cost_of, name, tiles):
+    chips = (f'target=ipusim.Target.load("gc200", tiles={each})' for each in (10 * tiles, tiles))
+    large, small = (cost_of(f"example:{name}", chip) for chip in chips)
     compare(f"{name} on {10 * tiles:,} tiles", large, f"{tiles:,} tiles", small, at_most=12)
 
 
-def test_bert_large(compare):
+def test_bert_large(compare, cost_of):
     """It has twice the layers, and equal layers share their plans and costs."""
     compare("bert-large", cost_of("example:bert-large"), "bert-base", cost_of("example:bert-base"), at_most=2)
+
+
+def test_ten_times_the_steps(compare, cost_of, tmp_path):
+    """A loop's body is compiled and costed once, however often it runs."""
+    training = "optimizer=ipusim.optim.Adam(), loss=ipusim.CrossEntropy()"
+    large, small = (cost_of(lstm(tmp_path, steps), training) for steps in (500, 50))
+    compare("training an LSTM for 500 steps", large, "50 steps", small, at_most=2)
+
+
+def test_pipelined_training_against_the_release(record, current, release):
+    snippet = MEASURE.format(options="optimizer=ipusim.optim.Adam(), ipus=8, pipeline=True, accumulation=32")
+    turns = [
+        [each.measure(snippet, "example:bert-large", 0)[0] for each in (current, release)] for _ in range(3)
+    ]
+    ours, theirs = np.min(turns, axis=0)
+    record("Profile time, training bert-large on 8 IPUs", ours, release.name, theirs, at_least=2.5)
