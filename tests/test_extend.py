@@ -19,7 +19,7 @@ X, TARGETS = (np.random.default_rng(0).normal(size=(16, n)).astype(np.float32) f
 def model(monkeypatch):
     """The registries are put back afterwards, so that other tests see only what is built in."""
     for module, name in [
-        ("ir.op", "_REGISTRY"),
+        ("ir.registry", "_REGISTRY"),
         ("opx.lowering", "_OPXS"),
         ("onnx_io.registry", "CONVERTERS"),
         ("passes.rewrite", "_REGISTERED"),

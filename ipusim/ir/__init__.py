@@ -2,21 +2,28 @@
 
 from ipusim.ir.builder import Builder
 from ipusim.ir.data import Data
-from ipusim.ir.graph import Context, Graph, Node, Role, Settings, Stored, Value
-from ipusim.ir.op import Op, ShapeError, Type, op, registered_ops
+from ipusim.ir.graph import Graph, Node, Op, Tag, Value
+from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
+from ipusim.ir.registry import op, registered_ops
+from ipusim.ir.settings import RUN_ORDER, Context, Settings
+from ipusim.ir.types import ShapeError, Type
 from ipusim.ir.verify import verify
 
 __all__ = [
+    "PREFIXES",
+    "RUN_ORDER",
     "Builder",
     "Context",
     "Data",
     "Graph",
+    "Kind",
     "Node",
     "Op",
     "Role",
     "Settings",
     "ShapeError",
     "Stored",
+    "Tag",
     "Type",
     "Value",
     "op",

@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike
 
 from ipusim.dtypes import FLOAT, Array, DType, is_float
 from ipusim.ir.data import Data
-from ipusim.ir.graph import Graph, Node, Role, Settings, Value
-from ipusim.ir.op import Op, ShapeError, Type
+from ipusim.ir.graph import Graph, Node, Op, Tag, Value
+from ipusim.ir.kinds import Role
+from ipusim.ir.settings import Settings
+from ipusim.ir.types import ShapeError, Type
 from ipusim.origin import Origin
 
 
@@ -42,10 +44,12 @@ class Builder:
     def input(self, name: str, type: Type) -> Value:
         return self.graph.add_value(name, type, Role.INPUT)
 
-    def variable(self, name: str, type: Type, initial: Data) -> Value:
+    def variable(self, name: str | Tag, type: Type, initial: Data) -> Value:
         return self.graph.add_value(name, type, Role.VARIABLE, initial)
 
-    def constant(self, contents: ArrayLike, dtype: DType | None = None, name: str = "constant") -> Value:
+    def constant(
+        self, contents: ArrayLike, dtype: DType | None = None, name: str | Tag = "constant"
+    ) -> Value:
         array = np.asarray(contents, dtype)
         value = self.graph.add_value(name, Type(array.dtype, array.shape), Role.CONSTANT, Data.of(array))
         value.initializer = False
@@ -57,11 +61,11 @@ class Builder:
             name, Type(contents.dtype, contents.shape), Role.CONSTANT, Data.of(contents)
         )
 
-    def __call__(self, op: Op, *inputs: Value | float, output: str | None = None) -> Value:
+    def __call__(self, op: Op, *inputs: Value | float, output: str | Tag | None = None) -> Value:
         return self.node(op, *inputs, outputs=[output] if output else ()).output
 
-    def node(self, op: Op, *inputs: Value | float, outputs: Sequence[str | Value] = ()) -> Node:
-        """`outputs` names the new values, or gives existing ones for the node to take over."""
+    def node(self, op: Op, *inputs: Value | float, outputs: Sequence[str | Tag | Value] = ()) -> Node:
+        """`outputs` names or tags the new values, or gives existing ones for the node to take over."""
         operands = [x if isinstance(x, Value) else self._number(x, inputs) for x in inputs]
         name = self.name or op.type
         try:

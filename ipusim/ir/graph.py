@@ -1,57 +1,93 @@
-"""Values, nodes and the graph. Every edit keeps the use lists current."""
+"""Ops, values, nodes and graphs, which are defined in terms of one another.
+
+A node applies an op to values, a graph holds nodes, and an op may hold graphs as its regions.
+Every edit keeps the use lists current.
+"""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from ipusim.dtypes import Array, DType, Shape
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir.data import Data
-from ipusim.ir.op import Op, Type
+from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
+from ipusim.ir.settings import Settings
+from ipusim.ir.text import attribute, changed_fields
+from ipusim.ir.types import Type
 from ipusim.origin import Origin
 
-
-class Role(Enum):
-    INPUT = "input"  # streamed from the host, or a subgraph's argument
-    VARIABLE = "variable"  # persists between runs, and ops may update it
-    CONSTANT = "constant"
-    RESULT = "result"  # a node's output
+_LARGEST_SHOWN = 8  # elements of a constant
 
 
-class Stored(Enum):
-    """What an initialiser is to its model."""
+class Op:
+    """What a node computes. Subclasses are decorated with `@op`, and their fields are the attributes."""
 
-    PARAMETER = "parameter"
-    BUFFER = "buffer"  # part of the model's state, but not trained
-    LITERAL = "literal"
+    is_view: ClassVar[bool] = False
+    """Its output is the same storage as its inputs, seen differently."""
+    updates: ClassVar[int | None] = None
+    """The input that it always writes, and that its first output is."""
+    needs_float: ClassVar[bool] = False
+    """Half would spoil it, so it computes in float whatever the model's precision."""
+
+    infer: Callable[..., Type | Sequence[Type]]
+    """The output types, from one `Type` for each input. Raises `ShapeError`."""
+    reference: Callable[..., Array | Sequence[Array]]
+    """The outputs in plain NumPy. Constants fold through it, and tests hold the lowering to it."""
+    grad: Callable[..., Sequence[Value | None]]
+    """`grad(b, node, *dys)`: the gradient of each input from those of the outputs, built of ordinary ops.
+
+    None means zero, both ways; at least one `dy` is given. A gradient may keep the axes along which its input
+    was broadcast, and autodiff sums them. What no trained weight needs is pruned.
+    """
+
+    @property
+    def type(self) -> str:
+        return type(self).__name__
+
+    def regions(self) -> tuple[Graph, ...]:
+        """The graphs among its attributes. Each is closed: it reads only its own inputs and constants."""
+        return tuple([x for x in vars(self).values() if isinstance(x, Graph)])
+
+    def may_overwrite_parameter(self, index: int) -> bool:
+        """Whether this input of its regions is a copy that is made afresh for each run of a region."""
+        return False
+
+    def input_ipu(self, index: int) -> int | None:
+        """For an op that spans IPUs. None stands for the node's own."""
+        return None
+
+    def output_ipu(self, index: int) -> int | None:
+        return None
+
+    def output_types(self, inputs: Sequence[Type]) -> list[Type]:
+        types = self.infer(*inputs)
+        return [types] if isinstance(types, Type) else list(types)
+
+    def output_arrays(self, inputs: Sequence[Array]) -> list[Array]:
+        arrays = self.reference(*inputs)
+        return [np.asarray(y) for y in (arrays if isinstance(arrays, Sequence) else [arrays])]
 
 
-class Context(Enum):
-    """The part of the program in which a node runs."""
+class Tag(NamedTuple):
+    """What a value that the compiler adds is for, and whose it is. It stands wherever a name can.
 
-    NORMAL = "Normal"
-    ACCUMULATE_OUTER = "AccumulateOuterFragment"
-    OPTIMIZER_FROM_HOST = "OptimizerFromHostFragment"
+    `Tag(Kind.GRADIENT, w)` is named Gradient___w, and `Tag(Kind.STATE, w, "Accl1___")` Accl1___w.
+    """
 
+    kind: Kind
+    of: Value | None = None
+    prefix: str = ""  # in place of the kind's own
+    suffix: str = ""
 
-@dataclass(frozen=True, slots=True)
-class Settings:
-    """Where and when a node runs. A node made from another inherits these."""
-
-    ipu: int | None = None
-    stage: int | None = None
-    context: Context = Context.NORMAL
-    priority: float = 0.0  # of the nodes that are ready, the highest runs first
-    partials: DType | None = None  # for matmuls and convolutions; None follows the compile options
-    memory_proportion: float | None = None
-    excluded_patterns: frozenset[str] = frozenset()
-    inplace_priorities: tuple[tuple[str, float], ...] = ()  # by `Node.variant`; the others have the default
-    recompute: bool | None = None  # run it again for the backward pass; False makes it a checkpoint
-    backward: bool = False  # a gradient or an update; autodiff leaves it its forward node's IPU and stage
+    @property
+    def name(self) -> str:
+        return (self.prefix or PREFIXES.get(self.kind, "")) + (self.of.name if self.of else "") + self.suffix
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +98,7 @@ class Value:
     producer: Node | None = None
     data: Data | None = None  # of a constant, or the initial contents of a variable
     consumers: dict[Node, None] = field(default_factory=dict)  # an ordered set
+    tag: Tag | None = None  # set by `Graph.add_value` and `Graph.rename`
     initializer: bool = False  # a constant that the model stores under this name, and so may be a weight
     stored_as: Stored = Stored.PARAMETER  # of an initialiser
     is_trained: bool = False
@@ -78,6 +115,15 @@ class Value:
     @property
     def shape(self) -> Shape:
         return self.type.shape
+
+    @property
+    def kind(self) -> Kind:
+        return self.tag.kind if self.tag else Kind.PLAIN
+
+    @property
+    def of(self) -> Value | None:
+        """The value whose gradient, state or stash this is."""
+        return self.tag.of if self.tag else None
 
     def known(self) -> Array | None:
         """The contents, if this is a constant that the compiler may look at."""
@@ -160,6 +206,8 @@ class Graph:
         self.outputs: dict[str, Value] = {}
         self.kept_in_float: dict[str, str] = {}  # why, by the name of the node, in a graph that is half
         self._nodes: dict[Node, None] = {}
+        self._region_nodes: dict[Node, None] = {}  # those whose op has regions
+        self._tagged: dict[Tag, Value] = {}
         self.next_id = 0
         self._repeats: dict[str, int] = {}
         self._temporaries = 0
@@ -175,18 +223,32 @@ class Graph:
         return len(self._nodes)
 
     def __str__(self) -> str:
-        from ipusim.ir.printer import print_graph
+        """The IR as text, in execution order. Equal graphs print alike."""
+        return "\n".join(line for each in (self, *self.subgraphs()) for line in _lines(each))
 
-        return print_graph(self)
+    def __repr__(self) -> str:
+        return self.name
 
     @property
     def inputs(self) -> list[Value]:
         return self.with_role(Role.INPUT)
 
     def subgraphs(self) -> list[Graph]:
-        """Those that its nodes call, at any depth, each once and before its callers."""
-        called = {x: None for node in self for x in vars(node.op).values() if isinstance(x, Graph)}
-        return list({each: None for graph in called for each in (*graph.subgraphs(), graph)})
+        """The regions of its nodes, at any depth, each once and before the graphs that hold it."""
+        regions = {region: None for node in self._region_nodes for region in node.op.regions()}
+        return list({each: None for region in regions for each in (*region.subgraphs(), region)})
+
+    def all_nodes(self) -> list[Node]:
+        """Those of its subgraphs, and then its own."""
+        return [node for each in (*self.subgraphs(), self) for node in each._nodes]
+
+    def with_kind(self, *kinds: Kind) -> list[Value]:
+        return [value for value in self.values.values() if value.kind in kinds]
+
+    def tagged(self, tag: Tag) -> Value | None:
+        """The value that last got this tag, if it is still here and still has it."""
+        value = self._tagged.get(tag)
+        return value if value and value.tag == tag and self.values.get(value.name) is value else None
 
     def with_role(self, role: Role) -> list[Value]:
         return [value for value in self.values.values() if value.role is role]
@@ -199,21 +261,22 @@ class Graph:
     def is_output(self, value: Value) -> bool:
         return value in self.outputs.values()
 
-    def add_value(self, name: str, type: Type, role: Role, data: Data | None = None) -> Value:
+    def add_value(self, name: str | Tag, type: Type, role: Role, data: Data | None = None) -> Value:
         """A name that is taken gets a suffix. A stored constant is an initialiser until it is renamed."""
         initializer = role is Role.CONSTANT and data is not None and data.stored
-        value = Value(self._unused(name), type, role, data=data, initializer=initializer)
-        self.values[value.name] = value
+        value = Value("", type, role, data=data, initializer=initializer)
+        self._enter(value, name)
         return value
 
     def temporary_name(self, like: Value) -> str:
         self._temporaries += 1
         return f"{like.name}__t{self._temporaries - 1}"
 
-    def rename(self, value: Value, name: str) -> None:
+    def rename(self, value: Value, name: str | Tag) -> None:
+        """A string changes only the label, and the value keeps its tag."""
         del self.values[value.name]
-        value.name, value.initializer = self._unused(name), False
-        self.values[value.name] = value
+        value.initializer = False
+        self._enter(value, name)
 
     def add_node(
         self,
@@ -229,6 +292,8 @@ class Graph:
         node = Node(op, list(inputs), list(outputs), origin, settings, self.next_id, place, op.updates)
         self.next_id += 1
         self._nodes[node] = None
+        if op.regions():
+            self._region_nodes[node] = None
         for x in inputs:
             x.consumers[node] = None
         for y in outputs:
@@ -252,6 +317,7 @@ class Graph:
     def erase(self, node: Node) -> None:
         """Remove a node with its constraints, and those of its outputs that no other node has taken over."""
         del self._nodes[node]
+        self._region_nodes.pop(node, None)
         for x in node.inputs:
             x.consumers.pop(node, None)
         for y in node.outputs:
@@ -302,9 +368,61 @@ class Graph:
         node.after.clear()
         node.before.clear()
 
+    def _enter(self, value: Value, name: str | Tag) -> None:
+        if isinstance(name, Tag):
+            value.tag, self._tagged[name] = name, value
+            name = name.name
+            if value.role is Role.VARIABLE and name in self.values:
+                self._vacate(name, value.kind)
+        value.name = self._unused(name)
+        self.values[value.name] = value
+
+    def _vacate(self, name: str, kind: Kind) -> None:
+        """The host and checkpoints know a variable by its name, so it must have just that one."""
+        holder = self.values[name]
+        if holder.role in (Role.INPUT, Role.VARIABLE) or holder.initializer:
+            raise Error(f"training needs the name {name!r} for its {kind.value}; rename the model's tensor")
+        self.rename(holder, self._unused(name))
+
     def _unused(self, name: str) -> str:
         candidate = name
         while candidate in self.values:
             self._repeats[name] = self._repeats.get(name, 0) + 1
             candidate = f"{name}/{self._repeats[name]}"
         return candidate
+
+
+def _lines(graph: Graph) -> list[str]:
+    lines = [f"graph {graph.name}({', '.join(map(repr, graph.inputs))}):"]
+    stored = (value for value in graph.values.values() if value.role in (Role.VARIABLE, Role.CONSTANT))
+    lines += [f"  {value} = {value.role.value}{_contents(value)}" for value in stored if not _inline(value)]
+    lines += [f"  {_line(node)}" for node in graph.sorted()]
+    outputs = (_use(y) if y.name == name else f"{_use(y)} as {name}" for name, y in graph.outputs.items())
+    lines.append(f"  return {', '.join(outputs)}".rstrip())
+    return lines
+
+
+def _line(node: Node) -> str:
+    arguments = [*map(_use, node.inputs), *changed_fields(node.op)]
+    notes = changed_fields(node.settings)
+    if node.overwrites is not None and node.op.updates is None:
+        notes.append(f"overwrites={_use(node.inputs[node.overwrites])}")
+    if node.after:
+        notes.append(f"after={attribute(tuple(earlier.name for earlier in node.after))}")
+    if node.name != node.op.type:
+        notes.insert(0, node.name)
+    comment = f"  # {' '.join(notes)}" if notes else ""
+    return f"{', '.join(map(repr, node.outputs))} = {node.type}({', '.join(arguments)}){comment}"
+
+
+def _inline(value: Value) -> bool:
+    return not value.shape and value.scalar() is not None
+
+
+def _use(value: Value) -> str:
+    return attribute(value.scalar()) if _inline(value) else f"%{value.name}"
+
+
+def _contents(value: Value) -> str:
+    array = value.known() if value.type.size <= _LARGEST_SHOWN else None
+    return "" if array is None else attribute(array.ravel().tolist())

@@ -1,6 +1,7 @@
 """The invariants that every pass must leave standing. A failure is a fault in a pass, not in the model."""
 
-from ipusim.ir.graph import Graph, Node, Role, Value
+from ipusim.ir.graph import Graph, Node, Value
+from ipusim.ir.kinds import Role
 
 
 class InvalidGraph(AssertionError):

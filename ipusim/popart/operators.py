@@ -17,7 +17,7 @@ import onnx
 from onnx import AttributeProto
 
 from ipusim.errors import Error
-from ipusim.ir.op import registered_ops
+from ipusim.ir import registered_ops
 from ipusim.onnx_io.functions import has_standard_body
 from ipusim.onnx_io.registry import CONVERTERS, find_converter
 from ipusim.popart.tensors import data_type
