@@ -13,7 +13,7 @@ from ipusim.compiler import checkpoints
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, HALF, UINT32, Array, DType, is_float
 from ipusim.errors import Error, listed
-from ipusim.ir import Builder, Data, Graph, Role, Stored, Type, Value
+from ipusim.ir import Builder, Data, Graph, Kind, Role, Stored, Tag, Type, Value
 from ipusim.kernels.program import NARROW_FLOATS
 from ipusim.ops.rules import normal_range
 from ipusim.ops.views import zeros
@@ -256,14 +256,16 @@ class Training:
 
     def _seed(self, b: Builder, loss: Value) -> Value:
         """The gradient of the loss, which is the loss scale."""
-        name = names.GRADIENT + loss.name
+        name = Tag(Kind.GRADIENT, loss)
         dtype = self._scale_dtype(loss)
         first = _representable(self._automatic.initial if self._automatic else self._scale.value, dtype)
         if self._scale.const:
             return b.constant(first.reshape(loss.shape), loss.dtype, name)
         saved = checkpoints.saved_loss_scale(self._saved, dtype) if self._automatic else {}
         self._saved |= saved
-        scale = state_variable(b, names.loss_scale(dtype), Type(dtype, ()), saved, first.item())
+        scale = state_variable(
+            b, Tag(Kind.LOSS_SCALE, suffix=names.dtype_name(dtype)), Type(dtype, ()), saved, first.item()
+        )
         self._scale_variable = scale
         scale = scale if dtype == loss.dtype else b(ops.Cast(loss.dtype), scale)
         return b(ops.Reshape(loss.shape) if loss.shape else ops.Identity(), scale, output=name)

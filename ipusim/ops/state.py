@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from ipusim.dtypes import DOUBLE, FLOAT, Array, DType, is_float
-from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.ir import Builder, Node, Op, ShapeError, Tag, Type, Value, op
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.trace import trace
@@ -42,7 +42,7 @@ class WithScalars(Op):
         cls,
         b: Builder,
         *inputs: Value,
-        output: str | Value,
+        output: str | Tag | Value,
         guard: Value | None = None,
         **attributes: Any,
     ) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT, HALF, Array
 from ipusim.errors import SimulationWarning
-from ipusim.ir import Builder, Data, Graph, Node, Type, Value
+from ipusim.ir import Builder, Data, Graph, Kind, Node, Tag, Type, Value
 from ipusim.optim.optimizer import Optimizer
 from ipusim.optim.rules import Averaging, Batching, Named
 from ipusim.passes.training import names
@@ -32,7 +32,7 @@ def add_combos(
                 scalars[field] = float(contents) if scalar.like_weight else scalar.hyper.value
                 continue
             name = _name(scalar, weight, specific)
-            variable = graph.values.get(name) or b.variable(name, Type(contents.dtype, ()), Data.of(contents))
+            variable = graph.tagged(name) or b.variable(name, Type(contents.dtype, ()), Data.of(contents))
             scalars[field] = variable
             if scalar.hyper.power:
                 powers[variable] = scalar.hyper.power
@@ -45,7 +45,7 @@ def add_combos(
             "replicas": batching.replicas,
         }
         fields: dict[str, Any] = collection | recipe.fields | scalars
-        recipe.combo.add_to(b, weight, gradient, output=names.UPDATED + weight.name, **fields)
+        recipe.combo.add_to(b, weight, gradient, output=Tag(Kind.UPDATED, weight), **fields)
     return powers
 
 
@@ -56,7 +56,7 @@ def scalar_values(optimizer: Optimizer, batching: Batching, weights: Iterable[Va
         hypers, specific = optimizer.hypers(weight.name)
         for scalar in optimizer.rule.recipe(hypers, batching).scalars.values():
             if not scalar.hyper.const:
-                values[_name(scalar, weight, specific)] = _contents(scalar, weight)
+                values[_name(scalar, weight, specific).name] = _contents(scalar, weight)
     return values
 
 
@@ -73,9 +73,11 @@ def _place(node: Node) -> tuple[int, int]:
     return node.settings.ipu or 0, node.settings.stage or 0
 
 
-def _name(scalar: Named, weight: Value, specific: bool) -> str:
+def _name(scalar: Named, weight: Value, specific: bool) -> Tag:
     scope = f"specific___{weight.name}" if specific else f"default___{names.dtype_name(weight.dtype)}"
-    return f"{scalar.name}___{scope}{names.UNSCALED if scalar.hyper.power else ''}"
+    return Tag(
+        Kind.HYPERPARAMETER, None, f"{scalar.name}___{scope}", names.UNSCALED if scalar.hyper.power else ""
+    )
 
 
 def _contents(scalar: Named, weight: Value) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF, DType
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Data, Graph, Node, Type, Value
+from ipusim.ir import Builder, Context, Data, Graph, Kind, Node, Tag, Type, Value
 from ipusim.ops.combos import Combo, OptimizerReduction
 from ipusim.ops.state import Accumulation, WithScalars
 from ipusim.passes.training import names
@@ -30,9 +30,10 @@ class Zeroing(NamedTuple):
     node: Node
 
 
-def state_variable(b: Builder, name: str, type: Type, saved: Saved, initial: Data | float = 0.0) -> Value:
-    if name in saved:
-        found = saved[name]
+def state_variable(
+    b: Builder, name: str | Tag, type: Type, saved: Saved, initial: Data | float = 0.0
+) -> Value:
+    if found := saved.get(name if isinstance(name, str) else name.name):
         if found.shape != type.shape or found.data is None:
             raise Error(
                 f"the model's optimiser state {found} does not suit this training, which needs {type}"
@@ -94,7 +95,7 @@ class Decomposition(Generic[ComboT]):
         self.zeroing: Zeroing | None = None
 
     def emit(
-        self, op: type[WithScalars], suffix: str, /, *inputs: Value, to: str | Value = "", **fields: Any
+        self, op: type[WithScalars], suffix: str, /, *inputs: Value, to: str | Tag | Value = "", **fields: Any
     ) -> Value:
         """Add one of the optimiser's own ops. `to` names the output, or is the value to take over."""
         b = self.b.named(self.node.name + suffix)
@@ -115,8 +116,11 @@ class Decomposition(Generic[ComboT]):
             variable.mapped_like = self.weight
         return variable
 
-    def name(self, prefix: str) -> str:
-        return prefix + self.weight.name
+    def name(self, prefix: str) -> Tag:
+        kinds = {names.ACCUMULATOR: Kind.ACCUMULATOR, names.FINAL_GRADIENT: Kind.WHOLE_GRADIENT}
+        if prefix in kinds:
+            return Tag(kinds[prefix], self.weight)
+        return Tag(Kind.STATE if prefix in names.SAVED_STATE else Kind.UPDATE_TERM, self.weight, prefix)
 
     def collect(self, always_zero: bool = False) -> Value:
         """The gradient of a whole update. What is added from here on runs once an update."""
@@ -136,11 +140,11 @@ class Decomposition(Generic[ComboT]):
             gradient = self.all_reduce(gradient, final, combo.running_mean, in_place=True)
         if always_zero or not combo.running_mean:
             b = self.b.named(f"{self.node.name}_accumupdate")
-            zero = b.node(ops.AccumulatorZero(), accumulator, outputs=[names.UPDATED + accumulator.name])
+            zero = b.node(ops.AccumulatorZero(), accumulator, outputs=[Tag(Kind.UPDATED, accumulator)])
             self.zeroing = Zeroing(gradient, zero)
         return gradient
 
-    def all_reduce(self, x: Value, to: str, mean: bool = False, in_place: bool = False) -> Value:
+    def all_reduce(self, x: Value, to: str | Tag, mean: bool = False, in_place: bool = False) -> Value:
         op = (ops.ReplicatedAllReduceInplace if in_place else ops.ReplicatedAllReduce)(
             self.combo.replicas, mean
         )
@@ -149,7 +153,12 @@ class Decomposition(Generic[ComboT]):
         return self.made[-1].output
 
     def accumulate(
-        self, total: Value, gradient: Value, to: str, running_mean: bool = False, scale: Value | float = 1.0
+        self,
+        total: Value,
+        gradient: Value,
+        to: str | Tag,
+        running_mean: bool = False,
+        scale: Value | float = 1.0,
     ) -> Value:
         """The last op of each micro-batch."""
         inner = self.b
@@ -180,16 +189,16 @@ class Decomposition(Generic[ComboT]):
 
     def _counter_increment(self, b: Builder) -> Node:
         """The weights of one IPU and stage share a count of the micro-batches so far."""
-        name = names.COUNTER + names.place_suffix(b.settings)
-        if name in b.graph.values:
-            return next(iter(b.graph.values[name].consumers))
+        name = Tag(Kind.COUNTER, suffix=names.place_suffix(b.settings))
+        if counter := b.graph.tagged(name):
+            return next(iter(counter.consumers))
         counter = state_variable(b, name, Type(FLOAT, ()), {})
         add = b.named(f"{self.node.name}_counterIncrement")
         increment = add.node(
             ops.Accumulate(Accumulation.ADD), counter, 1.0, outputs=[self._temporary(counter)]
         )
         outer(b).named(f"{self.node.name}_counterReset")(
-            ops.AccumulatorZero(), counter, output=names.UPDATED + name
+            ops.AccumulatorZero(), counter, output=Tag(Kind.UPDATED, counter)
         )
         return increment
 

@@ -9,7 +9,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF, LARGEST_HALF
 from ipusim.errors import Error
-from ipusim.ir import Builder, Graph, Node, Type, Value
+from ipusim.ir import Builder, Graph, Kind, Node, Tag, Type, Value
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.rules import normal_range
 from ipusim.ops.state import Accumulation
@@ -56,12 +56,12 @@ def automatic_loss_scale(
     finite = mapped(b, lambda squares: squares < np.inf, squared_norm(b, combos))
     _guard(b, combos, finite, scale, powers)
 
-    updates = state_variable(b, names.STEP + scale.name, Type(FLOAT, ()), saved)
+    updates = state_variable(b, Tag(Kind.STATE, scale, names.STEP), Type(FLOAT, ()), saved)
     updates = b(ops.Accumulate(Accumulation.ADD), updates, 1.0)
     due = mapped(b, lambda count: count % settings.period == 0, updates)
     lower = mapped(b, lambda count, finite: (count > allowed) | ~finite, large, finite)
     update = ops.LossScaleUpdate(*normal_range(scale.dtype))
-    b(update, scale, due, lower, output=names.UPDATED + scale.name)
+    b(update, scale, due, lower, output=Tag(Kind.UPDATED, scale))
 
 
 def _tracked(graph: Graph, scale: Value, every_gradient: bool) -> list[Value]:
@@ -105,11 +105,13 @@ def _count_large(b: Builder, tracked: Sequence[Value], edge: float) -> Value:
     for count in sums_by_place(b, counts):
         assert count.producer
         there = b.like(count.producer, _PASS)
-        name = f"{names.COUNTER}Large{names.place_suffix(there.settings)}"
+        name = Tag(Kind.COUNTER, suffix=f"Large{names.place_suffix(there.settings)}")
         counter = state_variable(b, name, Type(FLOAT, ()), {})
         add = there.node(ops.Accumulate(Accumulation.ADD), counter, count)
         once = there.with_settings(context=b.settings.context)
-        b.graph.constrain(add, once.node(ops.AccumulatorZero(), counter, outputs=[names.UPDATED + name]))
+        b.graph.constrain(
+            add, once.node(ops.AccumulatorZero(), counter, outputs=[Tag(Kind.UPDATED, counter)])
+        )
         totals.append(add.output)
     return sum_across_places(b, totals)
 
@@ -126,7 +128,7 @@ def _guard(
             there = b.like(node, _PASS)
             factor = scale if scale.dtype == x.dtype else there(ops.Cast(x.dtype), scale)
             op = ops.Mul() if powers[x] > 0 else ops.Div()
-            followers[key] = there(op, x, factor, output=x.name.removesuffix(names.UNSCALED))
+            followers[key] = there(op, x, factor, output=x.tag and x.tag._replace(suffix=""))
         return followers.get(key, x)
 
     for node in combos:

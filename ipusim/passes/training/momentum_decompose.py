@@ -7,7 +7,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import FLOAT
 from ipusim.errors import Error
-from ipusim.ir import Data, Graph, Value
+from ipusim.ir import Data, Graph, Tag, Value
 from ipusim.ops.combos import MomentumCombo, OptimizerReduction
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.state import Accumulation, is_const
@@ -97,7 +97,9 @@ def with_momentum(
     return velocity
 
 
-def _add_gradient(parts: Decomposition[MomentumT], velocity: Value, gradient: Value, to: str = "") -> Value:
+def _add_gradient(
+    parts: Decomposition[MomentumT], velocity: Value, gradient: Value, to: str | Tag = ""
+) -> Value:
     scale = parts.scalars["dpsf"]
     return parts.emit(ops.Accumulate, "_accl", velocity, gradient, to=to, kind=Accumulation.ADD, scale=scale)
 
