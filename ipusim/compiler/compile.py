@@ -11,6 +11,7 @@ from ipusim.compiler.distribution import Distribution
 from ipusim.compiler.examples import open_example, open_model
 from ipusim.compiler.executable import Executable
 from ipusim.compiler.options import Options
+from ipusim.compiler.plan import with_plan
 from ipusim.compiler.precision import apply_precision
 from ipusim.compiler.signature import Signature
 from ipusim.compiler.training import Training
@@ -40,7 +41,7 @@ def compile(model: Source, **options: Any) -> Executable:
     docs/options.md lists the options.
     """
     with collector_paused(), within_memory():
-        job = Compilation(model, Options.of(options))
+        job = Compilation(model, Options.of(with_plan(options)))
         job.run_passes()
         return job.lower()
 

@@ -1,5 +1,6 @@
 """The graph IR: SSA values with static shapes. It knows nothing of tiles or of ONNX."""
 
+from ipusim.ir import aliases
 from ipusim.ir.builder import Builder
 from ipusim.ir.data import Data
 from ipusim.ir.graph import Graph, Node, Op, Tag, Value
@@ -26,6 +27,7 @@ __all__ = [
     "Tag",
     "Type",
     "Value",
+    "aliases",
     "op",
     "registered_ops",
     "verify",

@@ -205,6 +205,7 @@ class Graph:
         self.values: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
         self.kept_in_float: dict[str, str] = {}  # why, by the name of the node, in a graph that is half
+        self.updates_are_ordered = False  # from then on, passes must keep each update behind its readers
         self._nodes: dict[Node, None] = {}
         self._region_nodes: dict[Node, None] = {}  # those whose op has regions
         self._tagged: dict[Tag, Value] = {}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ipusim.dtypes import DType, Shape, describe
+from ipusim.dtypes import DType, Shape, describe, device_bytes
 from ipusim.errors import Error
 
 
@@ -26,6 +26,11 @@ class Type:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        """On a tile, which has no 64-bit types."""
+        return self.size * device_bytes(self.dtype)
 
     def with_shape(self, shape: Sequence[int]) -> Type:
         return Type(self.dtype, tuple(shape))

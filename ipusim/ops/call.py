@@ -23,6 +23,9 @@ class Call(Op):
             arrays.update(zip(node.outputs, results, strict=True))
         return tuple(arrays[y] for y in self.callee.outputs.values())
 
+    def may_overwrite_parameter(self, index: int) -> bool:
+        return True  # each call copies its arguments in
+
     def input_ipu(self, index: int) -> int | None:
         return self.callee.inputs[index].ipu
 

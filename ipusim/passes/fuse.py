@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ipusim import ops
-from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ir import Builder, Graph, Node, Value, aliases
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 
@@ -18,7 +18,7 @@ class _Group:
 
 def fuse_elementwise(graph: Graph) -> None:
     returned = set(graph.outputs.values())
-    overwritten = _overwritten(graph)
+    overwritten = {y for node in graph if (x := aliases.written(node)) for y in aliases.overlapping(x)}
     groups: dict[Node, _Group] = {}
     for node in reversed(graph.sorted()):
         if not isinstance(node.op, ops.Elementwise) or node.overwrites is not None:
@@ -45,18 +45,6 @@ def fuse_elementwise(graph: Graph) -> None:
 def _expression(node: Node) -> Expr:
     assert isinstance(node.op, ops.Elementwise)
     return node.op.expression([x.dtype for x in node.inputs])
-
-
-def _overwritten(graph: Graph) -> set[Value]:
-    """The values whose storage some node writes, under any view."""
-    stack = [node.inputs[node.overwrites] for node in graph if node.overwrites is not None]
-    found: set[Value] = set()
-    while stack:
-        if (value := stack.pop()) not in found:
-            found.add(value)
-            stack += (node.output for node in value.consumers if node.op.is_view)
-            stack += value.producer.inputs if value.producer and value.producer.op.is_view else ()
-    return found
 
 
 def _group_of_readers(node: Node, groups: dict[Node, _Group]) -> _Group | None:

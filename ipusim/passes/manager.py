@@ -56,12 +56,12 @@ def _snapshot(graph: Graph) -> list[object]:
     """Everything that `verify` looks at."""
     parts: list[object] = []
     for each in (*graph.subgraphs(), graph):
-        parts += each.outputs.values()
+        parts += (each.updates_are_ordered, *each.outputs.values())
         for name, x in each.values.items():
             parts.append((name, x, x.name, x.type, x.role, x.data, x.producer, [*x.consumers]))
         for node in each:
             edges = node.inputs, node.outputs, node.after, node.before
-            parts.append((node, node.op, node.overwrites, *map(tuple, edges)))
+            parts.append((node, node.op, node.settings, node.overwrites, *map(tuple, edges)))
     return parts
 
 

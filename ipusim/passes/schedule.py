@@ -12,9 +12,7 @@ the next of the nodes that are ready is chosen by three rules, each breaking the
 import heapq
 
 from ipusim import ops
-from ipusim.ir import Context, Graph, Node, Value
-from ipusim.passes.multi.estimate import size_bytes
-from ipusim.passes.training.ordering import RUN_ORDER
+from ipusim.ir import RUN_ORDER, Context, Graph, Node, Value, aliases
 
 
 def schedule(graph: Graph) -> None:
@@ -56,7 +54,7 @@ class _Memory:
     """Which temporaries each node takes and frees. A view or an overwrite shares its operand's storage."""
 
     def __init__(self, graph: Graph, nodes: list[Node]) -> None:
-        owners: dict[Value, Value] = {}
+        owners = {y: aliases.owner(y) for node in nodes for y in node.outputs}
         self._reads: dict[Node, list[Value]] = {}
         self._readers: dict[Value, dict[Node, None]] = {}  # those that have yet to run
         self.taken: dict[Node, int] = {}
@@ -65,19 +63,14 @@ class _Memory:
             self._reads[node] = [x for x in dict.fromkeys(storages) if _is_temporary(x)]
             for x in self._reads[node]:
                 self._readers.setdefault(x, {})[node] = None
-            shared = 0 if node.op.is_view and len(storages) == 1 else node.overwrites
-            if shared is not None:
-                owners[node.output] = storages[shared]
-            self.taken[node] = sum(
-                size_bytes(y) for y in node.outputs if y not in owners and _is_temporary(y)
-            )
+            self.taken[node] = sum(y.type.bytes for y in node.outputs if owners[y] is y and _is_temporary(y))
         self._returned = {owners.get(y, y) for y in graph.outputs.values()}
         self._freed = dict.fromkeys(nodes, 0)  # the bytes that a node would free if it ran now
         for x in self._readers:
             self._credit_last_reader(x)
 
     def read_bytes(self, node: Node) -> int:
-        return sum(map(size_bytes, self._reads[node]))
+        return sum(x.type.bytes for x in self._reads[node])
 
     def shrinks(self, node: Node) -> bool:
         """A view of a weight takes nothing, but gains nothing either, so it waits for its reader."""
@@ -95,7 +88,7 @@ class _Memory:
         if len(self._readers[x]) != 1 or x in self._returned:
             return None
         [last] = self._readers[x]
-        self._freed[last] += size_bytes(x)
+        self._freed[last] += x.type.bytes
         return last
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from ipusim import ops
 from ipusim.errors import Error, listed
-from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ir import Builder, Graph, Node, Value, aliases
 from ipusim.ops.serial import AccumulateProduct, AccumulateRows, SerialGather, SerialMatMul, SerialScatterAdd
 from ipusim.ops.state import Accumulation
 from ipusim.ops.views import reshaped
@@ -38,7 +38,7 @@ def serialize(graph: Graph, pieces: Mapping[str, int], anchored: Collection[str]
             node.op = _serial(node, count)
     kept = {*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)}
     for node in graph:
-        if node.op == _PLAIN_SUM and _variable(node.inputs[0]).name.startswith(names.ACCUMULATOR):
+        if node.op == _PLAIN_SUM and aliases.owner(node.inputs[0]).name.startswith(names.ACCUMULATOR):
             _accumulate_piecewise(graph, node, kept)
 
 
@@ -57,12 +57,6 @@ def _serial(node: Node, pieces: int) -> SerialMatMul | SerialGather | SerialScat
         return SerialMatMul(node.op.to, pieces=pieces)
     assert isinstance(node.op, ops.Gather | ops.ScatterAdd)
     return (SerialGather if isinstance(node.op, ops.Gather) else SerialScatterAdd)(node.op.axis, pieces)
-
-
-def _variable(x: Value) -> Value:
-    while x.producer and x.producer.op.updates is not None:
-        x = x.producer.inputs[x.producer.op.updates]
-    return x
 
 
 def _accumulate_piecewise(graph: Graph, accumulate: Node, kept: Collection[Value]) -> None:

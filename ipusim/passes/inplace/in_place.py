@@ -5,7 +5,7 @@ with readers of its own, all later still, so a chain of overwrites needs no furt
 """
 
 from ipusim import ops
-from ipusim.ir import Context, Graph, Node, Role, Value
+from ipusim.ir import Context, Graph, Node, Role, Value, aliases
 from ipusim.ops.transfer import IpuCopy
 from ipusim.passes.inplace.order import MOST_VISITS, Order
 from ipusim.passes.inplace.variants import offered, priority
@@ -16,14 +16,19 @@ _WHOLE_VIEWS = (ops.Identity, ops.Reshape)
 
 
 def in_place(graph: Graph) -> None:
-    _InPlacer(graph, is_called=False).run()
-    for each in graph.subgraphs():
-        _InPlacer(each, is_called=True).run()
+    _InPlacer(graph, kept=set(), is_called=False).run()
+    holders: dict[Graph, list[Node]] = {}
+    for node in graph.all_nodes():
+        for region in node.op.regions():
+            holders.setdefault(region, []).append(node)
+    for region, nodes in holders.items():
+        kept = {x for node in nodes for x in aliases.borrowed(node, region)}
+        _InPlacer(region, kept, is_called=True).run()
 
 
 class _InPlacer:
-    def __init__(self, graph: Graph, is_called: bool) -> None:
-        self._graph, self._is_called = graph, is_called
+    def __init__(self, graph: Graph, kept: set[Value], is_called: bool) -> None:
+        self._graph, self._kept, self._is_called = graph, kept, is_called
         self._order = Order(graph)
         self._returned = set(graph.outputs.values())
         self._viewed: dict[Value, Value] = {}  # the tensor of which a value is a whole view
@@ -45,12 +50,13 @@ class _InPlacer:
 
     def _try(self, node: Node, index: int) -> None:
         tensor = self._viewed.get(node.inputs[index], node.inputs[index])
-        if not self._is_scratch(tensor, node) or not (aliases := _aliases(tensor)):
+        if not self._is_scratch(tensor, node) or len(tensor.consumers) > MOST_VISITS:
             return
-        if not self._returned.isdisjoint(aliases) or sum(x in aliases for x in node.inputs) > 1:
+        views = aliases.views(tensor)
+        if not self._returned.isdisjoint(views) or sum(x in views for x in node.inputs) > 1:
             return
-        readers = {n: None for x in aliases for n in x.consumers if n is not node and not n.op.is_view}
-        if all(self._can_go_first(n, node, aliases) for n in readers) and self._order.put_last(node, readers):
+        readers = [each for each in aliases.readers(views) if each is not node]
+        if all(self._can_go_first(n, node, views) for n in readers) and self._order.put_last(node, readers):
             node.overwrites = index
             for reader in readers:
                 self._graph.constrain(reader, node)
@@ -58,32 +64,19 @@ class _InPlacer:
     def _is_scratch(self, tensor: Value, writer: Node) -> bool:
         """Whether it is made afresh each time that the writer runs, in storage of its own."""
         if tensor.role is Role.INPUT:
-            return writer.settings.context is Context.NORMAL
+            return tensor not in self._kept and writer.settings.context is Context.NORMAL
         maker = tensor.producer
         if not maker or maker.op.is_view or names.is_optimizer_tensor(tensor.name):
             return False
         is_updated = maker.op.updates is not None and tensor is maker.output
         return not is_updated and _run_together(maker, writer)
 
-    def _can_go_first(self, reader: Node, writer: Node, aliases: dict[Value, None]) -> bool:
-        if reader.overwrites is not None and reader.inputs[reader.overwrites] in aliases:
+    def _can_go_first(self, reader: Node, writer: Node, views: dict[Value, None]) -> bool:
+        if aliases.written(reader) in views:
             return False
         if self._is_called and not self._returned.isdisjoint(reader.outputs):
             return False
         return _run_together(reader, writer)
-
-
-def _aliases(tensor: Value) -> dict[Value, None] | None:
-    """The tensor and all its views, unless they have too many readers to look at."""
-    found, stack, visits = {tensor: None}, [tensor], 0
-    while stack:
-        x = stack.pop()
-        if (visits := visits + len(x.consumers)) > MOST_VISITS:
-            return None
-        views = [node.output for node in x.consumers if node.op.is_view and node.output not in found]
-        found.update(dict.fromkeys(views))
-        stack += views
-    return found
 
 
 def _run_together(node: Node, writer: Node) -> bool:

@@ -5,7 +5,7 @@ from math import inf
 
 from ipusim import ops
 from ipusim.errors import Error, listed
-from ipusim.ir import Builder, Context, Graph, Node, Role, Settings, Value
+from ipusim.ir import Builder, Context, Graph, Node, Role, Settings, Value, aliases
 from ipusim.passes.training import names
 
 _PASS = "InterIpuCopy"
@@ -87,7 +87,7 @@ def _reads(x: Value) -> list[tuple[Node, int]]:
 def _source(x: Value) -> tuple[int | None, int | None]:
     """The IPU that holds a stream, a constant or a variable, and the first stage that reads it there."""
     places = [(node.input_ipu(index), node.settings.stage) for node, index in _reads(x)]
-    if writers := _writers(x):
+    if writers := aliases.writers(x):
         ipus = sorted({node.settings.ipu or 0 for node in writers})
         if len(ipus) > 1:
             raise Error(f"{x.name!r} is updated on the IPUs {ipus}; put its updates on one")
@@ -95,19 +95,6 @@ def _source(x: Value) -> tuple[int | None, int | None]:
     pipelined = any(stage is not None for _, stage in places)
     direction = -1 if pipelined and all(node.settings.backward for node in x.consumers) else 1
     return min(places, key=lambda place: (inf if place[1] is None else place[1], direction * (place[0] or 0)))
-
-
-def _writers(x: Value) -> list[Node]:
-    """The nodes that update x, directly or through views."""
-    writers, stack = [], [x]
-    while stack:
-        value = stack.pop()
-        for node in value.consumers:
-            if node.op.is_view:
-                stack.append(node.output)
-            elif node.op.updates is not None and node.inputs[node.op.updates] is value:
-                writers.append(node)
-    return writers
 
 
 def _context(copy: Node, automatic_scaling: bool) -> Context:

@@ -15,7 +15,6 @@ import numpy as np
 from ipusim import ops
 from ipusim.errors import Error
 from ipusim.ir import Builder, Context, Graph, Node, Value
-from ipusim.passes.multi.estimate import size_bytes
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.multi.stages import last_forward_stage, stage_of
 from ipusim.passes.prune import erase_dead
@@ -78,8 +77,8 @@ def _standard(graph: Graph, forward: list[Node]) -> list[Node]:
     ]
     changes = np.zeros(len(nodes) + 1, np.int64)
     for start, stop, y in lives:
-        changes[start] += size_bytes(y)
-        changes[stop] -= size_bytes(y)
+        changes[start] += y.type.bytes
+        changes[stop] -= y.type.bytes
     live_after = changes.cumsum()
     steps = [index for index, node in enumerate(nodes) if not node.op.is_view]
     cuts = [min(reversed(interval), key=lambda index: live_after[index]) for interval in _intervals(steps)]

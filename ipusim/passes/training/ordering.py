@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from ipusim.ir import Context, Graph, Node, Value
-
-RUN_ORDER = (Context.OPTIMIZER_FROM_HOST, Context.NORMAL, Context.ACCUMULATE_OUTER)
+from ipusim.ir import RUN_ORDER, Graph, Node, aliases
 
 
 def order_updates(graph: Graph) -> None:
@@ -15,13 +13,14 @@ def order_updates(graph: Graph) -> None:
         turn, earlier = RUN_ORDER.index(writer.settings.context), writer.predecessors()
         readers = [
             reader
-            for reader in _readers(writer, writer.inputs[writer.op.updates])
+            for reader in aliases.rivals(writer)
             if reader not in earlier and RUN_ORDER.index(reader.settings.context) <= turn
         ]
         later = downstream([writer]) if readers else set()
         for reader in readers:
             if reader not in later:
                 graph.constrain(reader, writer)
+    graph.updates_are_ordered = True
 
 
 def downstream(nodes: Iterable[Node]) -> set[Node]:
@@ -33,31 +32,3 @@ def downstream(nodes: Iterable[Node]) -> set[Node]:
         found.update(new)
         stack += new
     return found
-
-
-def _readers(writer: Node, written: Value) -> dict[Node, None]:
-    """The other nodes that read this storage under any name, except the names that `writer` gives it."""
-    stack, roots = [written], []
-    while stack:
-        x = stack.pop()
-        shared = _shared_inputs(x.producer) if x.producer else []
-        stack += shared
-        roots += [] if shared else [x]
-    readers: dict[Node, None] = {}
-    seen = set(roots)
-    while roots:
-        x = roots.pop()
-        for node in x.consumers:
-            if node is not writer and not node.op.is_view:
-                readers[node] = None
-            if node is not writer and x in _shared_inputs(node) and node.output not in seen:
-                seen.add(node.output)
-                roots.append(node.output)
-    return readers
-
-
-def _shared_inputs(node: Node) -> list[Value]:
-    """Those whose storage the node's first output is."""
-    if node.op.is_view:
-        return node.inputs
-    return [] if node.op.updates is None else [node.inputs[node.op.updates]]
