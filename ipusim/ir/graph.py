@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ipusim.ir.text import attribute, changed_fields
 from ipusim.ir.types import Type
 from ipusim.origin import Origin
 
+FactsT = TypeVar("FactsT")
 _LARGEST_SHOWN = 8  # elements of a constant
 
 
@@ -102,6 +103,7 @@ class Value:
     initializer: bool = False  # a constant that the model stores under this name, and so may be a weight
     stored_as: Stored = Stored.PARAMETER  # of an initialiser
     is_trained: bool = False
+    file_dtype: DType | None = None  # of a weight or a buffer that is a variable: its dtype in the model
     # Of an input that the host works out from those that the user feeds, which may include its own.
     host_formula: Callable[[Mapping[str, Array]], Array] | None = None
     mapped_like: Value | None = None  # of optimiser state: its weight
@@ -205,10 +207,13 @@ class Graph:
         self.values: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
         self.kept_in_float: dict[str, str] = {}  # why, by the name of the node, in a graph that is half
+        self.loss_name: str | None = None  # that of the output which training minimises
+        self.saved: dict[str, Value] = {}  # the optimiser state that a checkpoint brought, by its name there
         self.updates_are_ordered = False  # from then on, passes must keep each update behind its readers
         self._nodes: dict[Node, None] = {}
         self._region_nodes: dict[Node, None] = {}  # those whose op has regions
         self._tagged: dict[Tag, Value] = {}
+        self._facts: dict[type, Any] = {}
         self.next_id = 0
         self._repeats: dict[str, int] = {}
         self._temporaries = 0
@@ -233,6 +238,17 @@ class Graph:
     @property
     def inputs(self) -> list[Value]:
         return self.with_role(Role.INPUT)
+
+    @property
+    def loss(self) -> Value | None:
+        return None if self.loss_name is None else self.outputs.get(self.loss_name)
+
+    def facts(self, kind: type[FactsT]) -> FactsT:
+        """What some passes leave for later ones. The class is the key, and `kind()` is the first state."""
+        if kind not in self._facts:
+            self._facts[kind] = kind()
+        found: FactsT = self._facts[kind]
+        return found
 
     def subgraphs(self) -> list[Graph]:
         """The regions of its nodes, at any depth, each once and before the graphs that hold it."""

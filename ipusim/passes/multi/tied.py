@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value
-from ipusim.ops.state import Accumulation, is_const
+from ipusim.ops.state import Accumulation
 from ipusim.ops.views import zeros
 from ipusim.passes.multi.stages import stage_of
 
@@ -32,7 +32,7 @@ def accumulate_tied_gradients(graph: Graph, anchored: Collection[Value] = ()) ->
 
 def _adds_gradient(node: Node) -> bool:
     op = node.op
-    return isinstance(op, ops.Accumulate) and op.kind is Accumulation.ADD and is_const(op.rescale, 1)
+    return isinstance(op, ops.Accumulate) and op.kind is Accumulation.ADD
 
 
 def _beside(a: Node, b: Node) -> bool:
