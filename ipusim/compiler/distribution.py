@@ -38,7 +38,6 @@ class Distribution:
         """The split that was given or chosen. None for one IPU, and for the file's own attributes."""
         self.positions: dict[str, int] = {}
         self._by_attributes = False
-        self._tensor_names: set[str] = set()
 
     def inlining(self) -> Pass:
         return Pass("InlineCalls", self._inline)
@@ -89,7 +88,6 @@ class Distribution:
             self._by_attributes = False
             placement.clear_placement(graph)
         self.positions = placement.node_positions(graph)
-        self._tensor_names = set(graph.values)
 
     def _place(self, graph: Graph) -> None:
         options = self._options
@@ -145,7 +143,7 @@ class Distribution:
         if self._options.pipeline:
             merge_stages(graph)
             self._check_depth(graph)
-        if inter_ipu_copy(graph, self._automatic_scaling, self._tensor_names):
+        if inter_ipu_copy(graph):
             order_updates(graph)
 
     def _merge_copies(self, graph: Graph) -> None:

@@ -131,7 +131,7 @@ class Executable:
         self._hold_source()
         if (tensor := self._lowered.tensors.get(value)) is not None:
             self._engine.write(tensor, contents)
-        if names.is_optimizer_tensor(name):  # other IPUs may hold copies
+        if value.kind.is_optimizer_scalar:  # other IPUs may hold copies
             self._hyperparameters_sent = False
 
     def reseed(self, seed: int) -> None:

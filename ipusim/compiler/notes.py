@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ipusim import ops
 from ipusim.compiler.options import Options
-from ipusim.ir import Graph, Node, Value
+from ipusim.ir import Graph, Kind, Node, Role, Value
+from ipusim.ops.state_location import RemoteLoad
 from ipusim.opx import Lowering
 from ipusim.origin import Origin
-from ipusim.passes.training import names
 from ipusim.profile import records
 from ipusim.profile.notes import Notes
 from ipusim.tile.tensor import Variable
@@ -24,6 +24,8 @@ class ModelNotes(Notes):
         name = Path(model).name if isinstance(model, str | os.PathLike) else graph.name
         self._name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
         self._options, self._graph, self._tensors = options, graph, lowered.tensors
+        self._tiles_per_ipu = lowered.target.tiles
+        self._compute_tiles = lowered.target.tiles - lowered.io_tiles
 
     def setup(self) -> records.Setup:
         options, changed = self._options, {}
@@ -43,18 +45,19 @@ class ModelNotes(Notes):
         )
 
     def category(self, variable: Variable) -> str | None:
-        if variable.origin.type == "Stash":
-            return records.STASHES
-        if variable.origin.type in ("HostLoad", "HostStore") and variable.name.endswith("/io"):
+        if variable.home.start % self._tiles_per_ipu >= self._compute_tiles:
             return records.IO_BUFFERS
-        if variable.origin.type == "RemoteLoad":
-            return records.LOADED_STATE
-        if variable.initial and variable.name.startswith(names.RESERVED):
-            return records.OPTIMIZER_STATE
-        return None
+        return self._categories.get(variable)
 
     def view(self, reader: Origin, variable: Variable) -> Origin | None:
         return self._views.get((reader, variable))
+
+    @cached_property
+    def _categories(self) -> dict[Variable, str]:
+        known = ((tensor, _category(x)) for x, tensor in self._tensors.items())
+        return {
+            variable: category for tensor, category in known if category for variable in tensor.variables()
+        }
 
     @cached_property
     def _views(self) -> dict[tuple[Origin, Variable], Origin]:
@@ -72,6 +75,14 @@ class ModelNotes(Notes):
                 if whole:
                     arrangers[node.output] = whole[0]
         return views
+
+
+def _category(x: Value) -> str | None:
+    if x.kind is Kind.STASHED:
+        return records.STASHES
+    if x.producer and isinstance(x.producer.op, RemoteLoad):
+        return records.LOADED_STATE
+    return records.OPTIMIZER_STATE if x.role is Role.VARIABLE and x.kind is not Kind.PLAIN else None
 
 
 def _is_loss_over_classes(node: Node) -> bool:

@@ -93,7 +93,7 @@ class Nll(LabelledOp):
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
         p, labels = node.inputs
-        op = NllGrad(self.reduction, self.ignore_index, self.log_probability, node.output.name, self.logits)
+        op = NllGrad(self.reduction, self.ignore_index, self.log_probability, self.logits)
         dp = b(op, p, labels, dy)
         return [b(LogSoftmaxGrad(p.type.rank - 1), p, dp) if self.logits else dp, None]
 
@@ -112,7 +112,6 @@ class NllGrad(LabelledOp):
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     log_probability: bool = False
-    loss: str = ""  # the name of the tensor whose gradient this takes
     logits: bool = False
 
     def infer(self, p: Type, labels: Type, dloss: Type) -> Type:
@@ -130,7 +129,6 @@ class SoftmaxGradDirect(LabelledOp):
 
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
-    loss: str = ""
     logits: bool = False
 
     def infer(self, p: Type, labels: Type, dloss: Type) -> Type:

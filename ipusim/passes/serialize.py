@@ -8,13 +8,12 @@ from collections.abc import Collection, Mapping
 
 from ipusim import ops
 from ipusim.errors import Error, listed
-from ipusim.ir import Builder, Graph, Node, Value, aliases
+from ipusim.ir import Builder, Graph, Kind, Node, Value, aliases
 from ipusim.ops.serial import AccumulateProduct, AccumulateRows, SerialGather, SerialMatMul, SerialScatterAdd
 from ipusim.ops.state import Accumulation
 from ipusim.ops.views import reshaped
 from ipusim.passes.globs import matches_node
 from ipusim.passes.prune import erase_dead
-from ipusim.passes.training import names
 
 _PLAIN_SUM = ops.Accumulate(Accumulation.ADD)
 
@@ -38,7 +37,7 @@ def serialize(graph: Graph, pieces: Mapping[str, int], anchored: Collection[str]
             node.op = _serial(node, count)
     kept = {*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)}
     for node in graph:
-        if node.op == _PLAIN_SUM and aliases.owner(node.inputs[0]).name.startswith(names.ACCUMULATOR):
+        if node.op == _PLAIN_SUM and aliases.owner(node.inputs[0]).kind is Kind.ACCUMULATOR:
             _accumulate_piecewise(graph, node, kept)
 
 

@@ -3,32 +3,43 @@
 from collections.abc import Callable
 from functools import partial
 
-from ipusim.passes.training import names
+from ipusim.ir import PREFIXES, Kind
 
+_SCALARS = (
+    *("scaledLearningRate0", "scaledLearningRate1", "scaledLearningRate2", "weightDecayScaleFactor0"),
+    *("scaledWeightDecay1", "dampeningScaleFactor1", "dampeningScaleFactor2"),
+    *("scaledMomentum1", "scaledMomentum2", "sgdDampening"),
+    *("learningRate", "weightDecay", "lossScaling", "maxWeightNorm"),
+    *("adamBeta1", "adamBeta2", "adamEps", "adamGradientScaling"),
+    *("adaptiveAlpha", "adaptiveMomentum", "adaptiveEps", "adaptiveGradientScaling"),
+)
+_OWN_NAMES = (
+    "Accl",
+    "Accl1",
+    "Accl2",
+    "Accl3",
+    "AdamUpdater",
+    "AdaptiveUpdater",
+    "LambR1Sq",
+    "LambR2Sq",
+    "Step",
+)
 _PREFIXES = {
-    "Accl": names.VELOCITY,
-    "Accl1": names.ACCL1,
-    "Accl2": names.ACCL2,
-    "Accl3": names.ACCL3,
-    "AcclFinalOut": names.VELOCITY_OUT,
-    "AcclToReduce": names.VELOCITY_INTO_REDUCE,
-    "AcclToUpdate": names.VELOCITY_INTO_UPDATE,
-    "Accum": names.ACCUMULATOR,
-    "AdamUpdater": names.ADAM_UPDATER,
-    "AdaptiveUpdater": names.ADAPTIVE_UPDATER,
-    "Counter": names.COUNTER,
-    "FinalReducedGrad": names.FINAL_GRADIENT,
-    "Gradient": names.GRADIENT,
-    "LambR1Sq": names.LAMB_R1,
-    "LambR2Sq": names.LAMB_R2,
-    "LossScaling": names.LOSS_SCALE,
-    "Restored": "Restored___",
-    "Stashed": "Stashed___",
-    "Step": names.STEP,
-    "UpdatedVar": names.UPDATED,
+    "AcclFinalOut": "AcclOutOfAcclUpdate___",
+    "AcclToReduce": "AcclIntoReduce___",
+    "AcclToUpdate": "AcclIntoUpdate___",
+    "Accum": PREFIXES[Kind.ACCUMULATOR],
+    "Counter": PREFIXES[Kind.COUNTER],
+    "FinalReducedGrad": PREFIXES[Kind.WHOLE_GRADIENT],
+    "Gradient": PREFIXES[Kind.GRADIENT],
+    "LossScaling": PREFIXES[Kind.LOSS_SCALE],
+    "Restored": PREFIXES[Kind.RESTORED],
+    "Stashed": PREFIXES[Kind.STASHED],
+    "UpdatedVar": PREFIXES[Kind.UPDATED],
+    **{name: f"{name}___" for name in _OWN_NAMES},
     **{
         f"{scope.capitalize()}{scalar[0].upper()}{scalar[1:]}": f"{scalar}___{scope}___"
-        for scalar in names.SCALARS
+        for scalar in _SCALARS
         for scope in ("default", "specific")
     },
 }

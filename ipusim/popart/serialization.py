@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ipusim import ops
-from ipusim.ir import Graph, Node, Value
+from ipusim.ir import Graph, Kind, Node, Value
 from ipusim.popart.tensors import data_type
 
 _TYPES = {"Broadcast": "Expand", "GeluTanh": "Gelu", "Gelu": "GeluErf", "Neg": "Negate", "Sub": "Subtract"}
@@ -22,7 +22,7 @@ def serialize(graph: Graph, name: str, operators: Mapping[str, str], in_place: b
 def _op(node: Node, operators: Mapping[str, str], in_place: bool) -> dict[str, Any]:
     placement = {"__ipu_number": node.settings.ipu, "__pipeline_stage": node.settings.stage}
     attributes = {key: str(value) for key, value in placement.items() if value is not None}
-    attributes["recompute"] = "YES" if node.origin.added_by == "Recompute" else "NO"
+    attributes["recompute"] = "YES" if node.output.kind is Kind.RECOMPUTED else "NO"
     return {
         "name": node.name,
         "type": _type(node, operators, in_place),

@@ -15,10 +15,9 @@ from ipusim.compiler.compile import Compilation
 from ipusim.compiler.options import Options
 from ipusim.dtypes import INT32, INT64, Array, is_float
 from ipusim.errors import Error, SimulationWarning, listed, unknown
-from ipusim.ir import Type, Value
+from ipusim.ir import PREFIXES, Kind, Type, Value
 from ipusim.onnx_io.checkpoint import read_tensors, save_checkpoint
 from ipusim.ops.rules import normal_range
-from ipusim.passes.training import names
 from ipusim.popart import translation
 from ipusim.popart.dataflow import DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO, fill
 from ipusim.popart.devices import DeviceInfo
@@ -60,7 +59,7 @@ class Session:
         keywords = translation.keywords(flow, device, options, patterns) | training
         self._tensor_of = {name: name for name in flow.anchors()}
         if options.automaticLossScalingSettings.enabled and flow.isAnchored(_FINAL_LOSS_SCALE):
-            self._tensor_of[_FINAL_LOSS_SCALE] = names.GRADIENT + training["loss"]
+            self._tensor_of[_FINAL_LOSS_SCALE] = PREFIXES[Kind.GRADIENT] + training["loss"]
         keywords["anchors"] = {tensor: flow.art(name).returned for name, tensor in self._tensor_of.items()}
         if training and options.enablePipelining:  # it turns at the loss, so that must not be pruned
             keywords["anchors"].setdefault(training["loss"], "final")
@@ -288,7 +287,7 @@ class TrainingSession(Session):
     def _rescale(self, ratio: float) -> None:
         """An automatic scale is the optimiser's times the factor that the device has arrived at."""
         executable = self._ready()
-        for name in (name for name in self._host.names if name.startswith(names.LOSS_SCALE)):
+        for name in (x.name for x in self._graph.with_kind(Kind.LOSS_SCALE)):
             current = executable.read(name)
             executable.write(name, np.clip(float(current) * ratio, *normal_range(current.dtype)))
 

@@ -9,7 +9,6 @@ from ipusim.ir import Context, Graph, Node, Role, Value, aliases
 from ipusim.ops.transfer import IpuCopy
 from ipusim.passes.inplace.order import MOST_VISITS, Order
 from ipusim.passes.inplace.variants import offered, priority
-from ipusim.passes.training import names
 
 # Through any other view the result would be scattered, repeated, or keep a larger tensor alive.
 _WHOLE_VIEWS = (ops.Identity, ops.Reshape)
@@ -66,7 +65,7 @@ class _InPlacer:
         if tensor.role is Role.INPUT:
             return tensor not in self._kept and writer.settings.context is Context.NORMAL
         maker = tensor.producer
-        if not maker or maker.op.is_view or names.is_optimizer_tensor(tensor.name):
+        if not maker or maker.op.is_view or tensor.kind.is_optimizer_scalar:
             return False
         is_updated = maker.op.updates is not None and tensor is maker.output
         return not is_updated and _run_together(maker, writer)

@@ -1,23 +1,17 @@
 """Copy each tensor to the IPUs that read it: once for each destination, and always from its source."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from math import inf
 
 from ipusim import ops
 from ipusim.errors import Error, listed
 from ipusim.ir import Builder, Context, Graph, Node, Role, Settings, Value, aliases
-from ipusim.passes.training import names
 
 _PASS = "InterIpuCopy"
-_FOLLOWS_LOSS_SCALE = (
-    names.LOSS_SCALE,
-    *("scaledLearningRate0", "dampeningScaleFactor1", "dampeningScaleFactor2"),
-    *("adamGradientScaling", "adaptiveGradientScaling"),
-)
 
 
-def inter_ipu_copy(graph: Graph, automatic_scaling: bool = False, taken: Collection[str] = ()) -> bool:
-    """Returns whether the nodes are placed. `taken` has the names of the model's own tensors."""
+def inter_ipu_copy(graph: Graph) -> bool:
+    """Returns whether the nodes are placed."""
     graphs = [*graph.subgraphs(), graph]
     nodes = [node for each in graphs for node in each if not isinstance(node.op, ops.IpuCopy)]
     lacking = [repr(node.name) for node in nodes if node.settings.ipu is None]
@@ -26,7 +20,7 @@ def inter_ipu_copy(graph: Graph, automatic_scaling: bool = False, taken: Collect
     if lacking:
         raise Error(f"all nodes need an IPU, or none, but {listed(lacking, 5)} of {len(nodes)} have none")
     for each in graphs:
-        router = _Router(each, taken)
+        router = _Router(each)
         arguments = each.inputs if each is not graph else []
         for x in arguments:
             router.route(x, x.ipu)  # a call leaves its argument where the first reader wants it
@@ -38,13 +32,13 @@ def inter_ipu_copy(graph: Graph, automatic_scaling: bool = False, taken: Collect
             if _reads(x):
                 router.route(x, *_source(x))
         for copy in router.copies:
-            copy.settings = Settings(stage=copy.settings.stage, context=_context(copy, automatic_scaling))
+            copy.settings = Settings(stage=copy.settings.stage, context=_context(copy))
     return True
 
 
 class _Router:
-    def __init__(self, graph: Graph, taken: Collection[str]) -> None:
-        self._graph, self._taken = graph, taken
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self.copies: list[Node] = []
 
     def route(self, x: Value, source: int | None, stage: int | None = None) -> None:
@@ -62,17 +56,12 @@ class _Router:
                 self._graph.set_input(reader, index, made[destination])
 
     def _copy(self, x: Value, reader: Node, source: int, destination: int, stage: int | None) -> Value:
-        name = f"{x.name}_c{destination}"
-        if name in self._graph.values or name in self._taken:
-            raise Error(
-                f"the copy of {x.name!r} on IPU {destination} must be named {name!r}, but the model has a "
-                "tensor of that name; rename it"
-            )
         kind = {Role.RESULT: "made on", Role.INPUT: "given to"}.get(x.role, "stored on")
         reason = f"{x.name} is {kind} IPU {source}, and {reader.name} reads it on IPU {destination}"
         position = (x.producer or reader).position
         b = Builder(self._graph, None, reader.origin.sources, _PASS, Settings(stage=stage), position)
-        self.copies.append(b.node(ops.IpuCopy((source,), destination, reason), x, outputs=[name]))
+        op = ops.IpuCopy((source,), destination, reason)
+        self.copies.append(b.node(op, x, outputs=[f"{x.name}_c{destination}"]))
         return self.copies[-1].output
 
 
@@ -97,15 +86,18 @@ def _source(x: Value) -> tuple[int | None, int | None]:
     return min(places, key=lambda place: (inf if place[1] is None else place[1], direction * (place[0] or 0)))
 
 
-def _context(copy: Node, automatic_scaling: bool) -> Context:
+def _context(copy: Node) -> Context:
     [x] = copy.inputs
-    if names.is_optimizer_tensor(x.name):
-        computed = x.producer and not _all_in([x.producer], Context.OPTIMIZER_FROM_HOST)
-        if not computed and not (automatic_scaling and x.name.startswith(_FOLLOWS_LOSS_SCALE)):
-            return Context.OPTIMIZER_FROM_HOST
+    if x.kind.is_optimizer_scalar and _all_in(_setters(x), Context.OPTIMIZER_FROM_HOST):
+        return Context.OPTIMIZER_FROM_HOST
     if _all_in(copy.output.consumers, Context.ACCUMULATE_OUTER):
         return Context.ACCUMULATE_OUTER
     return Context.NORMAL
+
+
+def _setters(x: Value) -> list[Node]:
+    """The nodes that compute or change it, as automatic loss scaling does."""
+    return [x.producer] if x.producer else aliases.writers(x)
 
 
 def _all_in(nodes: Iterable[Node], context: Context) -> bool:

@@ -9,10 +9,9 @@ from dataclasses import replace
 
 from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Graph, Node, Role, Value
+from ipusim.ir import Builder, Context, Graph, Kind, Node, Role, Tag, Value
 from ipusim.passes.multi.stages import stage_of
 from ipusim.passes.prune import erase_dead
-from ipusim.passes.training import names
 
 _PASS = "Pipeline"
 
@@ -23,7 +22,7 @@ def pipeline(graph: Graph) -> None:
     ipus = {stage_of(node): node.settings.ipu or 0 for node in graph if not isinstance(node.op, ops.IpuCopy)}
     for x in copied:
         copies = [node for node in _in_loop(x.consumers) if isinstance(node.op, ops.IpuCopy)]
-        if names.is_optimizer_tensor(x.name):
+        if x.kind.is_optimizer_scalar:
             for copy in copies:
                 copy.settings = replace(copy.settings, stage=None)
         elif x.role is Role.VARIABLE:
@@ -131,14 +130,14 @@ def _rebuild_in_later_stages(graph: Graph, steady: set[Value]) -> None:
 
 
 def _stash(graph: Graph, x: Value, later: dict[int, list[Node]]) -> None:
-    stage, name = first_stage(x), names.STASHED + x.name
-    b = _beside(graph, later[min(later)], name).with_settings(stage=stage, backward=False)
+    stage, tag = first_stage(x), Tag(Kind.STASHED, x)
+    b = _beside(graph, later[min(later)], tag.name).with_settings(stage=stage, backward=False)
     if x.producer:
         b = replace(b, sources=x.producer.origin.sources, position=x.producer.position)
-    ring = b(ops.Stash(max(later) - stage + 1), x, output=name)
+    ring = b(ops.Stash(max(later) - stage + 1), x, output=tag)
     for count, readers in enumerate(later.values()):
-        name = names.RESTORED + x.name + (f"_{count}" if count else "")
-        _redirect(graph, readers, x, _beside(graph, readers, name)(ops.Restore(), ring, output=name))
+        tag = Tag(Kind.RESTORED, x, suffix=f"_{count}" if count else "")
+        _redirect(graph, readers, x, _beside(graph, readers, tag.name)(ops.Restore(), ring, output=tag))
 
 
 def _beside(graph: Graph, readers: list[Node], name: str) -> Builder:

@@ -14,11 +14,10 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Graph, Node, Value
+from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.multi.stages import last_forward_stage, stage_of
 from ipusim.passes.prune import erase_dead
-from ipusim.passes.training import names
 from ipusim.passes.training.ordering import downstream, order_updates
 
 Mode: TypeAlias = Literal["standard", "norms", "all", "pipeline"]
@@ -123,10 +122,10 @@ def _clone_for_gradients(graph: Graph, marked: set[Node], mirror: int) -> None:
                 b = Builder(graph, added_by="Recompute").like(node, f"{node.name}_recomputed")
                 b = b.with_settings(stage=reader.settings.stage, backward=True, recompute=None)
                 inputs = [twins[x] if is_due(x, reader) else x for x in node.inputs]
-                outputs = [f"{y.name}__re" for y in node.outputs]
+                outputs = [Tag(Kind.RECOMPUTED, y, suffix="__re") for y in node.outputs]
                 made = replace(b, position=reader.position).node(node.op, *inputs, outputs=outputs)
                 twins.update(zip(node.outputs, made.outputs, strict=True))
-                waits = any(x.producer and x.producer.origin.added_by == "Recompute" for x in inputs)
+                waits = any(x.kind is Kind.RECOMPUTED for x in inputs)
                 if latest and not waits:  # or it could run at once, and nothing would be saved
                     graph.constrain(latest, made)
 
@@ -136,6 +135,6 @@ def _clone_for_gradients(graph: Graph, marked: set[Node], mirror: int) -> None:
                 if is_due(x, node):
                     clone(x, node)
                     graph.set_input(node, index, twins[x])
-            if any(x.name.startswith(names.GRADIENT) or x.producer in gradients for x in node.inputs):
+            if any(x.kind is Kind.GRADIENT or x.producer in gradients for x in node.inputs):
                 gradients.add(node)
                 latest = node if node.settings.priority == 0 and node.op.updates is None else latest

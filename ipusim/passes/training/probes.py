@@ -13,6 +13,8 @@ from ipusim.ir import Builder, Graph, Node, Op, Role, Type, Value
 class Probe(Op):
     """An identity that no pass knows for one. It never reaches the lowering."""
 
+    displaced: str  # what its operand was renamed to, when the probe took that one's name
+
     def infer(self, x: Type) -> Type:
         return x
 
@@ -30,7 +32,7 @@ def probed(graph: Graph, x: Value) -> Value:
         return x
     name = x.name
     graph.rename(x, graph.temporary_name(x))
-    y = Builder(graph).like(beside)(Probe(), x, output=name)
+    y = Builder(graph).like(beside)(Probe(x.name), x, output=name)
     graph.replace(x, y)
     return y
 
@@ -41,5 +43,5 @@ def remove_probes(graph: Graph) -> None:
             x, name = node.inputs[0], node.output.name
             graph.replace(node.output, x)
             graph.erase(node)
-            if x.name.startswith(f"{name}__t"):
+            if x.name == node.op.displaced:
                 graph.rename(x, name)

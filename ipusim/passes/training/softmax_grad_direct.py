@@ -29,31 +29,29 @@ def softmax_grad_direct(graph: Graph) -> None:
                 and _same_place(node, user)
                 and user not in downstream(later for later in node.before if later is not user)
             ):
-                _fuse(
-                    graph,
-                    ops.SoftmaxGradDirect(op.reduction, op.ignore_index, op.loss, op.logits),
-                    node,
-                    user,
-                    user.outputs,
-                )
+                direct = ops.SoftmaxGradDirect(op.reduction, op.ignore_index, op.logits)
+                _fuse(graph, direct, node, user, user.outputs)
 
 
 def nlll_with_softmax_grad_direct(graph: Graph) -> None:
     for node in _sweep(graph, "NlllWithSoftmaxGradDirect"):
-        op = node.op
-        if not isinstance(op, ops.SoftmaxGradDirect) or op.loss not in graph.values:
-            continue
-        forward = graph.values[op.loss].producer
-        if (
-            forward is not None
-            and forward.op == ops.Nll(op.reduction, op.ignore_index, logits=op.logits)
-            and forward.inputs == node.inputs[:2]
-            and _same_place(node, forward)
-            and downstream([forward]).isdisjoint(node.predecessors())
-            and downstream([node]).isdisjoint(forward.predecessors())
-        ):
+        if isinstance(op := node.op, ops.SoftmaxGradDirect) and (forward := _loss_beside(node, op)):
             fused = ops.NlllWithSoftmaxGradDirect(op.reduction, op.ignore_index, op.logits)
             _fuse(graph, fused, node, forward, [forward.output, node.output])
+
+
+def _loss_beside(gradient: Node, op: ops.SoftmaxGradDirect) -> Node | None:
+    """The Nll of which this is the gradient, if the two can run as one."""
+    for forward in gradient.inputs[0].consumers:
+        if (
+            forward.op == ops.Nll(op.reduction, op.ignore_index, logits=op.logits)
+            and forward.inputs == gradient.inputs[:2]
+            and _same_place(gradient, forward)
+            and downstream([forward]).isdisjoint(gradient.predecessors())
+            and downstream([gradient]).isdisjoint(forward.predecessors())
+        ):
+            return forward
+    return None
 
 
 def _sweep(graph: Graph, pattern: str) -> list[Node]:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import ipusim
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF, INT32
-from ipusim.ir import Builder, Context, Data, Graph, Type, verify
+from ipusim.ir import Builder, Context, Data, Graph, Kind, Tag, Type, verify
 from ipusim.ops.call import Call
 from ipusim.ops.transfer import IpuCopy
 from ipusim.passes.fuse import fuse_elementwise
@@ -120,7 +120,7 @@ PROTECTED = {
     "constant": lambda b, x: b.constant(ONES),
     "anchor": anchored,
     "anchored view": anchored_view,
-    "optimiser tensor": lambda b, x: b(ops.Abs(), x, output="lossScaling_FLOAT_c1"),
+    "optimiser tensor": lambda b, x: b(ops.Abs(), x, output=Tag(Kind.LOSS_SCALE)),
     "broadcast": lambda b, x: b(ops.Broadcast((4, 4)), b(ops.ReduceSum((0,)), x)),
     "repeated parts": lambda b, x: b(ops.Concat(0), x, x),
     "slice": lambda b, x: b(ops.Slice.along(x.shape, 0, range(2)), x),

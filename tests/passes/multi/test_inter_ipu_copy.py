@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ipusim import Error, ops
-from ipusim.ir import Context
+from ipusim.ir import Context, Kind, Tag
 from ipusim.ops.state import Accumulation
 from ipusim.optim import SGD, Tunable
 from ipusim.passes.multi.inter_ipu_copy import inter_ipu_copy
@@ -80,11 +80,11 @@ def test_anchors_and_constraints_stay_on_the_originals():
     assert p.run(h, y, x=X) == [[-3, -5], X]
 
 
-def test_a_tensor_named_like_a_copy_is_refused():
+def test_a_tensor_may_be_named_like_a_copy():
     net = Net()
     h = net("Neg", "h", net.input())
-    with pytest.raises(Error, match="copy of 'h' on IPU 1 must be named 'h_c1', but the model has a tensor"):
-        trainer(net.model(net.layer("l", net("Abs", "h_c1", h))), split=["h_c1"])
+    model = net.model(net.layer("l", net("Abs", "h_c1", h)))
+    assert_same_run(trainer(model, split=["h_c1"]), trainer(model))
 
 
 def source_of(kind, p):
@@ -154,43 +154,36 @@ def test_an_update_of_a_copied_view_is_refused():
         inter_ipu_copy(p.graph)
 
 
-RATE, SCALE, DECAY = "learningRate___default___FLOAT", "lossScaling_FLOAT", "weightDecay___specific___w"
-INVERSES = [
-    f"{scalar}___default___FLOAT"
-    for scalar in (
-        *("scaledLearningRate0", "dampeningScaleFactor1", "dampeningScaleFactor2"),
-        *("adamGradientScaling", "adaptiveGradientScaling"),
-    )
-]
+RATE = Tag(Kind.HYPERPARAMETER, prefix="learningRate___default___FLOAT")
+SCALE = Tag(Kind.LOSS_SCALE, suffix="FLOAT")
 
 
 @pytest.mark.parametrize(
     ("name", "producer", "automatic", "readers", "expected"),
     [
         (RATE, None, False, [Context.NORMAL], FROM_HOST),
-        (DECAY, None, False, [OUTER], FROM_HOST),
+        (RATE, None, False, [OUTER], FROM_HOST),
         (RATE, FROM_HOST, False, [OUTER], FROM_HOST),
         (RATE, Context.NORMAL, False, [Context.NORMAL], Context.NORMAL),
         (RATE, Context.NORMAL, False, [OUTER], OUTER),
         (RATE, OUTER, False, [OUTER], OUTER),
-        (RATE, None, True, [OUTER], FROM_HOST),
         (SCALE, None, False, [Context.NORMAL], FROM_HOST),
         (SCALE, None, True, [Context.NORMAL], Context.NORMAL),
         (SCALE, None, True, [OUTER], OUTER),
-        *((name, None, False, [OUTER], FROM_HOST) for name in INVERSES),
-        *((name, None, True, [OUTER], OUTER) for name in INVERSES),
-        (INVERSES[0], None, True, [Context.NORMAL], Context.NORMAL),
         ("t", None, False, [OUTER, OUTER], OUTER),
         ("t", Context.NORMAL, False, [OUTER], OUTER),
         ("t", None, False, [OUTER, Context.NORMAL], Context.NORMAL),
-        (f"my_{RATE}", None, False, [Context.NORMAL], Context.NORMAL),
+        (RATE.name, None, False, [Context.NORMAL], Context.NORMAL),
     ],
 )
 def test_the_context_of_a_copy(name, producer, automatic, readers, expected):
     p = Placed()
     t = p.on(0, context=producer)(ops.Abs(), p.variable("v"), output=name) if producer else p.variable(name)
     ys = [p.on(0, context=OUTER)(ops.Neg(), t), *(p.on(1, context=each)(ops.Neg(), t) for each in readers)]
-    inter_ipu_copy(p.graph, automatic)
+    if automatic:  # the device changes it, here by nothing
+        p.on(0, context=OUTER)(ADD_TO, t, p.b.constant([0, 0], t.dtype))
+    inter_ipu_copy(p.graph)
+    name = t.name
     notes = "" if expected is Context.NORMAL else f"context={expected.value}"
     assert p.copies() == [copy_line(name, 0, 1, notes)]
     assert p.run(*ys) == [[-1, -2]] * len(ys)

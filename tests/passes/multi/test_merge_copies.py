@@ -2,7 +2,7 @@
 
 import ipusim
 from ipusim import ops
-from ipusim.ir import Context
+from ipusim.ir import Context, Kind, Tag
 from ipusim.ops.state import Accumulation
 from ipusim.passes.multi.inter_ipu_copy import inter_ipu_copy
 from ipusim.passes.multi.merge_copies import merge_copies
@@ -70,7 +70,7 @@ def test_a_merged_copy_is_not_merged_again():
 
 def test_copies_in_different_contexts_stay_apart():
     p = Placed()
-    rate = p.variable("learningRate___default___FLOAT")
+    rate = p.variable(Tag(Kind.HYPERPARAMETER, prefix="rate"))
     a = p.on(0)(ops.Mul(), p.input("x"), rate, output="a")
     y = p.on(1)(ops.Mul(), a, rate)
     assert sorted("OptimizerFromHost" in line for line in merged(p)) == [False, True]

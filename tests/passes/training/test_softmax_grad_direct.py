@@ -57,7 +57,7 @@ def test_the_two_steps_as_printed():
     softmax_grad_direct(graph)
     assert printed_nodes(graph)[1:] == [
         "%loss: f32[] = Nll(%p, %y, reduction=Sum, ignore_index=2)  # nll",
-        "%Gradient___x: f32[2,3,4] = SoftmaxGradDirect(%p, %y, 2, reduction=Sum, ignore_index=2, loss=loss)"
+        "%Gradient___x: f32[2,3,4] = SoftmaxGradDirect(%p, %y, 2, reduction=Sum, ignore_index=2)"
         "  # nll_grad backward=True",
     ]
     nlll_with_softmax_grad_direct(graph)
