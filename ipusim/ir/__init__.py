@@ -3,7 +3,7 @@
 from ipusim.ir import aliases
 from ipusim.ir.builder import Builder
 from ipusim.ir.data import Data
-from ipusim.ir.graph import Graph, Node, Op, Tag, Value
+from ipusim.ir.graph import Graph, Node, Op, Span, Tag, Value
 from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
 from ipusim.ir.registry import op, registered_ops
 from ipusim.ir.settings import RUN_ORDER, Context, Settings
@@ -23,6 +23,7 @@ __all__ = [
     "Role",
     "Settings",
     "ShapeError",
+    "Span",
     "Stored",
     "Tag",
     "Type",

@@ -148,6 +148,14 @@ class Value:
         return f"%{self.name}: {self.type}"
 
 
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Consecutive nodes that run as one call. The spans of one function have the same structure."""
+
+    function: str
+    nodes: tuple[Node, ...]
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     op: Op
@@ -160,6 +168,7 @@ class Node:
     overwrites: int | None = None  # the input whose storage the first output takes
     after: dict[Node, None] = field(default_factory=dict)  # ordering constraints, beyond the data flow
     before: dict[Node, None] = field(default_factory=dict)
+    spans: tuple[Span, ...] = ()  # the calls that it is part of, outermost first; set by the pass Outline
 
     @property
     def name(self) -> str:
@@ -426,6 +435,8 @@ def _line(node: Node) -> str:
         notes.append(f"overwrites={_use(node.inputs[node.overwrites])}")
     if node.after:
         notes.append(f"after={attribute(tuple(earlier.name for earlier in node.after))}")
+    if node.spans:
+        notes.append(f"call={'/'.join(span.function for span in node.spans)}")
     if node.name != node.op.type:
         notes.insert(0, node.name)
     comment = f"  # {' '.join(notes)}" if notes else ""
