@@ -24,7 +24,7 @@ from numpy.typing import ArrayLike
 from ipusim import ops
 from ipusim.dtypes import DOUBLE, FLOAT, INT64, Array, DType, Shape
 from ipusim.errors import Error, unknown
-from ipusim.ir import Builder, Data, Graph, Node, Op, Role, Type, Value
+from ipusim.ir import Builder, Data, Graph, Node, Op, Role, Tag, Type, Value
 from ipusim.kernels import expr
 from ipusim.onnx_io.evaluate import Evaluator
 from ipusim.onnx_io.limits import check_table, check_type
@@ -70,12 +70,14 @@ class OnnxBuilder(Builder):
     training: bool = False
     evaluator: Evaluator = field(default_factory=Evaluator)
 
-    def node(self, op: Op, *inputs: Value | float, outputs: Sequence[str | Value] = ()) -> Node:
+    def node(self, op: Op, *inputs: Value | float, outputs: Sequence[str | Tag | Value] = ()) -> Node:
         node = super().node(op, *inputs, outputs=outputs)
         check_type("its result", node.output.type)
         return node
 
-    def constant(self, contents: ArrayLike, dtype: DType | None = None, name: str = "constant") -> Value:
+    def constant(
+        self, contents: ArrayLike, dtype: DType | None = None, name: str | Tag = "constant"
+    ) -> Value:
         try:
             return super().constant(contents, dtype, name)
         except (OverflowError, ValueError):

@@ -7,7 +7,6 @@ from ipusim import ops
 from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.ir import Data, Graph, Node, Op, Role, Value
-from ipusim.passes.multi.estimate import size_bytes
 from ipusim.passes.prune import prune
 
 SMALL = 4096  # elements; a constant of this size is always cheaper than the step that would make it
@@ -62,7 +61,7 @@ def fold_constants(graph: Graph) -> None:
         if not (node.inputs and all(x in recipes for x in node.inputs) and is_pure(node)):
             continue
         operands = [recipes[x] for x in node.inputs]
-        stored, size = sum(each.stored for each in operands), size_bytes(node.output)
+        stored, size = sum(each.stored for each in operands), node.output.type.bytes
         if size > stored and size > _MOST_BYTES:
             raise Error(
                 f"node {node.name!r} makes a constant of {node.output.type}, "
@@ -95,12 +94,12 @@ def folded(graph: Graph, name: str, op: Op, *constants: Value) -> Value:
 def _recipe(constant: Value) -> _Recipe:
     assert constant.data
     shared = constant.type.size > SMALL and len(constant.consumers) > 1
-    return _Recipe(constant.data, size_bytes(constant), shared)
+    return _Recipe(constant.data, constant.type.bytes, shared)
 
 
 def _is_worth_folding(node: Node, stored: int, shared: bool) -> bool:
     """By bytes, so that a quantised weight stays as narrow as it is stored."""
-    no_larger, small = size_bytes(node.output) <= stored, node.output.type.size <= SMALL
+    no_larger, small = node.output.type.bytes <= stored, node.output.type.size <= SMALL
     if node.op.is_view:  # free as it stands, so it must not cost memory: tied weights stay one tensor
         return no_larger and (small or not shared)
     return no_larger or small

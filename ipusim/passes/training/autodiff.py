@@ -6,10 +6,9 @@ from dataclasses import replace
 from ipusim import ops
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
-from ipusim.ir import Builder, Graph, Node, Role, Value
+from ipusim.ir import Builder, Graph, Kind, Node, Role, Tag, Value
 from ipusim.ops.views import reshaped, zeros
 from ipusim.passes.multi.placement import streamed_nodes
-from ipusim.passes.training import names
 
 
 def backpropagate(
@@ -119,9 +118,9 @@ def _name(graph: Graph, gradients: dict[Value, Value], wanted: Collection[Value]
     """Several tensors may share one gradient. The first names it, and a wanted one gets an alias."""
     wanted = set(wanted)
     for x, gradient in gradients.items():
-        name = names.GRADIENT + x.name
-        if gradient.role is Role.RESULT and not gradient.name.startswith(names.GRADIENT):
-            graph.rename(gradient, name)
-        elif x in wanted and gradient.name != name and (beside := gradient.producer or x.producer):
+        tag = Tag(Kind.GRADIENT, x)
+        if gradient.role is Role.RESULT and gradient.kind is not Kind.GRADIENT:
+            graph.rename(gradient, tag)
+        elif x in wanted and gradient.tag != tag and (beside := gradient.producer or x.producer):
             b = Builder(graph, added_by="Autodiff").like(beside).with_settings(backward=True)
-            gradients[x] = b(ops.Identity(), gradient, output=name)
+            gradients[x] = b(ops.Identity(), gradient, output=tag)

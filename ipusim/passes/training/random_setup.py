@@ -5,10 +5,11 @@ from typing import Any
 
 from ipusim import ops
 from ipusim.dtypes import UINT32
-from ipusim.ir import Builder, Graph, Type
+from ipusim.ir import Builder, Graph, Kind, Tag, Type
 from ipusim.kernels.trace import trace
-from ipusim.passes.training import names
 from ipusim.passes.training.decomposition import Saved, state_variable
+
+RANDOM_COUNT = Tag(Kind.STATE, prefix="Step___", suffix="randomSeed")
 
 _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples spread evenly
 
@@ -23,8 +24,8 @@ def set_up_randomness(graph: Graph, seed: int, saved: Saved) -> None:
         return
     first = min(keys, key=lambda node: node.settings.stage or 0)
     b = Builder(graph, added_by="RandomSetup").like(first, "RandomSetup")
-    count = state_variable(b, names.RANDOM_COUNT, Type(UINT32, ()), saved)
-    drawn = b.node(ops.NextRandomSeed(seed), count, outputs=[names.UPDATED + count.name, "randomSeed"])
+    count = state_variable(b, RANDOM_COUNT, Type(UINT32, ()), saved)
+    drawn = b.node(ops.NextRandomSeed(seed), count, outputs=[Tag(Kind.UPDATED, count), "randomSeed"])
     for node in keys:
         assert isinstance(node.op, ops.RandomKey)
         salted = ops.Map(trace(partial(_salted, node.op.salt), [UINT32]))
