@@ -55,11 +55,9 @@ def rivals(writer: Node) -> dict[Node, None]:
     """The other nodes that touch the storage which `writer` overwrites, other than through its result."""
     x = written(writer)
     assert x
-
-    def shared(y: Value) -> Sequence[Value]:
-        return () if y.producer is writer else _shared(y)
-
-    found = readers(_descend(owners(x), shared))
+    if len(x.consumers) == 1 and not _shared(x):  # nothing else sees it
+        return {}
+    found = readers(_descend(owners(x), lambda y: () if y.producer is writer else _shared(y)))
     del found[writer]
     return found
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -13,20 +13,23 @@ from ipusim.dtypes import FLOAT, Array, DType, is_float
 from ipusim.ir.data import Data
 from ipusim.ir.graph import Graph, Node, Op, Tag, Value
 from ipusim.ir.kinds import Role
+from ipusim.ir.records import Record
 from ipusim.ir.settings import Settings
 from ipusim.ir.types import ShapeError, Type
 from ipusim.origin import Origin
 
+_ANYWHERE = Settings()
+
 
 @dataclass(frozen=True)
-class Builder:
+class Builder(Record):
     """`b(Add(), x, 1.0)` adds a node and returns its first output. The fields go to every node it makes."""
 
     graph: Graph = field(default_factory=Graph)
     name: str | None = None
     sources: tuple[str, ...] = ()
     added_by: str | None = None
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings = _ANYWHERE
     position: int | None = None
 
     def like(self, node: Node, name: str | None = None) -> Builder:
@@ -36,10 +39,10 @@ class Builder:
         )
 
     def named(self, name: str) -> Builder:
-        return replace(self, name=name)
+        return self.but(name=name)
 
     def with_settings(self, **changes: Any) -> Self:
-        return replace(self, settings=replace(self.settings, **changes))
+        return self.but(settings=self.settings.but(**changes))
 
     def input(self, name: str, type: Type) -> Value:
         return self.graph.add_value(name, type, Role.INPUT)
@@ -69,13 +72,14 @@ class Builder:
         operands = [x if isinstance(x, Value) else self._number(x, inputs) for x in inputs]
         name = self.name or op.type
         try:
-            types = op.output_types([x.type for x in operands])
+            types = self.graph.inferred(op, operands)
         except ShapeError as error:
             raise ShapeError(f"node {name!r} ({op.type}): {error}") from None
-        wanted = [*outputs, *(f"{name}:{index}" for index in range(len(outputs), len(types)))]
+        if len(outputs) < len(types):
+            outputs = [*outputs, *[f"{name}:{index}" for index in range(len(outputs), len(types))]]
         results = [
             y if isinstance(y, Value) else self.graph.add_value(y, type, Role.RESULT)
-            for y, type in zip(wanted, types, strict=True)
+            for y, type in zip(outputs, types, strict=True)
         ]
         origin = Origin(name, op.type, self.sources, self.added_by)
         return self.graph.add_node(op, operands, results, origin, self.settings, self.position)

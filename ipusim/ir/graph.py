@@ -7,8 +7,9 @@ Every edit keeps the use lists current.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from ipusim.ir.types import Type
 from ipusim.origin import Origin
 
 FactsT = TypeVar("FactsT")
+_POSITION_AND_ID = attrgetter("position", "id")
 _LARGEST_SHOWN = 8  # elements of a constant
 
 
@@ -199,10 +201,17 @@ class Node:
         return self.settings.ipu if own is None else own
 
     def predecessors(self) -> dict[Node, None]:
-        return {**{x.producer: None for x in self.inputs if x.producer}, **self.after}
+        found: dict[Node, None] = {}
+        for x in self.inputs:
+            if x.producer:
+                found[x.producer] = None
+        return found | self.after if self.after else found
 
     def successors(self) -> dict[Node, None]:
-        return {**{node: None for y in self.outputs for node in y.consumers}, **self.before}
+        found: dict[Node, None] = {}
+        for y in self.outputs:
+            found |= y.consumers
+        return found | self.before if self.before else found
 
     def __repr__(self) -> str:
         return f"{self.op.type} {self.name!r}"
@@ -222,6 +231,7 @@ class Graph:
         self._nodes: dict[Node, None] = {}
         self._region_nodes: dict[Node, None] = {}  # those whose op has regions
         self._tagged: dict[Tag, Value] = {}
+        self._inferred: dict[Hashable, list[Type]] = {}
         self._facts: dict[type, Any] = {}
         self.next_id = 0
         self._repeats: dict[str, int] = {}
@@ -229,7 +239,7 @@ class Graph:
 
     def __iter__(self) -> Iterator[Node]:
         """The nodes that exist now, in order of creation or as last arranged, less any erased meanwhile."""
-        return (node for node in list(self._nodes) if node in self._nodes)
+        return filter(self._nodes.__contains__, list(self._nodes))
 
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
@@ -304,6 +314,15 @@ class Graph:
         value.initializer = False
         self._enter(value, name)
 
+    def inferred(self, op: Op, inputs: Sequence[Value]) -> Sequence[Type]:
+        """The types of the op's outputs. Layers repeat, so answers are kept, unless a region has a say."""
+        key = op, *[(x.type.dtype, x.type.shape) for x in inputs]
+        if (types := self._inferred.get(key)) is None:
+            types = op.output_types([x.type for x in inputs])
+            if not op.regions():
+                self._inferred[key] = types
+        return types
+
     def add_node(
         self,
         op: Op,
@@ -362,27 +381,38 @@ class Graph:
             self.constrain(new, later)
         self._drop_constraints(old)
 
-    def sorted(self, key: Callable[[Node], Any] = lambda node: node.position) -> list[Node]:
-        """A topological order. Of the nodes that are ready, the one with the least key comes next."""
-        waiting = {node: len(node.predecessors()) for node in self._nodes}
-        ready = [(key(node), node.id, node) for node, count in waiting.items() if not count]
-        heapq.heapify(ready)
-        order = []
-        while ready:
-            order.append(heapq.heappop(ready)[2])
-            for node in order[-1].successors():
-                waiting[node] -= 1
-                if not waiting[node]:
-                    heapq.heappush(ready, (key(node), node.id, node))
-        if len(order) < len(waiting):
-            raise Error(
-                f"the graph has a cycle, which blocks {listed(n.name for n in waiting if waiting[n])}"
-            )
-        return order
+    def sorted(self, key: Callable[[Node], Any] | None = None) -> list[Node]:
+        """A topological order. Of the nodes that are ready, the one with the least key, or position, is next.
+
+        The order of the keys is nearly topological already. So follow it, and let a node that is not ready
+        wait for one of the nodes that it lacks.
+        """
+        by_key = sorted(self._nodes, key=(lambda node: (key(node), node.id)) if key else _POSITION_AND_ID)
+        order: dict[Node, None] = {}
+        waiting: dict[Node, list[tuple[int, Node]]] = {}
+        woken: list[tuple[int, Node]] = []  # a heap
+        for entry in enumerate(by_key):
+            while True:
+                node = entry[1]
+                if lacking := _lacking(node, order):
+                    waiting.setdefault(lacking, []).append(entry)
+                else:
+                    order[node] = None
+                    for each in waiting.pop(node, ()):
+                        heapq.heappush(woken, each)
+                if not woken:
+                    break
+                entry = heapq.heappop(woken)
+        if waiting:
+            blocked = (node.name for node in self._nodes if node not in order)
+            raise Error(f"the graph has a cycle, which blocks {listed(blocked)}")
+        return list(order)
 
     def arrange(self, order: Sequence[Node]) -> None:
         """Make `order`, a topological one, the order of iteration and of later ties."""
-        self._nodes = dict.fromkeys(order)
+        nodes = dict.fromkeys(order)
+        self._nodes.clear()  # and not replaced, since an iterator may hold it
+        self._nodes |= nodes
         for position, node in enumerate(order):
             node.position = position
 
@@ -416,6 +446,17 @@ class Graph:
             self._repeats[name] = self._repeats.get(name, 0) + 1
             candidate = f"{name}/{self._repeats[name]}"
         return candidate
+
+
+def _lacking(node: Node, done: Container[Node]) -> Node | None:
+    """A predecessor that is not done. The last ones tend to be done last."""
+    for earlier in reversed(node.after):
+        if earlier not in done:
+            return earlier
+    for x in reversed(node.inputs):
+        if x.producer and x.producer not in done:
+            return x.producer
+    return None
 
 
 def _lines(graph: Graph) -> list[str]:

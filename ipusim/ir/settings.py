@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from ipusim.dtypes import DType
+from ipusim.ir.records import Record
 
 
 class Context(Enum):
@@ -17,8 +18,8 @@ class Context(Enum):
 RUN_ORDER = (Context.OPTIMIZER_FROM_HOST, Context.NORMAL, Context.ACCUMULATE_OUTER)
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
+@dataclass(frozen=True)
+class Settings(Record):
     """A node made from another inherits these."""
 
     ipu: int | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,7 +31,7 @@ class Elementwise(Op):
         return expr.apply(self.primitive, *operands)
 
     def expression(self, dtypes: Sequence[DType]) -> Expr:
-        return self.formula(*(expr.placeholder(index, dtype) for index, dtype in enumerate(dtypes)))
+        return _expression(self, *dtypes)
 
     def infer(self, *operands: Type) -> Type:
         try:
@@ -56,6 +57,11 @@ class Elementwise(Op):
             body, used = compact(slope, len(values))
             gradients[index] = dy if slope is gradient else b(Map(body), *(values[i] for i in used))
         return gradients
+
+
+@lru_cache(maxsize=4096)
+def _expression(op: Elementwise, *dtypes: DType) -> Expr:
+    return op.formula(*(expr.placeholder(index, dtype) for index, dtype in enumerate(dtypes)))
 
 
 @op

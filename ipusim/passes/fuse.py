@@ -1,6 +1,6 @@
 """Merge connected element-wise nodes into one Map, which stores no temporaries."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value, aliases
@@ -69,7 +69,7 @@ def _merge(graph: Graph, members: list[Node]) -> None:
         expressions[node.output] = _expression(node).substitute([expressions[x] for x in node.inputs])
     root = members[-1]
     sources = tuple({name: None for node in members for name in node.origin.sources})
-    b = replace(Builder(graph, added_by=root.origin.added_by).like(root), sources=sources)
+    b = Builder(graph, added_by=root.origin.added_by).like(root).but(sources=sources)
     graph.move_constraints(root, b.node(ops.Map(expressions[root.output]), *operands, outputs=[root.output]))
     for node in reversed(members):
         graph.erase(node)

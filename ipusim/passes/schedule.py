@@ -54,23 +54,27 @@ class _Memory:
     """Which temporaries each node takes and frees. A view or an overwrite shares its operand's storage."""
 
     def __init__(self, graph: Graph, nodes: list[Node]) -> None:
-        owners = {y: aliases.owner(y) for node in nodes for y in node.outputs}
-        self._reads: dict[Node, list[Value]] = {}
+        self._reads: dict[Node, dict[Value, int]] = {}  # the temporaries, with their bytes
         self._readers: dict[Value, dict[Node, None]] = {}  # those that have yet to run
-        self.taken: dict[Node, int] = {}
+        self.taken = dict.fromkeys(nodes, 0)
+        temporaries: dict[Value, tuple[Value, int]] = {}  # the owner of each that is one, and its bytes
         for node in nodes:
-            storages = [owners.get(x, x) for x in node.inputs]
-            self._reads[node] = [x for x in dict.fromkeys(storages) if _is_temporary(x)]
+            self._reads[node] = dict([temporaries[x] for x in node.inputs if x in temporaries])
             for x in self._reads[node]:
-                self._readers.setdefault(x, {})[node] = None
-            self.taken[node] = sum(y.type.bytes for y in node.outputs if owners[y] is y and _is_temporary(y))
-        self._returned = {owners.get(y, y) for y in graph.outputs.values()}
+                self._readers[x][node] = None
+            for y in node.outputs:
+                if (owner := aliases.owner(y)) in temporaries:
+                    temporaries[y] = temporaries[owner]
+                elif owner is y and not isinstance(node.op, ops.Stash):
+                    temporaries[y], self._readers[y] = (y, size := y.type.bytes), {}
+                    self.taken[node] += size
+        self._returned = {aliases.owner(y) for y in graph.outputs.values()}
         self._freed = dict.fromkeys(nodes, 0)  # the bytes that a node would free if it ran now
         for x in self._readers:
             self._credit_last_reader(x)
 
     def read_bytes(self, node: Node) -> int:
-        return sum(x.type.bytes for x in self._reads[node])
+        return sum(self._reads[node].values())
 
     def shrinks(self, node: Node) -> bool:
         """A view of a weight takes nothing, but gains nothing either, so it waits for its reader."""
@@ -88,7 +92,7 @@ class _Memory:
         if len(self._readers[x]) != 1 or x in self._returned:
             return None
         [last] = self._readers[x]
-        self._freed[last] += x.type.bytes
+        self._freed[last] += self._reads[last][x]
         return last
 
 
@@ -96,9 +100,5 @@ def _due_places(nodes: list[Node], memory: _Memory) -> dict[Node, int]:
     due: dict[Node, int] = {}
     for place, node in reversed(list(enumerate(nodes))):
         can_wait = node.op.is_view or memory.taken[node] >= memory.read_bytes(node)
-        due[node] = min((due[each] for each in node.successors()), default=place) if can_wait else place
+        due[node] = min(map(due.__getitem__, node.successors()), default=place) if can_wait else place
     return due
-
-
-def _is_temporary(value: Value) -> bool:
-    return value.producer is not None and not isinstance(value.producer.op, ops.Stash)

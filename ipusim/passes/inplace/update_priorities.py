@@ -8,7 +8,6 @@ operands of the second are on the same tiles already. If it overwrites h, every 
 """
 
 import math
-from dataclasses import replace
 
 from ipusim import ops
 from ipusim.ir import Graph, Node, Value
@@ -29,7 +28,8 @@ def update_inplace_priorities_for_ipu(graph: Graph) -> None:
         for node in each:
             if "UpdateInplacePrioritiesForIpu" in node.settings.excluded_patterns:
                 continue
-            summands = _summands(node)
+            if not (summands := _summands(node)):
+                continue
             priorities = {
                 node.variant(index): DEFAULT_PRIORITY + BONUS * (node.inputs[index] in fed)
                 for index in offered(node)
@@ -37,7 +37,7 @@ def update_inplace_priorities_for_ipu(graph: Graph) -> None:
             }
             if priorities:
                 priorities.update(node.settings.inplace_priorities)
-                node.settings = replace(node.settings, inplace_priorities=tuple(priorities.items()))
+                node.settings = node.settings.but(inplace_priorities=tuple(priorities.items()))
 
 
 def _matmul_fed(graph: Graph) -> set[Value]:

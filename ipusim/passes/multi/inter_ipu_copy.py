@@ -29,7 +29,7 @@ def inter_ipu_copy(graph: Graph) -> bool:
                 for index, y in enumerate(node.outputs):
                     router.route(y, node.output_ipu(index), node.settings.stage)
         for x in [x for x in each.values.values() if x.role is not Role.RESULT and x not in arguments]:
-            if _reads(x):
+            if len({node.input_ipu(index) for node, index in _reads(x)}) > 1:
                 router.route(x, *_source(x))
         for copy in router.copies:
             copy.settings = Settings(stage=copy.settings.stage, context=_context(copy))
@@ -42,18 +42,20 @@ class _Router:
         self.copies: list[Node] = []
 
     def route(self, x: Value, source: int | None, stage: int | None = None) -> None:
+        if not (reads := [each for each in _reads(x) if each[0].input_ipu(each[1]) != source]):
+            return
         made = {copy.output_ipu(0): copy.output for copy in x.consumers if isinstance(copy.op, ops.IpuCopy)}
-        for reader, index in _reads(x):
-            if (destination := reader.input_ipu(index)) != source:
-                assert source is not None and destination is not None
-                if index == reader.op.updates:
-                    raise Error(
-                        f"{reader} on IPU {destination} would update a mere copy of {x.name!r}, which is on "
-                        f"IPU {source}; put it there"
-                    )
-                if destination not in made:
-                    made[destination] = self._copy(x, reader, source, destination, stage)
-                self._graph.set_input(reader, index, made[destination])
+        for reader, index in sorted(reads, key=lambda each: each[0].id):
+            destination = reader.input_ipu(index)
+            assert source is not None and destination is not None
+            if index == reader.op.updates:
+                raise Error(
+                    f"{reader} on IPU {destination} would update a mere copy of {x.name!r}, which is on "
+                    f"IPU {source}; put it there"
+                )
+            if destination not in made:
+                made[destination] = self._copy(x, reader, source, destination, stage)
+            self._graph.set_input(reader, index, made[destination])
 
     def _copy(self, x: Value, reader: Node, source: int, destination: int, stage: int | None) -> Value:
         kind = {Role.RESULT: "made on", Role.INPUT: "given to"}.get(x.role, "stored on")
@@ -66,11 +68,14 @@ class _Router:
 
 
 def _reads(x: Value) -> list[tuple[Node, int]]:
-    """Each reader that is no copy, in order of id, with the index at which it reads."""
-    readers = sorted(
-        (node for node in x.consumers if not isinstance(node.op, ops.IpuCopy)), key=lambda n: n.id
-    )
-    return [(node, index) for node in readers for index, each in enumerate(node.inputs) if each is x]
+    """Each reader that is no copy, with the index at which it reads."""
+    return [
+        (node, index)
+        for node in x.consumers
+        if not isinstance(node.op, ops.IpuCopy)
+        for index, each in enumerate(node.inputs)
+        if each is x
+    ]
 
 
 def _source(x: Value) -> tuple[int | None, int | None]:

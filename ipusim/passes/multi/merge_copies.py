@@ -1,7 +1,5 @@
 """Let the copies that one node waits for share an exchange."""
 
-from dataclasses import replace
-
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node
 
@@ -30,7 +28,7 @@ def _merge(graph: Graph, copies: list[Node], destination: int, reader: Node) -> 
     op = ops.IpuCopy(
         tuple(each.sources[0] for each in parts), destination, "; ".join(x.reason for x in parts)
     )
-    b = replace(Builder(graph, added_by="MergeCopies").like(copies[0]), position=reader.position)
+    b = Builder(graph, added_by="MergeCopies").like(copies[0]).but(position=reader.position)
     merged = b.node(op, *(copy.inputs[0] for copy in copies), outputs=[copy.output for copy in copies])
     for copy in copies:
         graph.move_constraints(copy, merged)

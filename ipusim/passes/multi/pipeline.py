@@ -5,7 +5,6 @@ through a stash on its own IPU, or because it is the same for every micro-batch.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ipusim import ops
 from ipusim.errors import Error
@@ -24,7 +23,7 @@ def pipeline(graph: Graph) -> None:
         copies = [node for node in _in_loop(x.consumers) if isinstance(node.op, ops.IpuCopy)]
         if x.kind.is_optimizer_scalar:
             for copy in copies:
-                copy.settings = replace(copy.settings, stage=None)
+                copy.settings = copy.settings.but(stage=None)
         elif x.role is Role.VARIABLE:
             raise _shared_weight(x, copies[0])
         else:
@@ -104,10 +103,10 @@ def _steady_values(graph: Graph) -> set[Value]:
 
 def _later_readers(x: Value) -> dict[int, list[Node]]:
     first = first_stage(x)
+    readers = [node for node in x.consumers if stage_of(node) > first]
     later: dict[int, list[Node]] = {}
-    for node in sorted(_in_loop(x.consumers), key=stage_of):
-        if stage_of(node) > first:
-            later.setdefault(stage_of(node), []).append(node)
+    for node in sorted(_in_loop(readers), key=stage_of) if readers else ():
+        later.setdefault(stage_of(node), []).append(node)
     return later
 
 
@@ -133,7 +132,7 @@ def _stash(graph: Graph, x: Value, later: dict[int, list[Node]]) -> None:
     stage, tag = first_stage(x), Tag(Kind.STASHED, x)
     b = _beside(graph, later[min(later)], tag.name).with_settings(stage=stage, backward=False)
     if x.producer:
-        b = replace(b, sources=x.producer.origin.sources, position=x.producer.position)
+        b = b.but(sources=x.producer.origin.sources, position=x.producer.position)
     ring = b(ops.Stash(max(later) - stage + 1), x, output=tag)
     for count, readers in enumerate(later.values()):
         tag = Tag(Kind.RESTORED, x, suffix=f"_{count}" if count else "")

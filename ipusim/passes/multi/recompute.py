@@ -6,7 +6,6 @@ its mask.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
@@ -123,7 +122,7 @@ def _clone_for_gradients(graph: Graph, marked: set[Node], mirror: int) -> None:
                 b = b.with_settings(stage=reader.settings.stage, backward=True, recompute=None)
                 inputs = [twins[x] if is_due(x, reader) else x for x in node.inputs]
                 outputs = [Tag(Kind.RECOMPUTED, y, suffix="__re") for y in node.outputs]
-                made = replace(b, position=reader.position).node(node.op, *inputs, outputs=outputs)
+                made = b.but(position=reader.position).node(node.op, *inputs, outputs=outputs)
                 twins.update(zip(node.outputs, made.outputs, strict=True))
                 waits = any(x.kind is Kind.RECOMPUTED for x in inputs)
                 if latest and not waits:  # or it could run at once, and nothing would be saved

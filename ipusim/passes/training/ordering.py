@@ -8,14 +8,10 @@ from ipusim.ir import RUN_ORDER, Graph, Node, aliases
 def order_updates(graph: Graph) -> None:
     """A reader that depends on the update, or runs in a later context, is meant to see the new value."""
     for writer in graph:
-        if writer.op.updates is None:
+        if writer.op.updates is None or not (rivals := aliases.rivals(writer)):
             continue
         turn, earlier = RUN_ORDER.index(writer.settings.context), writer.predecessors()
-        readers = [
-            reader
-            for reader in aliases.rivals(writer)
-            if reader not in earlier and RUN_ORDER.index(reader.settings.context) <= turn
-        ]
+        readers = [x for x in rivals if x not in earlier and RUN_ORDER.index(x.settings.context) <= turn]
         later = downstream([writer]) if readers else set()
         for reader in readers:
             if reader not in later:

@@ -9,7 +9,6 @@ An Nll of logits holds its own softmax. Its gradient has LogSoftmaxGrad, and fus
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Op, Value
@@ -65,7 +64,7 @@ def _same_place(a: Node, b: Node) -> bool:
 def _fuse(graph: Graph, op: Op, kept: Node, other: Node, outputs: Sequence[Value]) -> None:
     """The new node has the inputs and settings of `kept`, and the constraints of both."""
     sources = tuple(dict.fromkeys((*kept.origin.sources, *other.origin.sources)))
-    b = replace(Builder(graph, added_by=op.type).like(kept), sources=sources)
+    b = Builder(graph, added_by=op.type).like(kept).but(sources=sources)
     fused = b.node(op, *kept.inputs, outputs=outputs)
     for node in (other, kept):
         graph.move_constraints(node, fused)
