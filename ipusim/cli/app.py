@@ -16,20 +16,6 @@ from ipusim.cli import commands
 from ipusim.cli.terminal import plain
 from ipusim.errors import Error, within_memory
 
-app = typer.Typer(
-    help="Compile a neural network for Graphcore IPUs, then simulate and profile it on a CPU.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for module in pkgutil.iter_modules(commands.__path__):
-    command = importlib.import_module(f"{commands.__name__}.{module.name}").command
-    if isinstance(command, typer.Typer):
-        app.add_typer(command, name=module.name)
-    else:
-        app.command(module.name)(command)
-
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -37,10 +23,30 @@ def main() -> None:
     warnings.showwarning = lambda message, *details: _tell("warning", message)
     try:
         with within_memory(), _checked_stdout():
-            app(prog_name="ipusim")
+            application(*sys.argv[1:2])(prog_name="ipusim")
     except Error as error:
         _tell("error", error)
         sys.exit(2)
+
+
+def application(asked: str | None = None) -> typer.Typer:
+    """With only the command that is asked for, if one is, since importing the others takes time."""
+    app = typer.Typer(
+        help="Compile a neural network for Graphcore IPUs, then simulate and profile it on a CPU.",
+        callback=lambda: None,  # or Typer would run a lone command without its name
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [asked] if asked in names else names:
+        command = importlib.import_module(f"{commands.__name__}.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
 
 
 class _Checked:

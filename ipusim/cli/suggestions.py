@@ -1,10 +1,9 @@
 """Suggestions in the terminal."""
 
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ipusim.cli.terminal import console, print_table
+from ipusim.compiler.options import as_flags
 from ipusim.explore.suggest import Suggestion
 from ipusim.profile import Profile
 
@@ -30,18 +29,3 @@ def print_suggestions(suggestions: Sequence[Suggestion], profile: Profile) -> No
         print_table(["", "fits", ">bytes saved", ">cycles added", ">share", "single change"], rows)
     if not any(each.fits for each in suggestions):
         out.print("No single change is enough. `ipusim fit` combines them, and moves the split.")
-
-
-def as_flags(keywords: Mapping[str, Any]) -> str:
-    """For a shell."""
-    return " ".join(flag for name, option in keywords.items() for flag in _flags(name, option))
-
-
-def _flags(name: str, option: Any) -> Iterator[str]:
-    flag = "dim" if name == "dims" else name.replace("_", "-")
-    if isinstance(option, bool):
-        yield f"--{flag}" if option else f"--no-{flag}"
-    elif isinstance(option, Mapping):
-        yield from (f"--{flag} {shlex.quote(f'{key}={each}')}" for key, each in option.items())
-    else:
-        yield f"--{flag} {','.join(map(str, option)) if isinstance(option, list) else option}"

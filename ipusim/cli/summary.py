@@ -27,7 +27,7 @@ def print_summary(profile: Profile) -> None:
     rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
     out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
     out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.cycles), total)} of the run")
-    print_training(profile.setup)
+    print_facts(profile.setup)
     _print_findings(profile.findings[:_FINDINGS])
 
     by_type: Counter[str] = Counter()
@@ -53,8 +53,8 @@ def print_summary(profile: Profile) -> None:
         out.print(plain(f"{note} See `ipusim targets NAME`."), style="dim", soft_wrap=True)
 
 
-def print_training(setup: Setup) -> None:
-    for line in setup.training_facts:
+def print_facts(setup: Setup) -> None:
+    for line in (*setup.training_facts, *setup.assumptions):
         console().print(plain(line), soft_wrap=True)
 
 

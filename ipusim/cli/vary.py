@@ -1,51 +1,30 @@
 """Turn `--vary NAME=A,B,C` into a sweep's grid. A value means what it would after the flag of that name."""
 
 import csv
-import inspect
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
-from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any
 
-from ipusim.cli.flags import compile_keywords, option_files, parsed, target_or_planned
+from ipusim.cli.flags import FLAGS, LOAD, SET, Typed, files_of, keywords_of
 from ipusim.cli.overwriting import File
-from ipusim.compiler.options import Options
+from ipusim.compiler.kinds import ByName, SwitchOrMode, parsed
+from ipusim.compiler.options import SCHEMA
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import DEFAULT, OPTIONS, Axis, Grid, Label, by_label, resolve
 
-_TARGET_FLAGS = inspect.signature(target_or_planned).parameters
-_COMPILE_FLAGS = inspect.signature(compile_keywords).parameters
-_FLAGS = {**_TARGET_FLAGS, **_COMPILE_FLAGS}
-_NAMES = [name for name in dict.fromkeys([*OPTIONS, *_FLAGS]) if name not in ("dim", "overrides")]
-_TRUTHS = {
-    "true": True,
-    "on": True,
-    "yes": True,
-    "1": True,
-    "false": False,
-    "off": False,
-    "no": False,
-    "0": False,
-}
+_FIXED = (SCHEMA["dims"].flag.name, SET.name, LOAD.name)  # dimensions and fields vary under their own names
+_NAMES = [name for name in dict.fromkeys([*OPTIONS, *FLAGS]) if name not in _FIXED]
+_KINDS = {option.flag.name: option.kind for option in SCHEMA.values()}
+_TRUTHS = dict.fromkeys(["true", "on", "yes", "1"], True) | dict.fromkeys(["false", "off", "no", "0"], False)
 
 
-def given_flags(**flags: Any) -> dict[str, Any]:
-    """The compile flags as they were typed, since each point changes some before they are combined."""
-    return flags
+def grid_of(texts: Sequence[str], typed: Typed, dims: Collection[str]) -> Grid:
+    return Grid([_axis(text, dims) for text in texts], lambda varied: keywords_of(_changed(typed, varied)))
 
 
-given_flags.__dict__["__signature__"] = inspect.Signature(list(_FLAGS.values()))
-
-
-def grid_of(texts: Sequence[str], flags: Mapping[str, Any], dims: Collection[str]) -> Grid:
-    return Grid([_axis(text, dims) for text in texts], lambda varied: _keywords(dict(flags), varied))
-
-
-def grid_files(grid: Grid, flags: Mapping[str, Any]) -> list[File]:
-    """The targets and plans that any point reads."""
-    varied = (axis for axis in grid.axes if axis.kind == "option" and axis.key in ("target", "plan"))
-    named = (option_files(**{axis.key: each}) for axis in varied for each in axis.values.values())
-    return [*option_files(flags["target"], flags["plan"]), *chain.from_iterable(named)]
+def grid_files(grid: Grid, typed: Typed) -> list[File]:
+    """Those that any point reads."""
+    changes = ({x.key: value} for x in grid.axes if x.kind == "option" for value in x.values.values())
+    return [file for varied in ({}, *changes) for file in files_of(_changed(typed, varied))]
 
 
 def _axis(text: str, dims: Collection[str]) -> Axis:
@@ -53,13 +32,13 @@ def _axis(text: str, dims: Collection[str]) -> Axis:
     if not equals:
         raise Error(f"--vary takes NAME=VALUE,VALUE,..., not {text!r}")
     kind, key = resolve(name := name.removeprefix("--"), dims, _NAMES)
-    key = _flag_for(key) if kind == "option" else key
     cells = [cell.strip() for row in csv.reader(listing.splitlines(), skipinitialspace=True) for cell in row]
     if "" in cells:
         raise Error(f"--vary {name} has an empty value")
     values: list[object]
     if kind == "option":
-        values = [_option(f"--vary {name}", key, cell) for cell in cells]
+        key = SCHEMA[key].flag.name if key in SCHEMA else key
+        values = [_as_typed(f"--vary {name}", key, cell) for cell in cells]
     else:
         numbers = [parsed(f"--vary {name}", cell, int if kind == "dim" else float) for cell in cells]
         values = [int(x) if x % 1 == 0 else x for x in numbers]
@@ -70,43 +49,21 @@ def _axis(text: str, dims: Collection[str]) -> Axis:
     return Axis(name, kind, key, by_label(name, zip(labels, values, strict=True)))
 
 
-def _flag_for(keyword: str) -> str:
-    """The flag of a list is given once for each item, so its name is in the singular."""
-    singulars = (keyword, keyword.removesuffix("s"), keyword.removesuffix("es"), keyword.removesuffix("ed"))
-    return next((name for name in singulars if name in _FLAGS), keyword)
-
-
-def _option(where: str, key: str, cell: str) -> object:
+def _as_typed(where: str, flag: str, cell: str) -> object:
     """None is the default."""
-    kind = _type(key)
+    kind = FLAGS[flag].type
     if cell == DEFAULT:
         return None
     if kind is list:
         return cell.split("+")
-    if kind is bool and cell.lower() in _TRUTHS:
-        return _TRUTHS[cell.lower()]
-    if kind is bool and Options.__annotations__.get(key, "bool") == "bool":
+    if kind is not bool:
+        return parsed(where, cell, kind)
+    if cell.lower() not in _TRUTHS and not isinstance(_KINDS.get(flag), SwitchOrMode):
         raise Error(f"{where} takes true or false, not {cell!r}")
-    return parsed(where, cell, kind) if kind in (int, float) else cell
+    return _TRUTHS.get(cell.lower(), cell)
 
 
-def _type(key: str) -> Any:
-    if key not in _FLAGS:
-        default = getattr(Options(), key)
-        return list if default == () else type(default)
-    kind = get_args(_FLAGS[key].annotation)[0]
-    if get_origin(kind) is UnionType:
-        kind = next(each for each in get_args(kind) if each is not NoneType)
-    return get_origin(kind) or kind
-
-
-def _keywords(flags: dict[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
-    flagless = {name: value for name, value in varied.items() if name not in _FLAGS}
-    for name, value in varied.items():
-        if name in ("shape", "fix"):  # the other inputs keep theirs
-            flags[name] = [*(flags[name] or ()), *(value or ())]
-        elif name in _FLAGS:
-            flags[name] = _FLAGS[name].default if value is None else value
-    target = target_or_planned(**{name: flags[name] for name in _TARGET_FLAGS})
-    keywords = compile_keywords(**{name: flags[name] for name in _COMPILE_FLAGS})
-    return {"target": target, **keywords, **flagless}
+def _changed(typed: Typed, varied: Mapping[str, Any]) -> Typed:
+    """An entry of a table by name, such as one input's shape, leaves the others."""
+    tables = (flag for flag in varied if isinstance(_KINDS.get(flag), ByName))
+    return {**typed, **varied, **{flag: [*(typed[flag] or ()), *(varied[flag] or ())] for flag in tables}}

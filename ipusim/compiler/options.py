@@ -1,102 +1,272 @@
-"""The keywords of `ipusim.compile`. docs/options.md explains each."""
+"""The options of a compilation. A new one is an entry here, and the code that reads it.
 
-from __future__ import annotations
+Its check, its flags, its place in a plan file and its name in a sweep follow from the entry, and so does its
+row in docs/options.md, which scripts/options.py writes.
+"""
 
 import os
+import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, get_args
 
-import numpy as np
-
-from ipusim.compiler.plan import with_plan
+from ipusim.compiler import kinds
+from ipusim.compiler.kinds import Arrays, ByName, Choice, CountByGlob, Names, Switch, Whole
+from ipusim.compiler.option_objects import LossKind, LossScale, OptimizerKind, Positive, TargetKind
+from ipusim.compiler.schema import Option, schema_of
 from ipusim.dtypes import Array
 from ipusim.errors import Error, unknown
 from ipusim.kernels.numerics import OVERFLOWS, Overflow
 from ipusim.optim import Optimizer, Tunable
 from ipusim.optim.losses import Loss
-from ipusim.optim.values import Hyper
 from ipusim.opx.anchors import Returned
 from ipusim.passes.multi.recompute import Mode
 from ipusim.target import Target
 from ipusim.tile.graph import MOST_IPUS
 
-_CHOICES = {"precision": ("float", "half", "fp8"), "partials": ("float", "half"), "overflow": OVERFLOWS}
-_MOST_PIECES = 256
-_LEAST = {"replicas": 1, "accumulation": 1, "iterations": 1, "seed": 0, "io_tiles": 0}
-_SWITCHES = ("offload_state", "shard_state", "pipeline", "stale_weights")
-_FOR_TRAINING = ("recompute", "offload_state", "shard_state", "frozen", "stale_weights")
-_NAME_LISTS = ("keep_float", "uint8_inputs", "frozen", "anchors", "disable_passes")
+_MODEL, _ARITHMETIC, _MEMORY = "Chip and shapes", "Arithmetic", "Memory"
+_IPUS, _TRAINING, _ANCHORS, _PASSES = "IPUs and loops", "Training", "Anchors", "Passes"
 
 
 @dataclass(frozen=True)
 class Options:
-    target: str | os.PathLike[str] | Target = "gc200"
-    dims: Mapping[str, int] = field(default_factory=dict)
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    fixed: Mapping[str, Array] = field(default_factory=dict)
-    trips: Mapping[str, int] = field(default_factory=dict)  # by glob; one number is for "*"
+    target: Annotated[
+        str | os.PathLike[str] | Target,
+        Option(_MODEL, TargetKind(), "`gc2`, `gc200`, `bow`, `c600` or a TOML file. Or an `ipusim.Target`"),
+    ] = "gc200"
+    dims: Annotated[
+        Mapping[str, int],
+        Option(
+            _MODEL,
+            ByName("NAME=N", int),
+            "The values of symbolic dimensions. The examples have `batch` (1) and `sequence` (128)",
+            flag_name="dim",
+        ),
+    ] = field(default_factory=dict)
+    shapes: Annotated[
+        Mapping[str, Sequence[int]],
+        Option(
+            _MODEL,
+            ByName("INPUT=N,N,...", kinds.numbers),
+            "An input's whole shape, where its dimensions have no names",
+            flag_name="shape",
+        ),
+    ] = field(default_factory=dict)
+    fixed: Annotated[
+        Mapping[str, Array],
+        Option(
+            _MODEL,
+            Arrays("INPUT=VALUE"),
+            "[Inputs that become constants](operators.md#fixed-inputs): `true`, `3` or `1,2,3`. "
+            'In Python, a dict such as `{"use_cache_branch": True}`',
+            flag_name="fix",
+        ),
+    ] = field(default_factory=dict)
+    trips: Annotated[
+        Mapping[str, int],
+        Option(
+            _MODEL,
+            CountByGlob("trips", Whole(0), one_for_all=True),
+            "The trips that the profile charges for a loop whose end depends on data. One number for all "
+            "such loops, or a dict by node name or glob",
+            unset="the loop's limit, else 16",
+        ),
+    ] = field(default_factory=dict)
 
-    precision: Literal["float", "half", "fp8"] | None = None
-    keep_float: Collection[str] = ()
-    partials: Literal["float", "half"] = "float"
-    overflow: Overflow = "nan"
-    stochastic_rounding: bool | None = None  # None is for weight updates alone
-    seed: int = 0
+    precision: Annotated[
+        Literal["float", "half", "fp8"] | None,
+        Option(
+            _ARITHMETIC,
+            Choice("float", "half", "fp8"),
+            "Compute in `float`, in [`half`](half.md), or in `fp8` (inference on `c600`). Inputs are "
+            "narrowed on the host; outputs return in the file's dtypes",
+            unset="as in the file",
+        ),
+    ] = None
+    keep_float: Annotated[
+        Collection[str], Option(_ARITHMETIC, Names("GLOB"), "Nodes that keep the file's precision")
+    ] = ()
+    partials: Annotated[
+        Literal["float", "half"],
+        Option(_ARITHMETIC, Choice("float", "half"), "The partial sums of half matmuls and convolutions"),
+    ] = "float"
+    overflow: Annotated[
+        Overflow,
+        Option(
+            _ARITHMETIC,
+            Choice(*OVERFLOWS),
+            "What a narrowed result out of range becomes. The IPU gives `nan`",
+        ),
+    ] = "nan"
+    stochastic_rounding: Annotated[
+        bool | None,
+        Option(
+            _ARITHMETIC,
+            Switch(),
+            "Round half results up or down at random, in proportion. By default only "
+            "[weight updates](training.md#half-precision-and-loss-scaling) are; `True` rounds every half "
+            "result so, and `False` none",
+            unset="updates only",
+        ),
+    ] = None
+    seed: Annotated[
+        int,
+        Option(_ARITHMETIC, Whole(0), "Keys stochastic rounding, dropout and the commands' random inputs"),
+    ] = 0
 
-    memory_proportion: float | Sequence[float] = 0.6  # or one for each IPU
-    offload_state: bool = False
-    shard_state: bool = False
-    serialize: Mapping[str, int] = field(default_factory=dict)
+    memory_proportion: Annotated[
+        float | Sequence[float],
+        Option(
+            _MEMORY,
+            kinds.ShareByIpu(),
+            "The share of a tile that a matmul's or convolution's temporaries may take: one number, or one "
+            "for each IPU",
+        ),
+    ] = 0.6
+    offload_state: Annotated[
+        bool, Option(_MEMORY, Switch(), "Keep the optimiser's state in streaming memory", for_training=True)
+    ] = False
+    shard_state: Annotated[
+        bool, Option(_MEMORY, Switch(), "Divide the optimiser's state among the replicas", for_training=True)
+    ] = False
+    serialize: Annotated[
+        Mapping[str, int],
+        Option(
+            _MEMORY,
+            CountByGlob("pieces", Whole(1, 256)),
+            "Run these matmuls and gathers, and their gradients, in N pieces (at most 256)",
+        ),
+    ] = field(default_factory=dict)
 
-    ipus: int | None = None  # None is as many as the placement names, or else one
-    split: Sequence[str] = ()
-    stage_ipus: Sequence[int] = ()
-    pipeline: bool = False
-    stale_weights: bool = False
-    recompute: bool | Mode = False
-    replicas: int = 1
-    accumulation: int = 1
-    iterations: int = 1
-    io_tiles: int = 0
-    uint8_inputs: Collection[str] = ()
+    ipus: Annotated[
+        int | None,
+        Option(
+            _IPUS, Whole(1, MOST_IPUS), "IPUs in one replica", unset="as many as the placement names, else 1"
+        ),
+    ] = None
+    split: Annotated[
+        Sequence[str],
+        Option(
+            _IPUS,
+            Names("NODE", ordered=True),
+            "The first node of each stage but the first",
+            unset="the file's attributes, else automatic",
+        ),
+    ] = ()
+    stage_ipus: Annotated[
+        Sequence[int],
+        Option(_IPUS, kinds.IpuNumbers(MOST_IPUS), "The IPU of each stage", unset="0, 1, 2, ..."),
+    ] = ()
+    pipeline: Annotated[
+        bool, Option(_IPUS, Switch(), "The stages work on different micro-batches at once")
+    ] = False
+    stale_weights: Annotated[
+        bool,
+        Option(
+            _IPUS,
+            Switch(),
+            "Allow pipelined training without accumulation. Weights then change while micro-batches are in "
+            "flight",
+            for_training=True,
+        ),
+    ] = False
+    recompute: Annotated[
+        bool | Mode,
+        Option(
+            _IPUS,
+            kinds.SwitchOrMode("recompute_mode", get_args(Mode), "Recompute, in this way"),
+            "Compute activations again for the backward pass. `True`, or the name of a mode",
+            for_training=True,
+        ),
+    ] = False
+    replicas: Annotated[
+        int, Option(_IPUS, Whole(1), "Copies of the model, each with its own data. At most 4,096 IPUs in all")
+    ] = 1
+    accumulation: Annotated[int, Option(_IPUS, Whole(1), "Micro-batches an update. For training only")] = 1
+    iterations: Annotated[int, Option(_IPUS, Whole(1), "Batches, or updates, in one run")] = 1
+    io_tiles: Annotated[
+        int,
+        Option(
+            _IPUS,
+            Whole(0),
+            "Tiles of each IPU set aside, so that [host I/O overlaps compute](accuracy.md#host-io)",
+        ),
+    ] = 0
+    uint8_inputs: Annotated[
+        Collection[str],
+        Option(
+            _IPUS,
+            Names("NAME"),
+            "Floating-point inputs that are fed and streamed as `uint8`, and cast on the device",
+            flag_name="uint8_input",
+        ),
+    ] = ()
 
-    loss: str | Loss | None = None
-    optimizer: Optimizer | None = None
-    loss_scaling: float | Tunable | str = 1
-    clip_norm: float | None = None
-    frozen: Collection[str] = ()
+    loss: Annotated[
+        str | Loss | None,
+        Option(
+            _TRAINING,
+            LossKind(),
+            "A scalar tensor's name, `cross-entropy[:OUTPUT]` or `mse[:OUTPUT]`. In Python those two are "
+            "`CrossEntropy(output, axis=-1)` and `MeanSquaredError(output)`",
+            unset="an example's own",
+        ),
+    ] = None
+    optimizer: Annotated[
+        Optimizer | None,
+        Option(
+            _TRAINING,
+            OptimizerKind(),
+            "Train, with `sgd`, `adam`, `lamb` or another class of `ipusim.optim` in lower case. In Python, "
+            "an instance",
+        ),
+    ] = None
+    loss_scaling: Annotated[
+        float | Tunable | str,
+        Option(_TRAINING, LossScale(), "A number, or `auto`. In Python, also a `Tunable`", for_training=True),
+    ] = 1
+    clip_norm: Annotated[
+        float | None,
+        Option(_TRAINING, Positive(), "The largest joint norm of the gradients", for_training=True),
+    ] = None
+    frozen: Annotated[
+        Collection[str],
+        Option(_TRAINING, Names("GLOB"), "Parameters not to train", flag_name="freeze", for_training=True),
+    ] = ()
 
-    anchors: Collection[str] | Mapping[str, Returned] = ()
-    disable_passes: Collection[str] = ()
+    anchors: Annotated[
+        Collection[str] | Mapping[str, Returned],
+        Option(
+            _ANCHORS,
+            Names("NAME"),
+            "Further tensors to return, under the names that `ipusim ir` prints",
+            flag_name="anchor",
+        ),
+    ] = ()
+    disable_passes: Annotated[
+        Collection[str],
+        Option(
+            _PASSES,
+            Names("NAME"),
+            "Optional passes to leave out. That changes the cost, and the results only by rounding",
+            flag_name="disable_pass",
+        ),
+    ] = ()
 
     @staticmethod
-    def of(keywords: Mapping[str, Any]) -> Options:
-        """None stands for the default, and one name for a list of one. A `plan` supplies the defaults."""
-        keywords = with_plan(keywords)
-        defaults = {each.name: each.default for each in fields(Options)}
-        for name in keywords:
-            if name not in defaults:
-                raise unknown("option", name, [*defaults, "plan"])
-        given = {
-            name: (_arrays if name == "fixed" else _native)(x)
-            for name, x in keywords.items()
-            if x is not None
-        }
-        given |= {name: [x] for name, x in given.items() if isinstance(x, str) and defaults[name] == ()}
-        if not isinstance(trips := given.get("trips", {}), Mapping):
-            given["trips"] = {"*": trips}
-        return Options(**given)
+    def of(keywords: Mapping[str, Any]) -> "Options":
+        """None stands for the default. A `plan` among the keywords is for `with_plan` to open first."""
+        keywords = _with_plan(keywords)
+        if strange := [name for name in keywords if name not in SCHEMA]:
+            raise unknown("option", strange[0], SCHEMA)
+        return Options(**{name: SCHEMA[name].kind.normal(x) for name, x in keywords.items() if x is not None})
 
     def __post_init__(self) -> None:
-        self._check_types()
-        self._check_arithmetic()
-        self._check_placement()
-        self._check_memory()
-        self._check_training()
+        for name, option in SCHEMA.items():
+            option.check(getattr(self, name))
+        self._check_combinations()
         for name, returned in self.returns.items():
-            is_period = _is_whole(returned, 1) and self.iterations % int(returned) == 0
+            is_period = Whole(1).accepts(returned) and self.iterations % int(returned) == 0
             if returned not in ("all", "final", "sum") and not is_period:
                 raise Error(
                     f"the anchor {name!r} must be 'all', 'final', 'sum' or a number that divides the "
@@ -119,109 +289,33 @@ class Options:
             )
         return tuple(map(float, given))
 
-    def _check_types(self) -> None:
-        for name, least in _LEAST.items():
-            if not _is_whole(value := getattr(self, name), least):
-                span = "below 2^63" if isinstance(value, int) and value > least else f"of at least {least}"
-                raise Error(f"{name} must be a whole number {span}, not {value!r}")
-        for name in _SWITCHES:
-            if (value := getattr(self, name)) not in (False, True):
-                raise Error(f"{name} must be True or False, not {value!r}")
-        if self.stochastic_rounding not in (None, False, True):
-            raise Error(f"stochastic_rounding must be True or False, not {self.stochastic_rounding!r}")
-        for name in _NAME_LISTS:
-            if not _are_names(value := getattr(self, name)):
-                raise Error(f"{name} must be a list of names, not {value!r}")
-        for glob, trips in self.trips.items():
-            if not isinstance(glob, str) or not _is_whole(trips, 0):
-                raise Error(f"trips {glob!r} must be a whole number of at least 0, not {trips!r}")
-        for name in ("dims", "shapes", "fixed"):
-            if not isinstance(value := getattr(self, name), Mapping):
-                raise Error(f"{name} must be a dict by name, not {value!r}")
-
-    def _check_arithmetic(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) is not None and value not in choices:
-                raise unknown(name, value, choices)
+    def _check_combinations(self) -> None:
         if self.keep_float and self.precision not in ("half", "fp8"):
             raise Error("keep_float exempts nodes from a narrower precision; give precision half or fp8 too")
         if self.precision == "fp8" and self.optimizer:
             raise Error("precision fp8 is for inference; train in half")
-
-    def _check_placement(self) -> None:
-        if self.ipus is not None and not _is_whole(self.ipus, 1, MOST_IPUS):
-            raise Error(f"ipus must be a whole number from 1 to {MOST_IPUS}, not {self.ipus!r}")
-        if not _is_list(self.split) or not _are_names(self.split):
-            raise Error(f"split must be a list of node names, not {self.split!r}")
-        if not _is_list(self.stage_ipus) or not all(_is_whole(x, 0, MOST_IPUS - 1) for x in self.stage_ipus):
-            raise Error(f"stage_ipus must be a list of IPU numbers, from 0, not {self.stage_ipus!r}")
-        if self.recompute not in (False, True, *get_args(Mode)):
-            raise unknown("recompute mode", self.recompute, ("True", *get_args(Mode)))
         if self.recompute == "pipeline" and not self.pipeline:
             raise Error("the recompute mode 'pipeline' works stage by stage; turn pipeline on too")
-
-    def _check_memory(self) -> None:
-        given = self.memory_proportion
-        shares = given if isinstance(given, Sequence) and given else [given]
-        if not all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in shares):
-            raise Error(f"memory_proportion must be a number from 0 to 1, or one for each IPU, not {given!r}")
-        if not isinstance(self.serialize, Mapping) or not _are_names(self.serialize):
-            raise Error(f"serialize must be a dict of pieces by node name or glob, not {self.serialize!r}")
-        for glob, pieces in self.serialize.items():
-            if not _is_whole(pieces, 1, _MOST_PIECES):
-                raise Error(f"serialize {glob!r} takes from 1 to {_MOST_PIECES} pieces, not {pieces!r}")
-
-    def _check_training(self) -> None:
-        if not isinstance(self.loss, str | Loss | None):
-            raise Error(f"loss is a tensor's name, a CrossEntropy or a MeanSquaredError, not {self.loss!r}")
-        if not isinstance(self.optimizer, Optimizer | None):
-            raise Error(f"optimizer must come from ipusim.optim, such as SGD(lr=0.1), not {self.optimizer!r}")
         if self.optimizer is None:
             if self.accumulation > 1:
                 raise Error("accumulation is for training; give an optimizer, or use iterations")
-            given = {name: getattr(self, name) for name in _FOR_TRAINING}
-            given |= {"loss_scaling": self.loss_scaling != 1, "clip_norm": self.clip_norm is not None}
-            if idle := next((name for name, is_given in given.items() if is_given), None):
-                raise Error(f"{idle} is for training; give an optimizer too")
+            for name, option in SCHEMA.items():
+                if option.for_training and not option.is_default(getattr(self, name)):
+                    raise Error(f"{name} is for training; give an optimizer too")
         if self.shard_state and self.replicas == 1:
             raise Error("shard_state divides the optimiser's state among replicas; give replicas=2 or more")
-        if isinstance(self.clip_norm, Tunable):
-            raise Error("clip_norm is baked into the program; give a number, not a Tunable")
-        if self.clip_norm is not None and Hyper.of("clip_norm", self.clip_norm).value <= 0:
-            raise Error(f"clip_norm must be positive, not {self.clip_norm}")
 
 
-def _native(given: Any) -> Any:
-    """With Python's numbers and lists in place of NumPy's."""
-    if isinstance(given, np.generic | np.ndarray):
-        return given.tolist()
-    if isinstance(given, dict):
-        return {name: _native(each) for name, each in given.items()}
-    if type(given) in (list, tuple):
-        return type(given)(map(_native, given))
-    return given
+SCHEMA = schema_of(Options)
 
 
-def _arrays(fixed: Any) -> Any:
-    """Copies, so that the caller may go on to change its own."""
-    if not isinstance(fixed, Mapping):
-        return fixed
-    arrays = {}
-    for name, contents in fixed.items():
-        try:
-            arrays[name] = np.asarray(contents).copy()
-        except (ValueError, TypeError, RuntimeError) as error:  # the last is PyTorch's
-            raise Error(f"the fixed input {name!r} is not an array: {error}") from None
-    return arrays
+def as_flags(keywords: Mapping[str, Any]) -> str:
+    """For a shell."""
+    options = [(SCHEMA[name], value) for name, value in keywords.items()]
+    return shlex.join(word for option, value in options for word in option.kind.to_flags(option.flag, value))
 
 
-def _is_list(given: object) -> bool:
-    return isinstance(given, Sequence) and not isinstance(given, str | bytes)
+def _with_plan(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    from ipusim.compiler.plan import with_plan
 
-
-def _are_names(given: object) -> bool:
-    return isinstance(given, Collection) and all(isinstance(each, str) for each in given)
-
-
-def _is_whole(given: object, least: int, most: int = 2**63 - 1) -> bool:
-    return isinstance(given, Integral) and not isinstance(given, bool) and least <= int(given) <= most
+    return with_plan(keywords)

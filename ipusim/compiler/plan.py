@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ipusim.compiler.kinds import ByName
+from ipusim.compiler.options import SCHEMA
 from ipusim.compiler.plan_file import Stored, options_as_toml, read_options
 from ipusim.errors import Error, listed
 from ipusim.files import replacing
 from ipusim.profile import Profile
-from ipusim.target import Target
 
-_BY_NAME = ("dims", "shapes", "fixed")  # giving one entry beside a plan leaves the plan's others
+_BY_NAME = [name for name, option in SCHEMA.items() if isinstance(option.kind, ByName)]
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,6 @@ def with_plan(keywords: Mapping[str, Any]) -> dict[str, Any]:
     if missing := [name for name in needs if given.get(name) is None]:
         raise Error(f"the plan {plan} was made with a Python object for {listed(missing)}; give that too")
     return given | overridden(planned, {name: x for name, x in given.items() if x is not None})
-
-
-def planned_target(plan: str | os.PathLike[str]) -> Target | None:
-    return _opened(plan).options.get("target")
 
 
 def overridden(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ipusim import Error, Target, bench, kernels, tilelib
-from ipusim.cli.app import app
+from ipusim.cli.app import application
 
 CHIP = Target.load("c600", tiles=24)
 KERNELS = [
@@ -40,7 +40,7 @@ def test_each_kernel_agrees_with_numpy_and_its_figures_add_up(kernel):
 
 
 def invoked(*arguments):
-    return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+    return CliRunner().invoke(application(), ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_the_check_catches_a_wrong_kernel(monkeypatch):

@@ -1,8 +1,6 @@
 """`ipusim ir`, and the flags that place a model."""
 
-import inspect
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import onnx
@@ -10,7 +8,6 @@ import pytest
 
 import ipusim
 from ipusim.cli import main
-from ipusim.cli.flags import compile_keywords
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.options import Options
 from tests.support.networks import chain
@@ -64,8 +61,6 @@ def test_refusals(ir, flags, message):
     assert message in ir(flags)
 
 
-def test_the_manual_has_every_keyword_flag_and_pass():
+def test_the_manual_has_every_pass():
     page = (Path(__file__).parents[2] / "docs" / "options.md").read_text("utf-8")
-    flags = [f"`--{name.replace('_', '-')}" for name in inspect.signature(compile_keywords).parameters]
-    names = [f"`{name}`" for name in (*(each.name for each in fields(Options)), *PASSES)]
-    assert [each for each in (*names, *flags) if each not in page] == []
+    assert [name for name in PASSES if f"`{name}`" not in page] == []

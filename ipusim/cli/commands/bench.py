@@ -13,9 +13,10 @@ from typer import Argument, Exit, Option, Typer
 from ipusim import bench
 from ipusim.bench.plot import check_plot_path, plot
 from ipusim.cli.benchmarks import print_results
-from ipusim.cli.flags import TargetName, numbers, parsed, target_of, with_flags
+from ipusim.cli.flags import TargetName, target_of, with_flags
 from ipusim.cli.overwriting import refuse_overwriting, target_files
 from ipusim.cli.terminal import print_table, working
+from ipusim.compiler.kinds import numbers, parsed
 from ipusim.errors import Error
 from ipusim.files import write_csv
 from ipusim.target import Target

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from typer import Exit, Option
 
-from ipusim.cli.flags import Model, with_compile_flags_and_files
+from ipusim.cli.flags import Model, with_keywords_and_files
 from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.examples import open_model
@@ -19,13 +19,11 @@ from ipusim.errors import Error
 from ipusim.explore.fit import fit
 from ipusim.profile import Profile
 from ipusim.profile.words import counted, duration, percent
-from ipusim.target import Target
 
 
-@with_compile_flags_and_files
+@with_keywords_and_files
 def command(
     model: Model,
-    target: Target,
     keywords: dict[str, Any],
     files: list[File],
     output: Annotated[Path | None, Option("--output", "-o", help="A TOML file for the plan.")] = None,
@@ -50,7 +48,6 @@ def command(
             batch_dim=batch_dim,
             budget=budget,
             progress=progress,
-            target=target,
             **keywords,
         )
     _print_plan(plan)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from ipusim.cli.flags import Model, with_compile_flags_and_files
+from ipusim.cli.flags import Model, with_keywords_and_files
 from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.suggestions import print_suggestions
 from ipusim.cli.summary import print_summary
@@ -16,13 +16,11 @@ from ipusim.compiler.compile import compile
 from ipusim.compiler.examples import open_model
 from ipusim.explore.suggest import suggest
 from ipusim.profile import Profile
-from ipusim.target import Target
 
 
-@with_compile_flags_and_files
+@with_keywords_and_files
 def command(
     model: Model,
-    target: Target,
     keywords: dict[str, Any],
     files: list[File],
     output: Annotated[
@@ -39,7 +37,7 @@ def command(
     saved = [output, *(output / name for name in Profile.FILES)] if output else []
     refuse_overwriting([*model_files(source), *files], [*saved, csv])
     with working("profiling"):
-        result = compile(source, target=target, **keywords).profile()
+        result = compile(source, **keywords).profile()
         if output:
             result.save(output)
         if csv:
@@ -49,7 +47,7 @@ def command(
     suggestions = []
     if suggesting and not result.fits:
         with working("profiling changes"):
-            suggestions = suggest(source, {**keywords, "target": target}, result)
+            suggestions = suggest(source, keywords, result)
     if as_json:
         more = {"suggestions": list(map(asdict, suggestions))} if suggesting else {}
         print(json.dumps(result.to_dict() | more))

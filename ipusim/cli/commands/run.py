@@ -6,21 +6,19 @@ from typing import Annotated, Any
 from typer import Option
 
 from ipusim.cli.arrays import load_arrays, print_arrays, save_arrays
-from ipusim.cli.flags import Model, with_compile_flags_and_files
+from ipusim.cli.flags import Model, with_keywords_and_files
 from ipusim.cli.overwriting import File, model_files, refuse_overwriting
-from ipusim.cli.summary import print_numerics, print_training
+from ipusim.cli.summary import print_facts, print_numerics
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
 from ipusim.compiler.examples import open_model
 from ipusim.compiler.numerics import check_numerics
 from ipusim.errors import Error
-from ipusim.target import Target
 
 
-@with_compile_flags_and_files
+@with_keywords_and_files
 def command(
     model: Model,
-    target: Target,
     keywords: dict[str, Any],
     files: list[File],
     inputs: Annotated[Path | None, Option(help="An .npz file. [default: seeded random inputs]")] = None,
@@ -39,9 +37,9 @@ def command(
     if check:
         keywords["precision"] = keywords["precision"] or "half"
         with working("comparing with float"):
-            report = check_numerics(source, arrays, target=target, **keywords)
+            report = check_numerics(source, arrays, **keywords)
     with working("compiling"):
-        executable = compile(source, target=target, **keywords)
+        executable = compile(source, **keywords)
     with working("running"):
         feeds = executable.sample_inputs(keywords["seed"] or 0) if arrays is None else arrays
         try:
@@ -52,5 +50,5 @@ def command(
         save_arrays(output, results)
     if check:
         print_numerics(report)
-    print_training(executable.profile().setup)
+    print_facts(executable.profile().setup)
     print_arrays(results)

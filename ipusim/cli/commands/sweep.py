@@ -4,17 +4,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 from typer import Exit, Option
 
-from ipusim.cli.flags import Model, with_flags
+from ipusim.cli.flags import Model, Typed, from_compile_flags, load_scripts, with_flags
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
-from ipusim.cli.vary import given_flags, grid_files, grid_of
+from ipusim.cli.vary import grid_files, grid_of
 from ipusim.compiler.examples import open_model
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import text
@@ -29,10 +29,10 @@ _INTERRUPTED = 130  # the shell's status for Ctrl-C
 _MOST_PRINTED = 40  # rows, when a file has them all
 
 
-@with_flags(flags=given_flags)
+@with_flags(flags=from_compile_flags(dict))
 def command(
     model: Model,
-    flags: dict[str, Any],
+    flags: Typed,
     vary: Annotated[
         list[str],
         Option(metavar="NAME=A,B,...", help="The values of a dimension, an option or a target field."),
@@ -44,7 +44,8 @@ def command(
     jobs: Annotated[int | None, Option("--jobs", "-j", help="Local processes. [default: one a core]")] = None,
 ) -> None:
     """Profile every combination of some dimensions, options and target fields."""
-    parcel = Parcel.of(source := open_model(model))
+    scripts = load_scripts(flags)
+    parcel = Parcel.of(source := open_model(model), scripts)
     grid = grid_of(vary, flags, parcel.dims)
     if output and not output.is_dir():
         written = [output, record_path(output), plot_path(output)]

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ipusim.bench.plot import check_plot_path
-from ipusim.cli.flags import Names, assignments
+from ipusim.cli.flags import Overrides
 from ipusim.cli.overwriting import refuse_overwriting, target_files
 from ipusim.cli.terminal import print_table, working
+from ipusim.compiler.kinds import assignments
 from ipusim.errors import Error
 
 _MOST_LISTED = 40  # rows of a user's file that are listed unasked
@@ -21,9 +22,7 @@ def command(
     rows: Annotated[bool, Option("--rows", help="List every row, and not just the errors by kind.")] = False,
     only: Annotated[str, Option(metavar="PREFIX", help="Only the rows whose id starts so.")] = "",
     plot: Annotated[Path | None, Option(help="Plot predicted against measured: .png, .svg or .pdf.")] = None,
-    overrides: Annotated[
-        Names, Option("--set", metavar="FIELD=VALUE", help="Override a target field.")
-    ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Compare predictions with measurements from real IPUs."""
     from ipusim import accuracy

@@ -11,7 +11,8 @@ from ipusim.compiler.options import Options
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import Point
 from ipusim.explore.sweep.parcel import Parcel
-from ipusim.explore.sweep.point import Result, compiler, evaluate
+from ipusim.explore.sweep.point import Result, compiler
+from ipusim.explore.sweep.worker import evaluate_apart, evaluate_sent
 
 CONNECT_SECONDS = 5
 
@@ -27,7 +28,9 @@ def run_on_cluster(
             warnings.warn(f"the cluster at {address} has no workers yet; waiting for one", stacklevel=1)
         # A task and not scattered data, which would be lost with the worker that held it.
         model, ours = client.submit(_same, parcel, pure=False), compiler()
-        points = {client.submit(_work, model, tasks[point], ours, pure=False): point for point in tasks}
+        work = evaluate_apart if parcel.scripts else evaluate_sent
+        pickled = {point: dask.protocol.pickle.dumps(options) for point, options in tasks.items()}
+        points = {client.submit(work, model, pickled[point], ours, pure=False): point for point in tasks}
         for batch in dask.as_completed(points, loop=client.loop).batches():
             results, fault = {}, None
             for future in batch:
@@ -72,9 +75,3 @@ def _connect(address: str) -> Any:
 
 def _same(parcel: Parcel) -> Parcel:
     return parcel
-
-
-def _work(parcel: Parcel, options: Options, expected: str) -> Result:
-    if compiler() != expected:
-        raise Error(f"a worker has {compiler()}")
-    return evaluate(parcel, options)

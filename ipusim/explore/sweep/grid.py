@@ -6,20 +6,21 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ipusim.compiler.options import Options
+from ipusim.compiler.option_objects import TARGET_FIELDS
+from ipusim.compiler.options import SCHEMA, Options
+from ipusim.compiler.plan import with_plan
 from ipusim.errors import Error, unknown
 from ipusim.explore.sweep.point import COLUMNS
 from ipusim.target import Target
 
 MOST_POINTS = 10_000
 DEFAULT = "default"  # the label of an option that is left alone
-OPTIONS = (*(each.name for each in fields(Options) if each.name != "dims"), "plan")
-_TARGET_FIELDS = tuple(each.name for each in fields(Target) if each.metadata)
+OPTIONS = (*(name for name in SCHEMA if name != "dims"), "plan")
 
 Kind: TypeAlias = Literal["dim", "option", "target"]
 Label: TypeAlias = bool | int | float | str
@@ -65,14 +66,14 @@ class Grid:
         changes: dict[Kind, dict[str, Any]] = {"dim": {}, "option": {}, "target": {}}
         for axis, label in zip(self.axes, point, strict=True):
             changes[axis.kind][axis.key] = axis.values[label]
-        options = Options.of(self.keywords(changes["option"]))
+        options = Options.of(with_plan(self.keywords(changes["option"])))
         target = Target.load(options.target, **changes["target"])
         return replace(options, dims={**options.dims, **changes["dim"]}, target=target)
 
 
 def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS) -> tuple[Kind, str]:
     """A name may lead with its kind, as in `dim.seed`, and must where it could mean two things."""
-    kinds: dict[Kind, Collection[str]] = {"dim": dims, "option": options, "target": _TARGET_FIELDS}
+    kinds: dict[Kind, Collection[str]] = {"dim": dims, "option": options, "target": TARGET_FIELDS}
     meanings: dict[str, list[tuple[Kind, str]]] = {}
     for kind, keys in kinds.items():
         for key in keys:
@@ -80,7 +81,7 @@ def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS
                 meanings.setdefault(spelling, []).append((kind, key))
                 meanings.setdefault(f"{kind}.{spelling}", []).append((kind, key))
     if name not in meanings:
-        raise unknown("dimension, option or target field", name, [*dims, *options, *_TARGET_FIELDS])
+        raise unknown("dimension, option or target field", name, [*dims, *options, *TARGET_FIELDS])
     choices = " or ".join(f"{kind}.{key}" for kind, key in meanings[name])
     if len(meanings[name]) > 1:
         raise Error(f"{name!r} is ambiguous; write {choices}")

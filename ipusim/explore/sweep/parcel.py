@@ -14,6 +14,7 @@ from ipusim.compiler.examples import open_model
 from ipusim.errors import Error
 from ipusim.examples import default_dims
 from ipusim.onnx_io import Source
+from ipusim.scripts import Script
 
 _EXAMPLE = "example:"
 _MODEL_FILE = "model.onnx"
@@ -24,11 +25,12 @@ class Parcel:
     name: str
     dims: tuple[str, ...]
     files: dict[str, bytes]  # none for a built-in example
+    scripts: tuple[Script, ...]  # that must be loaded to compile it
 
     @staticmethod
-    def of(model: Source) -> Parcel:
+    def of(model: Source, scripts: tuple[Script, ...] = ()) -> Parcel:
         if isinstance(source := open_model(model), str):
-            return Parcel(source, _example_dims(source), {})
+            return Parcel(source, _example_dims(source), {}, scripts)
         from ipusim.explore.sweep.weightless import DATA_FILE, without_weights
         from ipusim.onnx_io.inputs import dimension_names
 
@@ -39,7 +41,8 @@ class Parcel:
             dims = _example_dims(graph.name)
         else:
             dims = tuple(dimension_names(graph.input))
-        return Parcel(name, dims, {_MODEL_FILE: proto.SerializeToString(deterministic=True), DATA_FILE: data})
+        files = {_MODEL_FILE: proto.SerializeToString(deterministic=True), DATA_FILE: data}
+        return Parcel(name, dims, files, scripts)
 
     @contextmanager
     def opened(self) -> Iterator[str]:
@@ -56,8 +59,10 @@ class Parcel:
             except Error as error:  # the folder's name is random, and means nothing to the user
                 raise Error(str(error).replace(path, self.name).replace(folder + os.sep, "")) from None
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256(b"".join(self.files.values()) or self.name.encode()).hexdigest()[:16]
+    def fingerprints(self) -> dict[str, str]:
+        model = hashlib.sha256(b"".join(self.files.values()) or self.name.encode()).hexdigest()[:16]
+        loaded = " ".join(script.fingerprint for script in self.scripts)
+        return {"model": model} | ({"the files of --load": loaded} if loaded else {})
 
 
 def _example_dims(model: str) -> tuple[str, ...]:

@@ -77,7 +77,7 @@ def run_sweep(
 
     table = plot = None
     if output:
-        table = Table(output, grid, tasks, parcel.fingerprint())
+        table = Table(output, grid, tasks, parcel.fingerprints())
         results |= table.finished()
         plot = plot_path(output)
     tasks = {point: options for point, options in tasks.items() if point not in results}

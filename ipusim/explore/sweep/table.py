@@ -15,7 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from ipusim.compiler.options import Options
+from ipusim.compiler.kinds import CountByGlob
+from ipusim.compiler.options import SCHEMA, Options
 from ipusim.errors import Error, listed
 from ipusim.explore.sweep.grid import Grid, Point, meaning, text
 from ipusim.explore.sweep.point import COLUMNS, Result, compiler, fingerprints
@@ -30,7 +31,7 @@ class _Entry:
     point: Point
     inputs: dict[str, str]  # fingerprints of the model, the compiler and the options
     result: Result
-    globs: tuple[str, ...] = ()  # of `serialize`, where their order matters
+    globs: tuple[str, ...] = ()  # in their order, which fingerprints leave out
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,13 @@ def record_path(table: Path) -> Path:
 
 
 class Table:
-    def __init__(self, path: Path, grid: Grid, tasks: Mapping[Point, Options], model: str) -> None:
-        """`model` is the model's fingerprint."""
-        common = {"model": model, "compiler": compiler()}
+    def __init__(
+        self, path: Path, grid: Grid, tasks: Mapping[Point, Options], model: Mapping[str, str]
+    ) -> None:
+        """`model` has the parcel's fingerprints."""
+        common = {**model, "compiler": compiler()}
         self._inputs = {point: common | fingerprints(options) for point, options in tasks.items()}
-        self._globs = {point: tuple(x.serialize) * (len(x.serialize) > 1) for point, x in tasks.items()}
+        self._globs = {point: _ordered_globs(options) for point, options in tasks.items()}
         self._path, self._record = path, record_path(path)
         self._headings, self._points = [*grid.names, *COLUMNS], grid.points
         self._last_seen = _contents(self._record)
@@ -130,6 +133,11 @@ class Table:
         return [
             (line, row[:varied], (row[varied:] + [""] * len(COLUMNS))[: len(COLUMNS)]) for line, row in rows
         ]
+
+
+def _ordered_globs(options: Options) -> tuple[str, ...]:
+    tables = (getattr(options, name) for name, x in SCHEMA.items() if isinstance(x.kind, CountByGlob))
+    return tuple(glob for table in tables if len(table) > 1 for glob in table)
 
 
 def _contents(path: Path) -> bytes:

@@ -5,6 +5,7 @@ import pytest
 import ipusim
 from ipusim import optim
 from ipusim.compiler.options import Options
+from ipusim.compiler.plan import with_plan
 from ipusim.optim import Tunable
 
 FORMAT_1 = """\
@@ -62,7 +63,7 @@ def path(tmp_path):
 def test_format_1_opens_however_it_was_saved(path, encoding, newline):
     path.write_text(FORMAT_1, encoding, newline=newline)
     as_then = optim.AdamW(lr=Tunable(0.01), float_accumulators=False)
-    assert Options.of({"plan": path}) == Options.of(OPTIONS | {"optimizer": as_then})
+    assert Options.of(with_plan({"plan": path})) == Options.of(OPTIONS | {"optimizer": as_then})
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_format_1_opens_however_it_was_saved(path, encoding, newline):
 )
 def test_options_survive_the_file(profile, path, changes):
     ipusim.Plan(OPTIONS | changes, profile).save(path)
-    assert Options.of({"plan": path}) == Options.of(OPTIONS | changes)
+    assert Options.of(with_plan({"plan": path})) == Options.of(OPTIONS | changes)
 
 
 def test_an_option_that_only_python_can_express_must_be_given_again(profile, path):
@@ -93,15 +94,15 @@ def test_an_option_that_only_python_can_express_must_be_given_again(profile, pat
 
     ipusim.Plan(OPTIONS | {"optimizer": Mine()}, profile).save(path)
     with pytest.raises(ipusim.Error, match="a Python object for optimizer"):
-        Options.of({"plan": path})
-    assert Options.of({"plan": path, "optimizer": Mine()}).ipus == 2
+        Options.of(with_plan({"plan": path}))
+    assert Options.of(with_plan({"plan": path, "optimizer": Mine()})).ipus == 2
 
 
 def test_other_options_override_a_plan(path):
     path.write_text(FORMAT_1, "utf-8")
-    options = Options.of({"plan": path, "dims": {"batch": 7}, "pipeline": False})
+    options = Options.of(with_plan({"plan": path, "dims": {"batch": 7}, "pipeline": False}))
     assert (options.dims, options.pipeline) == ({"batch": 7, "sequence": 5}, False)
-    options = Options.of({"plan": path, "ipus": 4})
+    options = Options.of(with_plan({"plan": path, "ipus": 4}))
     assert (options.split, options.memory_proportion) == ((), 0.2)
 
 

@@ -1,7 +1,6 @@
 """`ipusim sweep`, against a plain profile of each point."""
 
 import csv
-import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import onnx
 import pytest
 
 import ipusim
-from ipusim.cli.flags import compile_keywords
+from ipusim.cli.flags import FLAGS
 from ipusim.cli.vary import grid_of
 from ipusim.explore.sweep.grid import OPTIONS
 from ipusim.optim import SGD, Adam
@@ -74,12 +73,9 @@ def test_options_mean_what_their_flags_do(command, flags, points):
     assert [row[1:] for row in rows()[1:]] == [expected(4, **point) for point in points]
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*OPTIONS, *inspect.signature(compile_keywords).parameters} - {"dim"})
-)
+@pytest.mark.parametrize("name", sorted({*OPTIONS, *FLAGS} - {"dim", "set", "load"}))
 def test_every_flag_and_keyword_can_vary(name):
-    flags = {name: each.default for name, each in inspect.signature(compile_keywords).parameters.items()}
-    grid = grid_of([f"{name.replace('_', '-')}=default"], flags | {"target": "gc200", "overrides": None}, ())
+    grid = grid_of([f"{name.replace('_', '-')}=default"], dict.fromkeys(FLAGS), ())
     assert grid.options(("default",)).target == ipusim.Target.load("gc200")
 
 
