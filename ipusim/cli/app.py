@@ -17,13 +17,16 @@ from ipusim.cli.terminal import plain
 from ipusim.errors import Error, within_memory
 
 
-def main() -> None:
+def run(when_ready: Callable[[], None] = lambda: None) -> None:
+    """`when_ready` is called once the command has been imported."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has µ
     warnings.showwarning = lambda message, *details: _tell("warning", message)
     try:
         with within_memory(), _checked_stdout():
-            application(*sys.argv[1:2])(prog_name="ipusim")
+            app = application(*sys.argv[1:2])
+            when_ready()
+            app(prog_name="ipusim")
     except Error as error:
         _tell("error", error)
         sys.exit(2)

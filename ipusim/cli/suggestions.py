@@ -1,11 +1,16 @@
 """Suggestions in the terminal."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ipusim.cli.terminal import console, print_table
 from ipusim.compiler.options import as_flags
-from ipusim.explore.suggest import Suggestion
 from ipusim.profile import Profile
+
+if TYPE_CHECKING:
+    from ipusim.explore.suggest import Suggestion
 
 
 def print_suggestions(suggestions: Sequence[Suggestion], profile: Profile) -> None:

@@ -135,7 +135,8 @@ class Table(Kind):
     def to_flags(self, flag: Flag, value: Any) -> Iterator[str]:
         for name, entry in value.items():
             text = json.dumps(np.asarray(entry).tolist(), separators=(",", ":"))
-            yield from (str(flag), f"{name}={text.removeprefix('[').removesuffix(']')}")
+            is_bare = self._parse is numbers  # as in 1,3,224
+            yield from (str(flag), f"{name}={text.strip('[]') if is_bare else text}")
 
 
 class ByName(Table):

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from ipusim import optim
@@ -63,7 +63,7 @@ class LossKind(Kind):
         """TOML has no None, so false stands for it."""
         for name, kind in _LOSSES.items():
             if type(value) is kind:
-                changed = {key: x for key, x in asdict(value).items() if x != getattr(kind(), key)}
+                changed = {key: x for key, x in vars(value).items() if x != getattr(kind(), key)}
                 return plain({"name": name} | {key: False if x is None else x for key, x in changed.items()})
         return plain(value)
 

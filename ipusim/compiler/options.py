@@ -256,7 +256,6 @@ class Options:
     @staticmethod
     def of(keywords: Mapping[str, Any]) -> "Options":
         """None stands for the default. A `plan` among the keywords is for `with_plan` to open first."""
-        keywords = _with_plan(keywords)
         if strange := [name for name in keywords if name not in SCHEMA]:
             raise unknown("option", strange[0], SCHEMA)
         return Options(**{name: SCHEMA[name].kind.normal(x) for name, x in keywords.items() if x is not None})
@@ -313,9 +312,3 @@ def as_flags(keywords: Mapping[str, Any]) -> str:
     """For a shell."""
     options = [(SCHEMA[name], value) for name, value in keywords.items()]
     return shlex.join(word for option, value in options for word in option.kind.to_flags(option.flag, value))
-
-
-def _with_plan(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    from ipusim.compiler.plan import with_plan
-
-    return with_plan(keywords)

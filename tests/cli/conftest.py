@@ -5,7 +5,7 @@ import warnings
 import onnx
 import pytest
 
-from ipusim.cli import main
+from ipusim.cli.app import run as main
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import ipusim
-from ipusim.cli import main
+from ipusim.cli.app import run as main
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.options import Options
 from tests.support.networks import chain

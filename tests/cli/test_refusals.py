@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ipusim.cli import main
+from ipusim.cli.app import run as main
 from tests.support.onnx_models import parse
 from tests.support.processes import foreground
 

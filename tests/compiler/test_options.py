@@ -1,12 +1,16 @@
 """Whatever is typed for an option either works or is refused."""
 
-from dataclasses import fields
+import runpy
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import ipusim
-from ipusim.compiler.options import Options
+from ipusim.cli.flags import with_keywords
+from ipusim.compiler.options import SCHEMA, Options, as_flags
 from ipusim.optim import Adam
 from tests.support.networks import TINY
 from tests.support.training import mlp_onnx
@@ -14,7 +18,7 @@ from tests.support.training import mlp_onnx
 TRAINING = {"target": TINY, "loss": ipusim.CrossEntropy("logits"), "optimizer": Adam()}
 
 
-@pytest.mark.parametrize("name", [each.name for each in fields(Options)])
+@pytest.mark.parametrize("name", SCHEMA)
 def test_nonsense_is_refused(name):
     for value in (-1, "no?", b"xy", [["x"]], {1: 2}, np.array([-1, 2]), np.nan, object, iter(["w1"])):
         with pytest.raises(ipusim.Error):
@@ -38,3 +42,27 @@ def test_numpys_numbers_and_arrays_stand_for_pythons():
     given = {"iterations": two, "anchors": {"x": two}, "stage_ipus": np.arange(2), "pipeline": np.True_}
     plain = {"iterations": 2, "anchors": {"x": 2}, "stage_ipus": [0, 1], "pipeline": True}
     assert repr(Options.of(given)) == repr(Options.of(plain))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"dims": {"batch": 2, "a=b": 3}, "shapes": {"x": [2, 3], "y": [4]}, "trips": {"*": 0, "my loop": 7}},
+        {"memory_proportion": [0.2, 0.6], "split": ["it's", "b"], "stage_ipus": [0, 1, 0], "ipus": 2},
+        {"memory_proportion": 0.1, "serialize": {"b*": 2, "a": 4}, "precision": "half", "anchors": ["h"]},
+        {"recompute": "norms", "pipeline": False, "offload_state": True, "frozen": ["w*"], "clip_norm": 0.5},
+        {"fixed": {"flag": True, "rows": [[1, 2], [3, 4]], "one": [5]}, "loss_scaling": "auto"},
+    ],
+)
+def test_keywords_survive_as_flags(keywords):
+    app, seen = typer.Typer(), {}
+    app.command()(with_keywords(lambda keywords: seen.update(keywords)))
+    app(shlex.split(as_flags(keywords)), standalone_mode=False)
+    assert {name: seen[name] for name in keywords} == keywords
+
+
+def test_the_page_of_options_is_current():
+    script = runpy.run_path(Path(__file__).parents[2] / "scripts/options.py")
+    page = script["PAGE"].read_text("utf-8")
+    assert script["with_tables"](page) == page, "run scripts/options.py"
+    assert all(f"| `{name}` | `{option.flag}" in page for name, option in SCHEMA.items())

@@ -14,7 +14,6 @@ from ipusim.cli.summary import print_summary
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
 from ipusim.compiler.examples import open_model
-from ipusim.explore.suggest import suggest
 from ipusim.profile import Profile
 
 
@@ -46,6 +45,8 @@ def command(
         print_summary(result)
     suggestions = []
     if suggesting and not result.fits:
+        from ipusim.explore.suggest import suggest  # only then, for a quick start
+
         with working("profiling changes"):
             suggestions = suggest(source, keywords, result)
     if as_json:

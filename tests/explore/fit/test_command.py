@@ -9,7 +9,7 @@ import warnings
 import onnx
 import pytest
 
-from ipusim.cli import main
+from ipusim.cli.app import run as main
 from tests.support.uneven import uneven
 
 JOB = "model.onnx --set tiles=8 --loss mse --optimizer adam --accumulation 4"

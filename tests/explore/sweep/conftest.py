@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ipusim.cli import main
+from ipusim.cli.app import run as main
 from tests.support.onnx_models import parse
 
 

@@ -147,3 +147,33 @@ def test_an_unreachable_scheduler(command):
 def test_a_malformed_address(command, address):
     status, _, error = command(f"--vary batch=1 --scheduler {address}")
     assert status == 2 and "such as tcp://HOST:8786" in error
+
+
+@pytest.mark.slow
+def test_a_cluster_is_sent_the_files_of_load_and_keeps_none(model, cluster):
+    script = (
+        "from ipusim import ops\nfrom ipusim.extend import converts\n"
+        "@converts('Relu', since=14)\ndef relu(b, x): return b(ops.{}(), x)"
+    )
+
+    def table(*flags):
+        command = [
+            sys.executable,
+            "-m",
+            "ipusim",
+            "sweep",
+            model,
+            "--vary",
+            "batch=64,65",
+            "--set",
+            "tiles=4",
+        ]
+        return subprocess.check_output([*command, *flags], text=True)
+
+    tables = []
+    for op in ("Exp", "Erf", None):
+        Path("mine.py").write_text(script.format(op))
+        flags = ["--load", "mine.py"] if op else []
+        tables.append(table(*flags))
+        assert table(*flags, "--scheduler", cluster[0]) == tables[-1]
+    assert len(set(tables)) == 3
