@@ -108,17 +108,24 @@ class Names(Kind):
 
     expected, flag_type = "a list of names", list
 
-    def __init__(self, metavar: str, ordered: bool = False) -> None:
-        self.metavar, self._ordered = metavar, ordered
+    def __init__(self, metavar: str) -> None:
+        self.metavar = metavar
 
     def normal(self, given: Any) -> Any:
         return [given] if isinstance(given, str) else super().normal(given)
 
     def accepts(self, value: Any) -> bool:
-        return _are_names(value) and (_is_list(value) or not self._ordered)
+        return _are_names(value)
 
     def to_flags(self, flag: Flag, value: Any) -> Iterator[str]:
         return (word for name in value for word in (str(flag), name))
+
+
+class NodesInOrder(Names):
+    expected = "a list of node names"
+
+    def accepts(self, value: Any) -> bool:
+        return _is_list(value) and _are_names(value)
 
 
 class Table(Kind):

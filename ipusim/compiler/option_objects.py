@@ -46,11 +46,12 @@ class TargetKind(Kind):
 
 
 class LossKind(Kind):
-    expected, metavar = "a tensor's name, a CrossEntropy or a MeanSquaredError", "LOSS"
+    metavar = "LOSS"
     companions = (Flag("class_axis", int, "N", "The axis of cross-entropy's classes", "the last"),)
 
-    def accepts(self, value: Any) -> bool:
-        return isinstance(value, str | Loss)
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, str | Loss):
+            raise Error(f"{name} is a tensor's name, a CrossEntropy or a MeanSquaredError, not {value!r}")
 
     def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
         (kind, _, output), axis = (typed or "").partition(":"), companions["class_axis"]
@@ -76,11 +77,12 @@ class LossKind(Kind):
 
 
 class OptimizerKind(Kind):
-    expected, metavar = "from ipusim.optim, such as SGD(lr=0.1)", "NAME"
+    metavar = "NAME"
     companions = (Flag("lr", float, "RATE", "The optimiser's learning rate"),)
 
-    def accepts(self, value: Any) -> bool:
-        return isinstance(value, Optimizer)
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, Optimizer):
+            raise Error(f"{name} must come from ipusim.optim, such as SGD(lr=0.1), not {value!r}")
 
     def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
         if not typed:

@@ -148,7 +148,7 @@ class Options:
         Sequence[str],
         Option(
             _IPUS,
-            Names("NODE", ordered=True),
+            kinds.NodesInOrder("NODE"),
             "The first node of each stage but the first",
             unset="the file's attributes, else automatic",
         ),
