@@ -1,4 +1,4 @@
-"""Builds the C++ kernels and the Cython address allocator. The rest is in pyproject.toml."""
+"""Builds the C++ kernels and the tile layer's Cython loops. The rest is in pyproject.toml."""
 
 import os
 import platform
@@ -57,6 +57,6 @@ class BuildWithIsas(build_ext):
 
 with ParallelCompile():
     setup(
-        ext_modules=[KERNELS, *cythonize("ipusim/tile/_placement.py", build_dir="build", language_level=3)],
+        ext_modules=[KERNELS, *cythonize("ipusim/tile/_[a-z]*.py", build_dir="build", language_level=3)],
         cmdclass={"build_ext": BuildWithIsas},
     )

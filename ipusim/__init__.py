@@ -1,19 +1,21 @@
 """Compile a neural network for Graphcore IPUs, then simulate and profile it on a CPU."""
 
 from importlib import import_module
-from types import ModuleType
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from ipusim import bench, kernels, optim, tile, tilelib
-from ipusim.compiler import Executable, compile
-from ipusim.compiler.numerics import check_numerics
-from ipusim.compiler.plan import Plan
-from ipusim.engine import Engine
-from ipusim.errors import Error, SimulationWarning
-from ipusim.explore.fit import fit
-from ipusim.explore.sweep import sweep
-from ipusim.optim.losses import CrossEntropy, MeanSquaredError
-from ipusim.profile import Profile
-from ipusim.target import Target
+if TYPE_CHECKING:
+    from ipusim import bench, kernels, optim, tile, tilelib
+    from ipusim.compiler import Executable, compile
+    from ipusim.compiler.numerics import check_numerics
+    from ipusim.compiler.plan import Plan
+    from ipusim.engine import Engine
+    from ipusim.errors import Error, SimulationWarning
+    from ipusim.explore.fit import fit
+    from ipusim.explore.sweep import sweep
+    from ipusim.optim.losses import CrossEntropy, MeanSquaredError
+    from ipusim.profile import Profile
+    from ipusim.target import Target
 
 __all__ = [
     "CrossEntropy",
@@ -36,9 +38,32 @@ __all__ = [
     "tilelib",
 ]
 
+# Importing everything takes as long as profiling a model, so each name waits until it is used.
+_HOMES = {
+    "CrossEntropy": "optim.losses",
+    "Engine": "engine",
+    "Error": "errors",
+    "Executable": "compiler",
+    "MeanSquaredError": "optim.losses",
+    "Plan": "compiler.plan",
+    "Profile": "profile",
+    "SimulationWarning": "errors",
+    "Target": "target",
+    "check_numerics": "compiler.numerics",
+    "compile": "compiler",
+    "fit": "explore.fit",
+    "sweep": "explore.sweep",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """These load onnx, which takes longer than a small profile, so they wait until they are used."""
-    if name in ("extend", "onnx_backend", "popart"):
+
+def __getattr__(name: str) -> object:
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

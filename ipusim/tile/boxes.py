@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape
+from ipusim.tile._counting import join_cells
 from ipusim.tile.layout import Layout
 
 Span: TypeAlias = tuple[Array | int, Array | int]
@@ -90,25 +91,12 @@ def joined(several: Sequence[Boxes]) -> Boxes:
 @lru_cache(4096)
 def holdings(layout: Layout, apart: Collection[int] = ()) -> Boxes:
     """What each tile holds. Neighbouring cells of one tile are joined, except along the axes kept `apart`."""
-    tiles = layout.tiles
-    leads = np.ones(tiles.shape, bool)  # the cells at which a box starts
-    ends: list[Array] = list(np.indices(tiles.shape) + 1)
-    for axis in reversed(range(tiles.ndim)):
-        if axis in apart or tiles.shape[axis] < 2:
-            continue
-        lead, end = np.moveaxis(leads, axis, -1), np.moveaxis(ends[axis], axis, -1)
-        continues = lead[..., 1:] & lead[..., :-1]
-        for table in (tiles, *ends[axis + 1 :]):
-            continues &= np.diff(np.moveaxis(table, axis, -1)) == 0
-        stops = np.array(end)
-        stops[..., :-1][continues] = tiles.shape[axis]
-        ends[axis] = np.moveaxis(np.minimum.accumulate(stops[..., ::-1], axis=-1)[..., ::-1], -1, axis)
-        lead[..., 1:] &= ~continues
-    starts = np.argwhere(leads)
-    spans = [(cuts[starts[:, axis]], cuts[ends[axis][leads]]) for axis, cuts in enumerate(layout.cuts)]
-    return Boxes.grid(tiles[leads], spans, layout.inner)
+    table = layout.tiles.ravel()
+    leads, low, high = join_cells(layout.cuts, table, apart)
+    return Boxes(table[leads], low, high, layout.inner)
 
 
 def grid_spans(cuts: Sequence[Ints]) -> list[Span]:
     """For vertices arranged by the pieces of these axes, the span of each axis."""
-    return list(zip(np.ix_(*(each[:-1] for each in cuts)), np.ix_(*(each[1:] for each in cuts)), strict=True))
+    columns = (each.reshape(-1, *[1] * (len(cuts) - 1 - axis)) for axis, each in enumerate(cuts))
+    return [(each[:-1], each[1:]) for each in columns]

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape
+from ipusim.tile._counting import needless_cuts
 from ipusim.tile.pertile import PerTile
 
 UNMAPPED = -1
@@ -36,7 +37,7 @@ class Layout:
     """The axis along which elements are neighbours in tile memory. None if no axis is."""
 
     def __new__(cls, cuts: Sequence[Array], tiles: Array, inner: int | None) -> Layout:
-        cuts, tiles = _coarsest(list(cuts), np.asarray(tiles, np.int32))
+        cuts, tiles = _coarsest(list(cuts), np.asarray(tiles, np.int32, order="C"))
         raw_tiles, raw_cuts = tiles.tobytes(), [np.asarray(each, np.int64).tobytes() for each in cuts]
         key = (inner, raw_tiles, *raw_cuts)
         if (layout := _INTERNED.get(key)) is None:
@@ -62,7 +63,7 @@ class Layout:
     @cached_property
     def elements(self) -> PerTile:
         """How many each tile holds."""
-        sizes = reduce(np.multiply.outer, map(np.diff, self.cuts), np.ones((), np.int64))
+        sizes = reduce(np.multiply.outer, map(widths, self.cuts), np.ones((), np.int64))
         held = self.tiles >= 0
         return PerTile.tally(self.tiles[held], np.asarray(sizes)[held])
 
@@ -70,7 +71,7 @@ class Layout:
         """The tile of every element."""
         owners = self.tiles
         for axis, cuts in enumerate(self.cuts):
-            owners = owners.repeat(np.diff(cuts), axis)
+            owners = owners.repeat(widths(cuts), axis)
         return owners
 
     def with_inner(self, inner: int | None) -> Layout:
@@ -80,7 +81,7 @@ class Layout:
         """This layout, and `below` wherever this one is unmapped."""
         if self.is_complete:
             return self
-        cuts = [np.union1d(ours, theirs) for ours, theirs in zip(self.cuts, below.cuts, strict=True)]
+        cuts = [distinct(ours, theirs) for ours, theirs in zip(self.cuts, below.cuts, strict=True)]
         top = self._on_grid(cuts)
         inner = self.inner if self.elements else below.inner
         return Layout(cuts, np.where(top == UNMAPPED, below._on_grid(cuts), top), inner)
@@ -101,7 +102,7 @@ class Layout:
         for axis, kept in enumerate(ranges):
             ahead = cuts[axis] - kept.start
             crossings = -(-ahead // kept.step) if kept.step > 0 else ahead // kept.step + 1
-            new = np.union1d(crossings.clip(0, len(kept)), [0, len(kept)])
+            new = distinct(crossings.clip(0, len(kept)), [0, len(kept)])
             tiles = tiles.take(_cell_of(cuts[axis], kept.start + new[:-1] * kept.step), axis)
             cuts[axis] = new
         unbroken = self.inner is not None and ranges[self.inner].step == 1 and len(ranges[self.inner]) > 1
@@ -117,7 +118,7 @@ class Layout:
                 edges = kept.start + cuts[axis] * kept.step + (kept.step < 0)
             else:
                 edges = np.add.outer(np.array(kept), [0, 1])
-            new = np.union1d(edges, [0, shape[axis]])
+            new = distinct(edges.ravel(), [0, shape[axis]])
             index, between = np.divmod(new[:-1] - kept.start, kept.step)
             inside = (between == 0) & (index >= 0) & (index < len(kept))
             tiles = tiles.take(_cell_of(cuts[axis], index * inside), axis)
@@ -141,9 +142,9 @@ class Layout:
 
     @staticmethod
     def concat(parts: Sequence[Layout], axis: int) -> Layout:
-        cuts = [np.unique(np.concatenate(each)) for each in zip(*(part.cuts for part in parts), strict=True)]
+        cuts = [distinct(*each) for each in zip(*(part.cuts for part in parts), strict=True)]
         tiles = [part._on_grid([*cuts[:axis], part.cuts[axis], *cuts[axis + 1 :]]) for part in parts]
-        cuts[axis] = np.concatenate([[0], *(np.diff(part.cuts[axis]) for part in parts)]).cumsum()
+        cuts[axis] = np.concatenate([[0], *(widths(part.cuts[axis]) for part in parts)]).cumsum()
         largest = max(parts, key=lambda part: part.elements.total())
         return Layout(cuts, np.concatenate(tiles, axis), largest.inner)
 
@@ -181,8 +182,21 @@ def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
         i, j = end_i, end_j
 
 
+def distinct(*numbers: Ints | list[int]) -> Ints:
+    """Of them all, in order. np.unique hashes them first, which takes several times as long."""
+    ordered = np.concatenate(numbers)
+    ordered.sort()
+    new = np.empty(len(ordered), bool)
+    new[:1], new[1:] = True, ordered[1:] != ordered[:-1]
+    return ordered[new]
+
+
+def widths(cuts: Ints) -> Ints:
+    return cuts[1:] - cuts[:-1]
+
+
 def _cell_of(cuts: Ints, indices: Array) -> Ints:
-    return np.searchsorted(cuts, indices, "right") - 1
+    return cuts.searchsorted(indices, "right") - 1
 
 
 def _merge(axes: Sequence[Ints], tiles: Array, at: int) -> tuple[Ints, Array]:
@@ -191,7 +205,7 @@ def _merge(axes: Sequence[Ints], tiles: Array, at: int) -> tuple[Ints, Array]:
     for inner in axes:
         rows, width = cuts[-1], inner[-1]
         if len(inner) > 2:
-            tiles = tiles.repeat(np.diff(cuts), at)
+            tiles = tiles.repeat(widths(cuts), at)
             cuts = np.append(np.add.outer(np.arange(rows) * width, inner[:-1]), rows * width)
         else:
             cuts = cuts * width
@@ -204,7 +218,7 @@ def _split(cuts: Ints, extents: Sequence[int], tiles: Array, at: int) -> tuple[l
     parts = []
     for index in range(len(extents)):
         width = math.prod(extents[index + 1 :])
-        outer, inner = np.union1d(cuts // width, -(-cuts // width)), np.union1d(cuts % width, [width])
+        outer, inner = distinct(cuts // width, -(-cuts // width)), distinct(cuts % width, [width])
         tiles = tiles.take(_cell_of(cuts, np.add.outer(outer[:-1] * width, inner[:-1])), at + index)
         parts.append(outer)
         cuts = inner
@@ -214,9 +228,8 @@ def _split(cuts: Ints, extents: Sequence[int], tiles: Array, at: int) -> tuple[l
 def _coarsest(cuts: list[Array], tiles: Array) -> tuple[list[Array], Array]:
     """Drop every cut that has the same tiles on both sides."""
     for axis, count in enumerate(tiles.shape):
-        if count > 1:
-            others = tuple(other for other in range(tiles.ndim) if other != axis)
-            differs = np.append(True, np.diff(tiles, axis=axis).any(others))
-            if not differs.all():
-                cuts[axis], tiles = cuts[axis][np.append(differs, True)], tiles.compress(differs, axis)
+        if count > 1 and (needless := needless_cuts(tiles.ravel(), tiles.shape, axis)):
+            kept = np.ones(count + 1, bool)
+            kept[needless] = False
+            cuts[axis], tiles = cuts[axis][kept], tiles.compress(kept[:-1], axis)
     return cuts, tiles

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipusim.dtypes import Array, Ints
+from ipusim.tile._counting import tally
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -22,9 +23,7 @@ class PerTile:
         """Add up `counts[i]` on `tiles[i]`."""
         if not tiles.size:
             return NOTHING
-        first = int(tiles.min())
-        weights = np.full(tiles.shape, counts, float).ravel()
-        return PerTile(first, np.ceil(np.bincount(tiles.ravel() - first, weights)).astype(np.int64))
+        return PerTile(*tally(np.asarray(tiles, np.int64).ravel(), np.asarray(counts, float).ravel()))
 
     @staticmethod
     def sum(terms: Iterable[PerTile]) -> PerTile:

@@ -14,7 +14,7 @@ from ipusim.dtypes import Array, Ints, device_bytes
 from ipusim.target import Target
 from ipusim.tile import mapping
 from ipusim.tile.boxes import Boxes, Span, grid_spans
-from ipusim.tile.layout import Layout
+from ipusim.tile.layout import Layout, distinct
 from ipusim.tilelib.conv_plan import Plan, Problem, grains
 from ipusim.tilelib.windows import input_span
 
@@ -101,7 +101,7 @@ def lay_out(problem: Problem, plan: Plan, target: Target, tiles: range) -> Grid:
         *((extent, split, 1) for extent, split in zip(problem.field, field_splits, strict=True)),
         (problem.outputs, plan.outputs, out_grain),
     ]
-    cuts = [np.unique(mapping.even_cuts(*axis)) for axis in axes]  # a short slice may have fewer pieces
+    cuts = [distinct(mapping.even_cuts(*axis)) for axis in axes]  # a short slice may have fewer pieces
     shape = [len(each) - 1 for each in cuts]
     # Problems start on different pairs of tiles, so that the spare tiles are not always the same ones.
     start = zlib.crc32(repr(problem).encode()) % max(len(tiles) // 2, 1) * 2

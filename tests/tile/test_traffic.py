@@ -1,9 +1,14 @@
 """The derived exchange against counting element by element."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import numpy as np
+import pytest
 
 import ipusim
-from ipusim.tile import Layout, mapping
+from ipusim.tile import Layout, mapping, routes
 from ipusim.tile.boxes import Boxes, holdings
 from ipusim.tile.traffic import fetch
 from tests.support.tiles import random_layout
@@ -56,3 +61,24 @@ def test_another_order_is_a_rearrangement_even_in_place():
     assert not fetch(layout, holdings(layout), 4, TARGET).staged_bytes
     traffic = fetch(layout, holdings(layout.with_inner(0)), 4, TARGET)
     assert (traffic.reordered_bytes.total(), traffic.received.bytes.total()) == (4 * 64 * 4, 0)
+
+
+def test_the_loops_give_the_same_uncompiled(monkeypatch):
+    pytest.importorskip("cython")
+
+    def results():
+        random = np.random.default_rng(1)
+        for _ in range(20):
+            shape = tuple(random.integers(1, 7, random.integers(4)).tolist())
+            wanted = holdings.__wrapped__(random_layout(random, shape, 12))
+            traffic = fetch.__wrapped__(random_layout(random, shape, 12), wanted, 2, TARGET)
+            yield wanted, traffic.received.cycles.dense(0, 12).tolist(), traffic.links
+
+    compiled = list(results())
+    source = runpy.run_path(Path(routes.__file__).with_name("_counting.py"))
+    for module in ("boxes", "layout", "pertile", "routes"):
+        for name in source.keys() & vars(user := sys.modules[f"ipusim.tile.{module}"]):
+            if getattr(source[name], "__module__", None) == "<run_path>":
+                monkeypatch.setattr(user, name, source[name])
+    assert routes.overlay is source["overlay"]
+    assert list(results()) == compiled
