@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ipusim import bench, kernels, optim, tile, tilelib
-    from ipusim.compiler import Executable, compile
+    from ipusim.compiler import Executable
+    from ipusim.compiler.compile import compile
     from ipusim.compiler.numerics import check_numerics
     from ipusim.compiler.plan import Plan
     from ipusim.engine import Engine

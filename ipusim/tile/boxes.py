@@ -62,6 +62,9 @@ class Boxes:
     def sizes(self) -> Ints:
         return np.asarray(self.extents.prod(axis=1))
 
+    def shifted(self, tiles: int) -> Boxes:
+        return _shifted(self, tiles) if tiles else self
+
     def block(self, vertex: int, array: Array) -> Array:
         """The vertex's part of the whole operand, as a view."""
         index = tuple(map(slice, self.low[vertex].tolist(), self.high[vertex].tolist()))
@@ -69,6 +72,11 @@ class Boxes:
 
 
 _INTERNED: WeakValueDictionary[object, Boxes] = WeakValueDictionary()
+
+
+@lru_cache(4096)
+def _shifted(boxes: Boxes, tiles: int) -> Boxes:
+    return Boxes(boxes.tiles + tiles, boxes.low, boxes.high, boxes.inner)
 
 
 @lru_cache(4096)

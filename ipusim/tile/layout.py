@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -49,6 +49,7 @@ class Layout:
         return layout
 
     @staticmethod
+    @lru_cache(4096)
     def uniform(shape: Shape, tile: int) -> Layout:
         cuts = [np.array([0, extent] if extent else [0]) for extent in shape]
         return Layout(cuts, np.full([len(each) - 1 for each in cuts], tile), last_long_axis(shape))

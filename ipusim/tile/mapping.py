@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, Ints, Shape
 from ipusim.errors import Error
-from ipusim.tile.layout import UNMAPPED, Layout, last_long_axis
+from ipusim.tile.layout import UNMAPPED, Layout, last_long_axis, widths
 
 LEAST_BYTES = 128  # on a tile, below which spreading a tensor costs more code than it saves data
 
@@ -101,13 +101,11 @@ def shared_out(cuts: Sequence[Ints], users: Array, grain: int, inner: int | None
     """Divide each cell of a grid among the tiles that use it, which `users` lists along its last axis."""
     count = users.shape[-1]
     grains = [grain if axis == inner else 1 for axis in range(len(cuts))]
-    widest = tuple(
-        ceil_div(int(np.diff(each).max()), grain) for each, grain in zip(cuts, grains, strict=True)
-    )
+    widest = tuple(ceil_div(int(widths(each).max()), grain) for each, grain in zip(cuts, grains, strict=True))
     splits = best_splits(widest, count)
     finer, cells, parts = [], [], []
     for each, pieces, step in zip(cuts, splits, grains, strict=True):
-        within = np.outer(-(-np.diff(each) // step), np.arange(pieces)) // pieces * step
+        within = np.outer(-(-widths(each) // step), np.arange(pieces)) // pieces * step
         starts = (each[:-1, None] + within).ravel()
         filled = np.flatnonzero(np.diff(starts, append=each[-1]))
         finer.append(np.append(starts[filled], each[-1]))
@@ -133,6 +131,13 @@ def collapsed(layout: Layout, axes: tuple[int, ...], grain: int) -> Layout:
 
 
 @lru_cache(4096)
+def shifted(layout: Layout, tiles: int) -> Layout:
+    """The same layout, that many tiles further on."""
+    moved = Layout(layout.cuts, layout.tiles + np.int32(tiles) * (layout.tiles >= 0), layout.inner)
+    moved.elements = layout.elements.shifted(tiles)
+    return moved
+
+
 def unmapped(shape: Shape) -> Layout:
     return Layout.uniform(shape, UNMAPPED)
 

@@ -1,33 +1,34 @@
 """The steps from a variable to a view of it. Each acts alike on arrays and on layouts."""
 
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ipusim.dtypes import Array, Shape
 from ipusim.tile.layout import Layout
 
+# Moves are keys of many caches, and tuples hash fastest. The `kind` tells apart those with equal numbers.
 
-@dataclass(frozen=True, slots=True)
-class Reshape:
+
+class Reshape(NamedTuple):
     shape: Shape
+    kind: str = "reshape"
 
 
-@dataclass(frozen=True, slots=True)
-class Transpose:
+class Transpose(NamedTuple):
     perm: tuple[int, ...]
+    kind: str = "transpose"
 
 
-@dataclass(frozen=True, slots=True)
-class Slice:
+class Slice(NamedTuple):
     ranges: tuple[range, ...]
+    kind: str = "slice"
 
 
-@dataclass(frozen=True, slots=True)
-class Broadcast:
+class Broadcast(NamedTuple):
     shape: Shape  # of the same rank as before
+    kind: str = "broadcast"
 
 
 Move: TypeAlias = Reshape | Transpose | Slice | Broadcast

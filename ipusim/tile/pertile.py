@@ -61,6 +61,9 @@ class PerTile:
     def aligned(self, multiple: int) -> PerTile:
         return PerTile(self.first, -(-self.counts // multiple) * multiple)
 
+    def shifted(self, tiles: int) -> PerTile:
+        return PerTile(self.first + tiles, self.counts) if tiles and len(self.counts) else self
+
     def dense(self, start: int, stop: int) -> Ints:
         """The counts on tiles `start` up to `stop`."""
         counts = np.zeros(stop - start, np.int64)

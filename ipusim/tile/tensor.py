@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import EllipsisType
 from typing import SupportsIndex, TypeAlias
@@ -70,10 +70,12 @@ Source: TypeAlias = Variable | Fill | Concatenation
 class Tensor:
     """A source, or another tensor seen through one move. Indexing and the other views follow NumPy."""
 
-    __slots__ = ("_base", "_move", "dtype", "shape", "source")
+    __slots__ = ("_base", "_move", "dtype", "moves", "shape", "source")
 
     def __init__(self, source: Source, dtype: DType, shape: Shape) -> None:
         self.source, self.dtype, self.shape = source, dtype, shape
+        self.moves: tuple[Move, ...] = ()
+        """From the source to this view."""
         self._base: Tensor  # set along with the move
         self._move: Move | None = None
 
@@ -99,14 +101,9 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
-    def moves(self) -> list[Move]:
-        """From the source to this view."""
-        return [move for move, _ in self._unwound()][::-1]
-
-    @property
     def key(self) -> Hashable:
         """Equal for tensors that were made alike."""
-        return self.source, *self.moves
+        return self.source, self.moves
 
     def variables(self) -> Iterator[Variable]:
         if isinstance(self.source, Variable):
@@ -114,6 +111,19 @@ class Tensor:
         elif isinstance(self.source, Concatenation):
             for part in self.source.parts:
                 yield from part.variables()
+
+    def rebound(self, lookup: Callable[[Variable], Variable]) -> Tensor:
+        """The same view of other variables, which have the same types."""
+        if isinstance(source := self.source, Fill):
+            return self
+        if isinstance(source, Variable):
+            source = lookup(source)
+        else:
+            source = replace(source, parts=tuple(part.rebound(lookup) for part in source.parts))
+        view = Tensor(source, self.dtype, source.shape)
+        for old in reversed(self._views()):
+            view = view._then(old.moves[-1], old.shape)
+        return view
 
     @property
     def has_repeats(self) -> bool:
@@ -134,10 +144,8 @@ class Tensor:
         return self._base if isinstance(self._move, Broadcast) else self
 
     def reshape(self, shape: int | Sequence[int]) -> Tensor:
-        shape = _resolved(
-            (int(shape),) if isinstance(shape, int | np.integer) else tuple(map(int, shape)), self
-        )
-        if shape == self.shape:
+        shape = (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(map(int, shape))
+        if shape == self.shape or (shape := _resolved(shape, self)) == self.shape:
             return self
         if isinstance(self._move, Reshape):
             return self._base.reshape(shape)
@@ -166,6 +174,8 @@ class Tensor:
 
     def broadcast(self, shape: Sequence[int]) -> Tensor:
         shape = tuple(map(int, shape))
+        if shape == self.shape and 0 not in shape:
+            return self
         padded = (1,) * (len(shape) - self.rank) + self.shape
         if len(padded) != len(shape) or any(n not in (1, m) for n, m in zip(padded, shape, strict=True)):
             raise Error(f"cannot broadcast {self} to {list(shape)}")
@@ -206,11 +216,11 @@ class Tensor:
                 shape.append(1)
                 continue
             axis = range(self.shape[len(ranges)])
-            if isinstance(item, SupportsIndex):
+            if isinstance(item, (int, np.integer)):
                 if not -len(axis) <= (position := operator.index(item)) < len(axis):
                     raise Error(f"index {position} is outside axis {len(ranges)} of {self}")
                 ranges.append(range(axis[position], axis[position] + 1))
-            elif item is not ...:
+            elif isinstance(item, slice):
                 ranges.append(axis[item])
                 shape.append(len(ranges[-1]))
         return self.slice(ranges).reshape(shape)
@@ -220,21 +230,20 @@ class Tensor:
 
     @property
     def layout(self) -> Layout:
-        match self.source:
-            case Variable(layout=layout):
-                pass
-            case Fill(shape=shape):
-                layout = Layout.uniform(shape, EVERYWHERE)
-            case Concatenation(parts, axis):
-                layout = _concatenated(tuple(part.layout for part in parts), axis)
+        if isinstance(source := self.source, Variable):
+            layout = source.layout
+        elif isinstance(source, Fill):
+            layout = Layout.uniform(source.shape, EVERYWHERE)
+        else:
+            layout = _concatenated(tuple(part.layout for part in source.parts), source.axis)
         for move in self.moves:
             layout = move_layout(move, layout)
         return layout
 
     def unwind(self, layout: Layout) -> Iterator[tuple[Variable, Layout]]:
         """The layouts that its variables need for this view to have `layout`, unmapped outside the view."""
-        for move, before in self._unwound():
-            layout = unmove_layout(move, layout, before)
+        for view in self._views():
+            layout = unmove_layout(view.moves[-1], layout, view._base.shape)
         if isinstance(self.source, Variable):
             yield self.source, layout
         elif isinstance(self.source, Concatenation):
@@ -257,15 +266,16 @@ class Tensor:
         if isinstance(self.source, Fill):
             return full(shape, self.source.value, self.dtype)
         view = Tensor(self.source, self.dtype, shape)
-        view._base, view._move = self, move
+        view._base, view._move, view.moves = self, move, (*self.moves, move)
         return view
 
-    def _unwound(self) -> Iterator[tuple[Move, Shape]]:
-        """Each move, last first, with the shape before it."""
-        tensor = self
-        while (move := tensor._move) is not None:
+    def _views(self) -> list[Tensor]:
+        """The result of each move, last first."""
+        views, tensor = [], self
+        while tensor.moves:
+            views.append(tensor)
             tensor = tensor._base
-            yield move, tensor.shape
+        return views
 
 
 def view_of(variable: Variable) -> Tensor:

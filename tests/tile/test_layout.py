@@ -171,3 +171,23 @@ def test_a_lone_extent_and_negative_axes_follow_numpy():
 def test_a_bad_view_is_refused(view):
     with pytest.raises(ipusim.Error):
         view(small_graph().variable(np.float32, (2, 3)))
+
+
+def test_a_rebound_view_shows_the_same_elements_of_other_variables():
+    random = np.random.default_rng(3)
+    for _ in range(100):
+        g, x = scattered(random)
+        y = g.variable(np.float32, x.shape, layout=random_layout(random, x.shape, 7))
+        view, owners = random_view(random, x, y.layout.owners(), moves=5)
+        rebound = view.rebound({x.source: y.source}.__getitem__)
+        np.testing.assert_array_equal(rebound.layout.owners(), owners, strict=True)
+
+
+def test_shifting_moves_only_the_cells_that_are_on_a_tile():
+    layout = Layout([np.array([0, 2, 3, 7])], np.array([5, UNMAPPED, 6]), 0)
+    moved = mapping.shifted(layout, -4)
+    assert moved.owners().tolist() == [1, 1, UNMAPPED, 2, 2, 2, 2]
+    assert moved.elements.dense(0, 4).tolist() == [0, 2, 4, 0]
+    assert holdings(mapping.shifted(Layout.uniform((3,), 1), 4)) is holdings(Layout.uniform((3,), 1)).shifted(
+        4
+    )
