@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -47,17 +48,18 @@ class Expr:
     Nothing is promoted, and every node rounds to its own `dtype`, as in PopLibs.
     """
 
-    __slots__ = ("__weakref__", "args", "dtype", "op", "value")
+    __slots__ = ("__weakref__", "_below", "args", "dtype", "op", "value")
     op: str
     args: tuple[Expr, ...]
     dtype: DType
     value: Any
+    _below: list[Expr] | None  # `nodes` less this one, which would keep itself alive
 
     def __new__(cls, op: str, args: tuple[Expr, ...], dtype: DType, value: Any = None) -> Expr:
         key = (op, args, dtype, repr(value))  # repr tells -0.0 from 0.0, and makes NaN equal to itself
         if (node := _INTERNED.get(key)) is None:
             node = _INTERNED[key] = super().__new__(cls)
-            node.op, node.args, node.dtype, node.value = op, args, dtype, value
+            node.op, node.args, node.dtype, node.value, node._below = op, args, dtype, value, None
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,24 +67,20 @@ class Expr:
 
     def nodes(self) -> list[Expr]:
         """Each distinct node once, operands first."""
-        done: dict[Expr, None] = {}
-        stack = [self]
-        while stack:
-            if waiting := [arg for arg in reversed(stack[-1].args) if arg not in done]:
-                stack += waiting
-            else:
-                done[stack.pop()] = None
-        return list(done)
+        if self._below is None:
+            done: dict[Expr, None] = {}
+            stack = list(reversed(self.args))
+            while stack:
+                if waiting := [arg for arg in reversed(stack[-1].args) if arg not in done]:
+                    stack += waiting
+                else:
+                    done[stack.pop()] = None
+            self._below = list(done)
+        return [*self._below, self]
 
     def substitute(self, inputs: Sequence[Expr]) -> Expr:
         """This expression with input i replaced by `inputs[i]`, which has the same dtype."""
-        new: dict[Expr, Expr] = {}
-        for node in self.nodes():
-            if node.op == "input":
-                new[node] = inputs[node.value]
-            else:
-                new[node] = Expr(node.op, tuple(new[arg] for arg in node.args), node.dtype, node.value)
-        return new[self]
+        return _substituted(self, tuple(inputs))
 
     def __repr__(self) -> str:
         match self.op:
@@ -98,6 +96,18 @@ class Expr:
 _INTERNED: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 
 
+@lru_cache(4096)
+def _substituted(expression: Expr, inputs: tuple[Expr, ...]) -> Expr:
+    new: dict[Expr, Expr] = {}
+    for node in expression.nodes():
+        if node.op == "input":
+            new[node] = inputs[node.value]
+        else:
+            new[node] = Expr(node.op, tuple(new[arg] for arg in node.args), node.dtype, node.value)
+    return new[expression]
+
+
+@lru_cache(1024)
 def placeholder(index: int, dtype: DType) -> Expr:
     return Expr("input", (), dtype, index)
 

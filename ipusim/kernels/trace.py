@@ -25,7 +25,6 @@ _SYNONYMS = {"expit": "sigmoid", "fabs": "absolute"}
 
 # map_in_place traces on every call, and nearly always meets the same nodes.
 _apply = lru_cache(maxsize=1024)(expr.apply)
-_placeholder = lru_cache(maxsize=256)(expr.placeholder)
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -75,7 +74,7 @@ def call(name: str, *operands: Traced | float) -> Traced:
 
 
 def trace(function: Callable[..., Any], dtypes: Sequence[DType]) -> Expr:
-    result = _operand(function(*(Traced(_placeholder(i, dtype)) for i, dtype in enumerate(dtypes))))
+    result = _operand(function(*(Traced(expr.placeholder(i, dtype)) for i, dtype in enumerate(dtypes))))
     return result if isinstance(result, Expr) else expr.literal(result, dtypes[0])
 
 
