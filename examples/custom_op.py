@@ -9,7 +9,20 @@ import onnx.parser
 
 import ipusim
 from ipusim import tilelib
-from ipusim.extend import Op, ShapeError, converts, mapped, op, ops, opx, pattern, register
+from ipusim.extend import (
+    Node,
+    Op,
+    ShapeError,
+    Value,
+    converts,
+    mapped,
+    op,
+    operands_of,
+    ops,
+    opx,
+    pattern,
+    register,
+)
 
 
 @op
@@ -50,14 +63,10 @@ def l2_normalize_from_onnx(b, x, *, epsilon=1e-12):
 @pattern(ops.Div, name="FuseL2Normalize")
 def fuse_l2_normalize(b, node):
     """x / sqrt(sum(x * x)), spelled with ONNX's own operators."""
-    x, norm = node.inputs
-    for expected in (ops.Sqrt(), ops.ReduceSum((x.type.rank - 1,))):
-        if not norm.producer or norm.producer.op != expected:
-            return None
-        [norm] = norm.producer.inputs
-    square = norm.producer
-    if square and square.op in (ops.Square(), ops.Mul()) and set(square.inputs) == {x}:
-        return b(L2Normalize(0.0), x)
+    match operands_of(lambda x, total: x / np.sqrt(total), node.output):
+        case [x, Value(producer=Node(op=ops.ReduceSum(axes), inputs=[squares]))]:
+            if axes == (x.type.rank - 1,) and operands_of(np.square, squares) == [x]:
+                return b(L2Normalize(0.0), x)
     return None
 
 

@@ -9,6 +9,7 @@ from ipusim.onnx_io import converters  # noqa: F401  (ours register first, so th
 from ipusim.onnx_io.registry import converts
 from ipusim.ops.elementwise import mapped
 from ipusim.opx import Lowering, opx
+from ipusim.passes.matching import operands_of
 from ipusim.passes.rewrite import pattern, register
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "converts",
     "mapped",
     "op",
+    "operands_of",
     "ops",
     "opx",
     "pattern",

@@ -1,6 +1,6 @@
 """Where and when a node runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 from ipusim.dtypes import DType
@@ -32,4 +32,4 @@ class Settings(Record):
     inplace_priorities: tuple[tuple[str, float], ...] = ()  # by `Node.variant`; the others have the default
     recompute: bool | None = None  # run it again for the backward pass; False makes it a checkpoint
     backward: bool = False  # a gradient or an update; autodiff leaves it its forward node's IPU and stage
-    scope: object = field(default=None, repr=False)  # the region that it belongs to, while that is opened
+    scope: object = None  # the region that it belongs to, while that is opened

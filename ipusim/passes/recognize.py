@@ -13,8 +13,9 @@ from numpy.polynomial import polynomial
 from ipusim import ops
 from ipusim.dtypes import Array, is_float
 from ipusim.ir import Builder, Graph, Node, Op, Value
+from ipusim.passes.matching import both_orders, maker, sole_maker
 from ipusim.passes.rewrite import pattern, rewrite
-from ipusim.passes.simplify import both_orders, maker, on_pure_nodes, sole_maker
+from ipusim.passes.simplify import on_pure_nodes
 
 _GELUS: Sequence[tuple[type[Op], Sequence[float], Op]] = (  # x/2 * (1 + function(polynomial(x)))
     (ops.Erf, (0, math.sqrt(1 / 2)), ops.Gelu()),

@@ -1,18 +1,17 @@
 """Drop the steps that exporters leave for nothing, and merge those that repeat."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import BOOL, is_float
-from ipusim.ir import Builder, Graph, Node, Op, Role, Value
+from ipusim.ir import Builder, Graph, Node, Role, Value
 from ipusim.ops.rules import broadcast
 from ipusim.passes.fold import SMALL, folded, is_pure
+from ipusim.passes.matching import both_orders, maker, operands_of, sole_maker
 from ipusim.passes.rewrite import Pattern, pattern, rewrite
-
-_MOST_SOURCES = 256  # each merge copies the list, so merging a chain without end would take quadratic time
 
 
 def simplify(graph: Graph) -> None:
@@ -28,25 +27,6 @@ def on_pure_nodes(inner: Pattern) -> Pattern:
         return result
 
     return replace(inner, apply=apply)
-
-
-def maker(x: Value, kind: type[Op], reader: Node) -> Node | None:
-    """The node that makes x, if it is of this kind and `reader` may look through it."""
-    node = x.producer
-    if not node or not isinstance(node.op, kind) or x is not node.output or node.settings != reader.settings:
-        return None
-    return node if len(node.origin.sources) < _MOST_SOURCES and is_pure(node) else None
-
-
-def sole_maker(graph: Graph, x: Value, kind: type[Op], reader: Node) -> Node | None:
-    """As `maker`, if x has one reader, with which the node would go."""
-    return maker(x, kind, reader) if len(x.consumers) == 1 and not graph.is_output(x) else None
-
-
-def both_orders(node: Node) -> Iterator[tuple[Value, Value]]:
-    first, second = node.inputs
-    yield first, second
-    yield second, first
 
 
 def _filler(x: Value) -> float | None:
@@ -158,10 +138,11 @@ def drop_settled_choice(b: Builder, node: Node) -> Value | None:
     match node.op:
         case ops.Where() if (condition := _filler(node.inputs[0])) is not None:
             return _in_place_of(b, node, node.inputs[1 if condition else 2])
-        case ops.Map(body) if body.dtype == BOOL and body.op in ("bitwise_and", "bitwise_or"):
-            if len(node.inputs) == 2 and [(x.op, x.value) for x in body.args] == [("input", 0), ("input", 1)]:
-                for x, other in both_orders(node):
-                    if _filler(other) == (body.op == "bitwise_and"):
+        case ops.Map(body) if body.dtype == BOOL:
+            for function, neutral in ((np.bitwise_and, True), (np.bitwise_or, False)):
+                operands = operands_of(function, node.output) or []
+                for x, other in zip(operands, reversed(operands), strict=True):
+                    if _filler(other) == neutral:
                         return _in_place_of(b, node, x)
     return None
 

@@ -22,7 +22,11 @@ def take_as_uint8(graph: Graph, names: Collection[str]) -> None:
         readers, dtype = list(x.consumers), x.dtype
         x.type = x.type.with_dtype(np.dtype(np.uint8))
         if readers:
-            b = Builder(graph, added_by="Uint8Inputs").like(readers[0], f"{name}/cast")
+            b = (
+                Builder(graph, added_by="Uint8Inputs")
+                .like(readers[0], f"{name}/cast")
+                .with_settings(scope=None)
+            )
             widened = b(ops.Cast(dtype), x)
             for node in readers:
                 for index in [index for index, each in enumerate(node.inputs) if each is x]:
