@@ -74,6 +74,7 @@ from ipusim.ops.optimizer import (
 )
 from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey, ShapedDropout
 from ipusim.ops.reduce import Reduce, ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, SquaredNorm
+from ipusim.ops.regions import Blend, If, Loop, Row, Scan, While
 from ipusim.ops.state import (
     Accumulate,
     AccumulatorZero,
@@ -102,6 +103,7 @@ __all__ = [
     "AveragePoolGrad",
     "BatchNormalization",
     "Bitcast",
+    "Blend",
     "Broadcast",
     "Call",
     "Cast",
@@ -127,6 +129,7 @@ __all__ = [
     "Greater",
     "GroupNormalization",
     "Identity",
+    "If",
     "IpuCopy",
     "L2Regularize",
     "LayerNormalization",
@@ -134,6 +137,7 @@ __all__ = [
     "Log",
     "LogSoftmax",
     "LogSoftmaxGrad",
+    "Loop",
     "LossScaleUpdate",
     "Map",
     "MatMul",
@@ -166,6 +170,7 @@ __all__ = [
     "ReplicatedAllReduceInplace",
     "Reshape",
     "Restore",
+    "Row",
     "RunningAverage",
     "SGD0Combo",
     "SGD0VarUpdate",
@@ -178,6 +183,7 @@ __all__ = [
     "SGDNesterov",
     "Saturate",
     "ScaledVarUpdate",
+    "Scan",
     "Scatter",
     "ScatterAdd",
     "ScatterInRows",
@@ -199,4 +205,5 @@ __all__ = [
     "View",
     "WeightedLoss",
     "Where",
+    "While",
 ]

@@ -13,6 +13,7 @@ from ipusim.errors import Error, unknown
 from ipusim.ir import Builder, Data, Graph, Node, Op, Role, Settings, Value
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
+from ipusim.ops.scopes import End
 from ipusim.passes.fold import fold_constants
 from ipusim.passes.inspection import is_inspected
 from ipusim.passes.precision.causes import Cause, FloatNeeds
@@ -78,19 +79,20 @@ def _record(graph: Graph, reasons: Mapping[Node, str]) -> None:
 
 
 def _retype(graph: Graph, dtypes: Mapping[Node, DType]) -> None:
-    """A node without a dtype goes on reading and making what it did."""
+    """A node without a dtype goes on reading and making what it did. A region passes on whatever it gets."""
     original = {node: [x.dtype for x in node.inputs] for node in graph}
     copies: dict[tuple[Value, DType, Settings], Value] = {}
     for node in graph.sorted():
         dtype = dtypes.get(node)
         for index, (x, before) in enumerate(zip(node.inputs, original[node], strict=True)):
             wanted = dtype if dtype and before in CONVERTED else before
-            if x.dtype != wanted:
+            if x.dtype != wanted and not isinstance(node.op, End):
                 if (key := (x, wanted, node.settings)) not in copies:
                     copies[key] = _copy_as(Builder(graph, added_by="SetPrecision").like(node), x, wanted)
                 graph.set_input(node, index, copies[key])
         if dtype:
             node.op = _retyped(node.op, dtype)
+        if dtype or isinstance(node.op, End):
             types = node.op.output_types([x.type for x in node.inputs])
             for y, type in zip(node.outputs, types, strict=True):
                 y.type = type

@@ -15,6 +15,7 @@ from ipusim import ops
 from ipusim.dtypes import BFLOAT16, DOUBLE, FLOAT, HALF, LARGEST_HALF, SMALLEST_NORMAL_HALF, Array, DType
 from ipusim.ir import Graph, Node, Role, Value
 from ipusim.kernels.expr import Expr
+from ipusim.ops.scopes import EndIf, EndLoop, Entry, Scope, enclosing, scope_of
 from ipusim.passes.inspection import contents
 from ipusim.passes.precision.spans import Span, exponent_of, function_span
 
@@ -30,7 +31,7 @@ _NEAR_ONE = 2.0**-9  # half rounds a smaller distance from 1 by up to an eighth 
 _BEYOND_USE = 1e38  # a product of such a number would overflow in float too
 
 _KINDS = (
-    (ops.View | ops.Gather | ops.GatherInRows | ops.Scatter, "move"),
+    (Entry | ops.View | ops.Gather | ops.GatherInRows | ops.Scatter, "move"),
     (ops.ScatterAdd | ops.ReduceMean | ops.AveragePool, "mean"),
     (ops.ReduceSum, "sum"),
     (ops.ReduceMax | ops.MaxPool | ops.TopK, "largest"),
@@ -110,12 +111,40 @@ class Steps:
     def __init__(self, graph: Graph) -> None:
         self.order: list[Step] = []
         self.of: dict[Value, Step] = {}
+        inside: dict[Scope, list[Node]] = {}
         for node in graph.sorted():
             if any(x.dtype in CONVERTED for x in (*node.inputs, *node.outputs)):
+                if isinstance(node.op, EndLoop):
+                    self._go_round(node, node.op, inside.get(node.op.scopes[0], []))
                 self._add_node(node)
+                for scope in enclosing(scope_of(node)):
+                    inside.setdefault(scope, []).append(node)
+
+    def _go_round(self, end: Node, op: EndLoop, body: list[Node]) -> None:
+        """A second trip, on which the carried values are what the first has left."""
+        parameters, results = op.split(end.inputs)
+        for x, step in list(zip(parameters[1 : 1 + op.carried], map(self._of, results), strict=False)):
+            self.of[x] = again = self._add(Step("move", x.dtype, x.type.size, (step,), x.producer))
+            if again.constant:  # a count or a schedule, whose rounding errors would pile up
+                again.constant, again.counted = False, True
+        for node in body:
+            self._add_node(node)
+
+    def _add_end(self, node: Node, op: EndLoop | EndIf) -> None:
+        one, other = op.split(node.inputs)
+        for y, *results in zip(
+            node.outputs, *([other] if isinstance(op, EndLoop) else [one, other]), strict=True
+        ):
+            self.of[y] = self._add(Step("move", y.dtype, y.type.size, tuple(map(self._of, results))))
+
+    def _of(self, x: Value) -> Step:
+        return self.of.get(x) or self._leaf(x)
 
     def _add_node(self, node: Node) -> None:
-        operands = tuple(self.of.get(x) or self._leaf(x) for x in node.inputs)
+        if isinstance(node.op, EndLoop | EndIf):
+            self._add_end(node, node.op)
+            return
+        operands = tuple(map(self._of, node.inputs))
         if isinstance(node.op, ops.Elementwise):
             self.of[node.output] = self._add_expression(node, node.op, operands)
             return

@@ -1,14 +1,18 @@
 """Reverse-mode differentiation of a graph."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ipusim import ops
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Kind, Node, Role, Tag, Value
-from ipusim.ops.views import reshaped, zeros
+from ipusim.ops.views import reshaped
 from ipusim.passes.multi.placement import streamed_nodes
+from ipusim.passes.regions.close import close_regions
+from ipusim.passes.regions.hoist import hoist_invariants
+from ipusim.passes.training.region_gradients import region_gradients
+from ipusim.passes.training.sums import add_part
 
 
 def backpropagate(
@@ -19,25 +23,39 @@ def backpropagate(
     Each new node has its forward node's settings and sources, and is marked as backward. Ops also build
     gradients that nobody wants, so prune afterwards.
     """
+    gradients = _differentiate(graph, seeds, wanted)
+    _name(graph, gradients, wanted)
+    return {x: gradients[x] for x in wanted if x in gradients}
+
+
+def _differentiate(
+    graph: Graph, seeds: Mapping[Value, Value], wanted: Collection[Value]
+) -> dict[Value, Value]:
     order = _forward_order(graph)
     needed = set(wanted)
     for node in order:
         if not needed.isdisjoint(node.inputs):
             needed.update(y for y in node.outputs if is_float(y.dtype))
+
     gradients = dict(seeds)
     for node in reversed(order):
         dys = [gradients.get(y) for y in node.outputs]
         if not any(dys) or needed.isdisjoint(node.inputs):
             continue
-        if not hasattr(node.op, "grad"):
-            raise Error(f"{node} has no gradient; freeze the weights that come before it")
         b = backward_builder(graph, node, f"{node.name}_grad")
-        for x, part in zip(node.inputs, node.op.grad(b, node, *dys), strict=True):
+        if isinstance(node.op, ops.Loop | ops.If):
+            parts = region_gradients(b, node, dys, needed, _differentiate)
+        elif hasattr(node.op, "grad"):
+            parts = node.op.grad(b, node, *dys)
+        else:
+            raise Error(f"{node} has no gradient; freeze the weights that come before it")
+        for x, part in zip(node.inputs, parts, strict=True):
             if part is not None and x in needed:
                 part = _unbroadcast(b, node, part, x)
-                gradients[x] = _add(b, gradients[x], part) if x in gradients else part
-    _name(graph, gradients, wanted)
-    return {x: gradients[x] for x in wanted if x in gradients}
+                gradients[x] = add_part(b, gradients[x], part) if x in gradients else part
+    hoist_invariants(graph)
+    close_regions(graph)
+    return gradients
 
 
 def backward_builder(graph: Graph, forward: Node, name: str) -> Builder:
@@ -45,10 +63,11 @@ def backward_builder(graph: Graph, forward: Node, name: str) -> Builder:
 
 
 def remove_detaches(graph: Graph) -> None:
-    for node in graph:
-        if isinstance(node.op, ops.Detach):
-            Builder(graph).like(node).node(ops.Identity(), *node.inputs, outputs=node.outputs)
-            graph.erase(node)
+    for each in (*graph.subgraphs(), graph):
+        for node in each:
+            if isinstance(node.op, ops.Detach):
+                Builder(each).like(node).node(ops.Identity(), *node.inputs, outputs=node.outputs)
+                each.erase(node)
 
 
 def _forward_order(graph: Graph) -> list[Node]:
@@ -73,45 +92,6 @@ def _unbroadcast(b: Builder, node: Node, gradient: Value, x: Value) -> Value:
         raise Error(f"{node} gave {gradient.type} as the gradient of {x}")
     axes = tuple(axis for axis, extent in enumerate(extents) if extent != gradient.shape[axis])
     return reshaped(b, b(ops.ReduceSum(axes), gradient) if axes else gradient, x.shape)
-
-
-def _add(b: Builder, total: Value, part: Value) -> Value:
-    """The gradients of look-ups and of slices are mostly zeros, which are never added."""
-    match total.producer, part.producer:
-        case _, Node(op=ops.ScatterAdd() as scatter, inputs=[table, indices, updates]) if _is_zeros(table):
-            return b(scatter, total, indices, updates)
-        case Node(op=ops.Concat() as concat) as first, Node(op=other) as second if other == concat:
-            if joined := _overlay(b, total, concat.axis, (first, second)):
-                return joined
-    return b(ops.Add(), total, part)
-
-
-def _overlay(b: Builder, like: Value, axis: int, concats: Iterable[Node]) -> Value | None:
-    """One concatenation of the parts that are not zero, if they do not overlap."""
-    placed = []
-    for concat in concats:
-        start = 0
-        for x in concat.inputs:
-            placed += [] if _is_zeros(x) else [(start, x)]
-            start += x.shape[axis]
-
-    def gap(width: int) -> list[Value]:
-        shape = (*like.shape[:axis], width, *like.shape[axis + 1 :])
-        return [zeros(b, like.type.with_shape(shape))] if width else []
-
-    parts, end = [], 0
-    for start, x in sorted(placed, key=lambda each: each[0]):
-        if start < end:
-            return None
-        parts += [*gap(start - end), x]
-        end = start + x.shape[axis]
-    return b(ops.Concat(axis), *parts, *gap(like.shape[axis] - end))
-
-
-def _is_zeros(x: Value) -> bool:
-    return bool(
-        x.producer and isinstance(x.producer.op, ops.Broadcast) and x.producer.inputs[0].scalar() == 0
-    )
 
 
 def _name(graph: Graph, gradients: dict[Value, Value], wanted: Collection[Value]) -> None:

@@ -1,0 +1,8 @@
+"""The passes over loops and branches. ops/scopes.py describes their open form, and ops/regions.py the closed.
+
+trips.py    what the profile charges where data decides
+hoist.py    take out of a loop what does not vary
+close.py    open regions become closed ones
+copying.py  copy nodes between a graph and a region, which is also how a closed one is opened again
+trim.py     drop the results and operands that nothing needs
+"""

@@ -1,0 +1,171 @@
+"""Turn each open region into a closed graph, whose parameters are all that it reads from outside.
+
+A closed region is pure, so its two kinds of effect move out first. A random key is drawn outside, and a loop
+varies it by its trip. A running statistic is updated outside, by what the region works out for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ipusim import ops
+from ipusim.dtypes import DOUBLE, FLOAT, UINT32
+from ipusim.errors import Error
+from ipusim.ir import Builder, Graph, Node, Type, Value
+from ipusim.ops.elementwise import mapped
+from ipusim.ops.scopes import Carried, End, EndIf, EndLoop, Scope, enclosing, home_of, scope_of
+from ipusim.passes.regions.copying import Copier, ancestors
+
+
+def close_regions(graph: Graph) -> None:
+    ends = [node for node in graph if isinstance(node.op, End)]
+    if not ends:
+        return
+    for name, y in graph.outputs.items():
+        if scope := home_of(y):
+            raise Error(f"cannot return {name!r}: it exists only inside {scope.name!r}")
+    members: dict[Scope | None, list[Node]] = defaultdict(list)
+    for node in graph:
+        members[scope_of(node)].append(node)
+    for end in sorted(ends, key=lambda node: -len(list(enclosing(scope_of(node))))):
+        assert isinstance(end.op, End)
+        inside = [node for scope in end.op.scopes for node in members.pop(scope, ()) if node in graph]
+        members[scope_of(end)] += _Closing(graph, end, inside).close()
+
+
+class _Change(NamedTuple):
+    """A running statistic becomes `decay` times itself, plus `added`."""
+
+    decay: Value
+    added: Value
+
+
+class _Closing:
+    def __init__(self, graph: Graph, end: Node, members: list[Node]) -> None:
+        self._graph, self._end, self._members = graph, end, members
+        self._b = Builder(graph, added_by=end.origin.added_by).like(end)
+        self._keys = [node for node in members if isinstance(node.op, ops.RandomKey)]
+        self._updates: dict[Value, list[Node]] = defaultdict(list)  # by running statistic, in order
+        for node in sorted(members, key=lambda node: (node.position, node.id)):
+            if node.settings.stage != end.settings.stage:
+                raise Error(
+                    f"a pipeline stage cannot end inside the loop or branch {end.name!r}, as it would after "
+                    f"{node.name!r}; split at {end.name!r} itself or after it, or turn pipeline off"
+                )
+            if node.op.updates is not None:
+                self._updates[node.inputs[0]].append(node)
+
+    def close(self) -> list[Node]:
+        """Returns the nodes that now stand in the region's place."""
+        graph, end = self._graph, self._end
+        assert isinstance(end.op, EndLoop | EndIf)
+        if isinstance(end.op, EndLoop):
+            closed, changes, entries = self._loop(end.op)
+        else:
+            (closed, changes), entries = self._branches(end.op), []
+        made = [closed, *self._keys]
+        for (statistic, updates), change in zip(self._updates.items(), changes, strict=True):
+            made.append(
+                self._b.like(updates[-1])
+                .with_settings(scope=scope_of(end))
+                .node(ops.Blend(), statistic, *change)
+            )
+            for update in updates:
+                graph.move_constraints(update, made[-1])
+        graph.move_constraints(end, closed)
+        for key in self._keys:
+            key.settings = replace(key.settings, scope=scope_of(end))
+        for node in (end, *entries, *self._members):
+            if node in graph and node not in self._keys:
+                graph.erase(node)
+        return made
+
+    def _loop(self, form: EndLoop) -> tuple[Node, list[_Change], list[Node]]:
+        [scope], b = form.scopes, self._b
+        trip, *parameters = form.split(self._end.inputs)[0]
+        inside, carried = b.with_settings(scope=scope), parameters[: form.carried]
+        for key in self._keys:
+            self._graph.replace(key.output, mapped(inside, _key_of_trip, key.output, trip))
+        results = form.split(self._end.inputs)[1]
+        nexts = [_cast(inside, y, x.type) for x, y in zip(carried, results, strict=False)]
+        for statistic in self._updates:
+            before = _Change(*(b(Carried(scope), x) for x in _no_change(b, statistic)))
+            carried += before
+            nexts += self._after_updates(inside, statistic, before)
+        entries = [x.producer for x in (trip, *carried, *parameters[form.carried :]) if x.producer]
+        [body], captured = self._bodies([scope], entries, [[*nexts, *results[form.carried :]]])
+        closed: ops.Loop
+        if form.is_while:
+            closed = ops.While(body, len(carried), form.scanned, form.length, scope.runs)
+        else:
+            closed = ops.Scan(body, len(carried), form.scanned, form.length or 0, form.reverse)
+        own = self._end.outputs
+        outputs = list[str | Value](own)
+        outputs[form.carried : form.carried] = (x.name for x in carried[form.carried :])
+        node = b.node(closed, *(entry.inputs[0] for entry in entries[1:]), *captured, outputs=outputs)
+        return node, _changes(node.outputs[form.carried : len(carried)]), entries
+
+    def _branches(self, form: EndIf) -> tuple[Node, list[_Change]]:
+        own, results = self._end.outputs, []
+        for scope, given in zip(form.scopes, form.split(self._end.inputs), strict=True):
+            inside = self._b.with_settings(scope=scope)
+            results.append([_cast(inside, x, y.type) for x, y in zip(given, own, strict=True)])
+            for statistic in self._updates:
+                results[-1] += self._after_updates(inside, statistic, _no_change(inside, statistic))
+        (then, otherwise), captured = self._bodies(form.scopes, [], results)
+        node = self._b.node(ops.If(then, otherwise), self._end.inputs[0], *captured, outputs=own)
+        return node, _changes(node.outputs[len(own) :])
+
+    def _after_updates(self, inside: Builder, statistic: Value, change: _Change) -> _Change:
+        """The change so far, followed by those of the builder's scope."""
+        for update in self._updates[statistic]:
+            if scope_of(update) is inside.settings.scope:
+                b, (decay, added) = inside.like(update), change
+                if isinstance(update.op, ops.RunningAverage):
+                    kept = b.constant(update.op.momentum, decay.dtype)
+                    new = b(ops.Mul(), _cast(b, update.inputs[1], added.type), 1 - update.op.momentum)
+                else:
+                    _, kept, new = update.inputs
+                change = _Change(b(ops.Mul(), decay, kept), b(ops.Add(), b(ops.Mul(), added, kept), new))
+        return change
+
+    def _bodies(
+        self, scopes: Sequence[Scope], entries: list[Node], results: list[list[Value]]
+    ) -> tuple[list[Graph], list[Value]]:
+        """A graph for each scope, and the values that they capture. Single numbers are copied in instead."""
+        parameters, keys = [entry.output for entry in entries], {key.output for key in self._keys}
+
+        def is_outside(x: Value) -> bool:
+            return x in keys or x.producer is None or scope_of(x.producer) not in scopes
+
+        nodes = ancestors((y for each in results for y in each), is_outside)
+        self._members += nodes
+        read = [*(x for node in nodes for x in node.inputs), *(y for each in results for y in each)]
+        captured = [x for x in dict.fromkeys(read) if is_outside(x) and x.scalar() is None]
+        captured = [x for x in captured if x not in parameters]
+        bodies = []
+        for scope, own in zip(scopes, results, strict=True):
+            b = Builder(Graph(scope.name))
+            copier = Copier(b, [(x, b.input(x.name, x.type)) for x in (*parameters, *captured)])
+            b.graph.outputs = {f"result{index}": y for index, y in enumerate(copier.copy(own))}
+            bodies.append(b.graph)
+        return bodies, captured
+
+
+def _cast(b: Builder, x: Value, type: Type) -> Value:
+    return x if x.dtype == type.dtype else b(ops.Cast(type.dtype), x)
+
+
+def _no_change(b: Builder, statistic: Value) -> _Change:
+    wide = DOUBLE if statistic.dtype == DOUBLE else FLOAT
+    return _Change(b.constant(1, wide), b(ops.Broadcast(statistic.shape), b.constant(0, wide)))
+
+
+def _changes(values: Sequence[Value]) -> list[_Change]:
+    return list(map(_Change, values[::2], values[1::2]))
+
+
+def _key_of_trip(key: Any, trip: Any) -> Any:
+    """Scrambled before the sum, so that the trips of nested loops cannot make up for each other."""
+    return (key ^ (key >> 15)) * 0x2C1B3C6D + trip.astype(UINT32)
