@@ -27,6 +27,9 @@ from ipusim.passes.fuse import fuse_elementwise
 from ipusim.passes.inplace import inplace_passes
 from ipusim.passes.manager import Pass, on_every_graph, run_passes
 from ipusim.passes.prune import prune
+from ipusim.passes.regions.close import close_regions
+from ipusim.passes.regions.hoist import hoist_invariants
+from ipusim.passes.regions.trips import assume_trips
 from ipusim.passes.rewrite import registered_passes
 from ipusim.passes.schedule import schedule
 from ipusim.passes.serialize import serialize
@@ -75,7 +78,10 @@ class Compilation:
             distribution.reading(),
             *on_every_graph(*cleanup_passes(), *registered_passes()),
             Pass("SetPrecision", partial(apply_precision, options=self.options, target=self.target)),
+            Pass("AssumeTrips", partial(assume_trips, trips=self.options.trips)),
             distribution.placing(),
+            Pass("HoistInvariants", hoist_invariants, optional=True),
+            Pass("CloseRegions", close_regions),
             *training.passes(after_autodiff=[distribution.staging()]),
             *distribution.passes(),
             Pass(

@@ -14,6 +14,7 @@ from ipusim.ir import Graph, Kind, Node, Role, Value
 from ipusim.ops.state_location import RemoteLoad
 from ipusim.opx import Lowering
 from ipusim.origin import Origin
+from ipusim.passes.regions.trips import assumptions
 from ipusim.profile import records
 from ipusim.profile.notes import Notes
 from ipusim.tile.tensor import Variable
@@ -42,6 +43,7 @@ class ModelNotes(Notes):
             self._graph.kept_in_float,
             {x.name: x.type.size for x in self._graph.values.values() if x.is_trained},
             [node.inputs[0].shape[-1] for node in self._graph if _is_loss_over_classes(node)],
+            assumptions=assumptions(self._graph),
         )
 
     def category(self, variable: Variable) -> str | None:
