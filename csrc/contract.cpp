@@ -157,16 +157,16 @@ Patch Contraction::operand(const Dims& shape, const View& view, Role free, const
     return matrix;
 }
 
-void Contraction::run(uint64_t seed, Index right_shift) const {
+void Contraction::run(uint64_t seed, const Index* shifts) const {
     const Index grain =
         ceil_div(kTaskProducts, product(block_) + kTaskProducts / 16);  // a task has overheads too
     share_out(product(tasks_), grain, [&](const Claim& claim) {
         for (Index task, end; claim(task, end);)
-            for (; task < end; ++task) multiply(task, seed, right_shift);
+            for (; task < end; ++task) multiply(task, seed, shifts);
     });
 }
 
-void Contraction::multiply(Index task, uint64_t seed, Index right_shift) const {
+void Contraction::multiply(Index task, uint64_t seed, const Index* shifts) const {
     const Dims place = unravel(task, tasks_);
     Dims pass(space_.rank()), corner(space_.rank());
     Space block = space_;
@@ -175,8 +175,8 @@ void Contraction::multiply(Index task, uint64_t seed, Index right_shift) const {
             corner[axis] = (place[axis] + pass[axis]) * block_[axis];
             block.shape[axis] = std::min(block_[axis], space_.shape[axis] - corner[axis]);
         }
-        for (size_t k = 0; k < block.views.size(); ++k) block.views[k].address = space_.views[k].at(corner);
-        block.views[kRight].address += right_shift;
+        for (size_t k = 0; k < block.views.size(); ++k)
+            block.views[k].address = space_.views[k].at(corner) + shifts[k];
     };
     locate();
 

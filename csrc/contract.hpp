@@ -27,7 +27,8 @@ public:
     // The views are out, its index and both operands. Axes along which out does not move are summed.
     Contraction(Multiplier multiplier, Space operands);
 
-    void run(uint64_t seed, Index right_shift = 0) const;
+    // `shifts` moves each view by so many bytes for this run.
+    void run(uint64_t seed, const Index* shifts) const;
 
 private:
     enum Role { kBatch, kRow, kColumn, kDepth };
@@ -38,7 +39,7 @@ private:
     bool as_matrix(const Dims& shape, const View& view, Role rows, Role columns, Patch& matrix) const;
     View packed(const Dims& shape, Role outer, Role inner, Index address) const;
     Patch operand(const Dims& shape, const View& view, Role free, const SharedProgram& widen, Use use) const;
-    void multiply(Index task, uint64_t seed, Index right_shift) const;
+    void multiply(Index task, uint64_t seed, const Index* shifts) const;
 
     Multiplier multiplier_;
     Space space_;

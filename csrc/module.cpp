@@ -1,7 +1,5 @@
 // The Python module. It trusts ipusim.kernels for programs, dtypes and any strides that it is given.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+#include "module.hpp"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NO_IMPORT_ARRAY
@@ -11,19 +9,12 @@
 
 #include <cstring>
 
+#include "blocks.hpp"
 #include "contract.hpp"
 #include "reduce.hpp"
 
-namespace py = pybind11;
-
 namespace ipusim {
 namespace {
-
-// A kernel bound to its arrays, which it keeps alive.
-struct Launch {
-    std::function<void(uint64_t seed)> run;
-    py::object arrays;
-};
 
 // Where `array` starts, with other strides.
 using Strided = std::pair<py::array, Dims>;
@@ -31,7 +22,19 @@ using Position = std::pair<Index, Dims>;
 
 View view_of(const Strided& x) { return {Index(x.first.data()), x.first.itemsize(), x.second}; }
 
-Dims shape_of(const py::array& x) { return Dims(x.shape(), x.shape() + x.ndim()); }
+Dims addresses_of(const Space& space) {
+    Dims addresses;
+    for (const View& view : space.views) addresses.push_back(view.address);
+    return addresses;
+}
+
+Index read_integer(Index address, Index itemsize) {
+    const auto read = [&](auto value) -> Index {
+        std::memcpy(&value, pointer(address), sizeof value);
+        return value;
+    };
+    return itemsize == 4 ? read(int32_t{}) : read(int64_t{});
+}
 
 View broadcast(const py::array& x, const Dims& shape) {
     View view{Index(x.data()), x.itemsize(), Dims(shape.size())};
@@ -78,13 +81,8 @@ Space results(const py::array& out, const std::optional<Position>& position, con
     if (space.views[kIndex].strides.size() != shape.size())
         throw Refusal("a position needs one stride for each axis");
 
-    Space memory{shape, {space.views[kOut]}};
-    memory.follow(0);
-    for (Index axis = memory.rank(), span = out.itemsize(); axis-- > 0 && out.size() != 0;) {
-        const Index extent = memory.shape[axis], stride = std::abs(memory.views[0].strides[axis]);
-        if (extent > 1 && stride < span) throw Refusal("the output array may overlap itself; pass a copy");
-        span += (extent - 1) * stride;
-    }
+    if (out.size() != 0 && overlaps_itself(shape, space.views[kOut]))
+        throw Refusal("the output array may overlap itself; pass a copy");
 
     space.shape.insert(space.shape.end(), summed.begin(), summed.end());
     for (View& view : space.views) view.strides.resize(space.rank());
@@ -105,8 +103,8 @@ struct Padding {
                         row_major(shape_of(x), 1),
                         broadcast(x, shape_of(x))}}) {}
 
-    Index stage() const {
-        const Index shifts[] = {scratch(Use::Padded, bytes), 0, 0};
+    Index stage(Index input_shift) const {
+        const Index shifts[] = {scratch(Use::Padded, bytes), 0, input_shift};
         fill.run(0, shifts);
         copy.run(0, shifts);
         return shifts[kOut];
@@ -114,15 +112,18 @@ struct Padding {
 };
 
 // A kernel's last operand is read from its array or, given a padding, from the padded copy of that.
-template <class Kernel, class Recipe>
+template <class Method, class Recipe>
 Launch bind(const Recipe& recipe, const py::array& out, const std::optional<Position>& position,
             const Dims& summed, const std::vector<Strided>& inputs, const std::optional<Padding>& padding) {
     Space space = results(out, position, summed);
-    if (out.size() == 0) return {[](uint64_t) {}, py::none()};
+    if (out.size() == 0) return {[](uint64_t, const Relocation&) {}, py::none()};
     for (const Strided& x : inputs) space.views.push_back(view_of(x));
+    const Dims addresses = addresses_of(space);
     if (padding) space.views.back().address = 0, space.views.back().itemsize = recipe.itemsize;
-    return {[kernel = Kernel(recipe, std::move(space)), padding](uint64_t seed) {
-                kernel.run(seed, padding ? padding->stage() : 0);
+    return {[=, method = Method(recipe, std::move(space))](uint64_t seed, const Relocation& relocation) {
+                Dims shifts = relocation.shifts(addresses);
+                if (padding) shifts.back() = padding->stage(shifts.back());
+                method.run(seed, shifts.data());
             },
             py::make_tuple(out, inputs)};
 }
@@ -131,7 +132,12 @@ Launch bind_map(SharedProgram program, const py::array& out, const std::optional
                 const std::vector<py::array>& inputs) {
     Space space = results(out, position);
     for (const py::array& x : inputs) space.views.push_back(broadcast(x, space.shape));
-    return {[map = Map(program, std::move(space))](uint64_t seed) { map.run(seed); },
+    Dims addresses = addresses_of(space);
+    return {[addresses = std::move(addresses), map = Map(program, std::move(space))](
+                uint64_t seed, const Relocation& relocation) {
+                const bool moved = !relocation.moves.empty() || relocation.index != 0;
+                moved ? map.run(seed, relocation.shifts(addresses).data()) : map.run(seed);
+            },
             py::make_tuple(out, inputs)};
 }
 
@@ -144,19 +150,44 @@ Launch bind_scatter(SharedProgram program, const py::array& table, const py::arr
     Dims steps;
     for (const View& view : space.views) steps.push_back(view.strides[1]);
     space.select({0, 2});
-    const auto run = [=, map = Map(program, space), height = table.shape(1)](uint64_t seed) {
+    const auto run = [=, map = Map(program, space), addresses = addresses_of(space), height = table.shape(1)](
+                         uint64_t seed, const Relocation& relocation) {
+        const Dims moved = relocation.shifts(addresses);
+        const Index first = numbers.address + relocation.shift(numbers.address);
         for (Index i = 0; i < shape[1]; ++i) {
-            const auto read = [&](auto value) -> Index {
-                std::memcpy(&value, pointer(numbers.address + i * numbers.strides[0]), sizeof value);
-                return value;
-            };
-            const Index row = numbers.itemsize == 4 ? read(int32_t{}) : read(int64_t{});
+            const Index row = read_integer(first + i * numbers.strides[0], numbers.itemsize);
             if (row < 0 || row >= height) continue;
-            const Index shifts[] = {row * steps[0], i * steps[1], row * steps[2], i * steps[3]};
+            const Index shifts[] = {moved[0] + row * steps[0], i * steps[1], moved[2] + row * steps[2],
+                                    moved[3] + i * steps[3]};
             map.run(seed, shifts);
         }
     };
     return {run, py::make_tuple(table, rows, updates)};
+}
+
+// Runs a kernel that is bound to ring[0] on ring[count mod len(ring)] instead.
+Launch bind_slot(const Launch& launch, const py::array& ring, const py::array& count) {
+    const Index first = Index(ring.data()), slots = ring.shape(0), stride = ring.strides(0);
+    const auto run = [=, kernel = launch.run, counter = view_of({count, {}}),
+                      is_signed = count.dtype().kind() == 'i'](uint64_t seed, const Relocation& relocation) {
+        const Index value =
+            read_integer(counter.address + relocation.shift(counter.address), counter.itemsize);
+        const Index slot = is_signed ? (value % slots + slots) % slots
+                                     : (counter.itemsize == 4 ? uint32_t(value) : uint64_t(value)) % slots;
+        Relocation chosen{{{first, first + 1, relocation.shift(first) + slot * stride}}, relocation.index};
+        chosen.moves.insert(chosen.moves.end(), relocation.moves.begin(), relocation.moves.end());
+        kernel(seed, chosen);
+    };
+    return {run, py::make_tuple(launch.arrays, ring, count)};
+}
+
+Launch in_turn(const py::tuple& launches) {
+    std::vector<const Kernel*> kernels;
+    for (const py::handle& each : launches) kernels.push_back(&each.cast<const Launch&>().run);
+    return {[kernels](uint64_t seed, const Relocation& relocation) {
+                for (const Kernel* kernel : kernels) (*kernel)(seed, relocation);
+            },
+            launches};
 }
 
 MatmulLoop matmul_loop(const py::dtype& dtype) {
@@ -184,6 +215,8 @@ PYBIND11_MODULE(_native, m) {
             std::rethrow_exception(thrown);
         } catch (const Refusal& refusal) {
             py::set_error(py::module_::import("ipusim.errors").attr("Error"), refusal.what());
+        } catch (const Fault& fault) {
+            py::set_error(PyExc_AssertionError, fault.what());
         }
     });
 
@@ -197,7 +230,7 @@ PYBIND11_MODULE(_native, m) {
         const uint64_t bits = PyLong_AsUnsignedLongLongMask(seed.ptr());
         if (PyErr_Occurred()) throw py::error_already_set();
         py::gil_scoped_release unlocked;
-        launch.run(bits);
+        launch.run(bits, {});
     });
     py::class_<Program, SharedProgram>(m, "Program")
         .def(py::init([](const Listing& prologue, const Listing& body,
@@ -228,10 +261,13 @@ PYBIND11_MODULE(_native, m) {
     py::class_<Padding>(m, "Padding")
         .def(py::init<Index, Index, SharedProgram, SharedProgram, const py::array&, const Position&>());
 
+    m.def("in_turn", in_turn);
+    m.def("bind_slot", bind_slot);
     m.def("bind_map", bind_map);
     m.def("bind_scatter", bind_scatter);
     m.def("bind_reduction", bind<Reduction, Reducer>);
     m.def("bind_contraction", bind<Contraction, Multiplier>);
+    define_tiles(m);
 }
 
 }  // namespace ipusim

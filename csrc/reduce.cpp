@@ -39,15 +39,15 @@ Reduction::Reduction(Reducer reducer, Space operands) : reducer_(std::move(reduc
     in_place_ = x.aligned() && (across_ ? kept_ : reduced_).views[0].strides.back() == x.itemsize;
 }
 
-void Reduction::run(uint64_t seed, Index input_shift) const {
+void Reduction::run(uint64_t seed, const Index* shifts) const {
     const Index outputs = product(kept_.shape), depth = product(reduced_.shape);
     const Index totals = scratch(Use::Totals, outputs * reducer_.itemsize);
-    const Index start_shifts[] = {totals, 0}, finish_shifts[] = {0, 0, totals};
+    const Index start_shifts[] = {totals, 0}, finish_shifts[] = {shifts[kOut], shifts[kIndex], totals};
     start_->run(0, start_shifts);
     if (depth != 0) {
         const Index grain = std::max(ceil_div(kTaskElements, depth), across_ ? kRun / 4 : 1);
         share_out(outputs, grain, [&](const Claim& claim) {
-            for (Index begin, end; claim(begin, end);) reduce(begin, end, totals, input_shift);
+            for (Index begin, end; claim(begin, end);) reduce(begin, end, totals, shifts[kFirstInput]);
         });
     }
     finish_->run(seed, finish_shifts);

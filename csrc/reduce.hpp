@@ -20,7 +20,8 @@ public:
     // The views are out, its index and the input. Reduced axes are those along which out does not move.
     Reduction(Reducer reducer, Space operands);
 
-    void run(uint64_t seed, Index input_shift = 0) const;
+    // `shifts` moves each view by so many bytes for this run.
+    void run(uint64_t seed, const Index* shifts) const;
 
 private:
     void reduce(Index begin, Index end, Index totals, Index input_shift) const;

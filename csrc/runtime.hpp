@@ -40,7 +40,7 @@ using Claim = std::function<bool(Index& begin, Index& end)>;
 void share_out(Index count, Index grain, const std::function<void(const Claim&)>& worker);
 
 // Each thread has one buffer for each use. It only grows, and is valid until that thread next asks for it.
-enum class Use { Registers, Padded, Totals, Left, Right, Product, Count };
+enum class Use { Registers, Padded, Totals, Left, Right, Product, Wire, Count };
 Index scratch(Use use, Index bytes);
 
 template <class T = void>

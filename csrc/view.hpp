@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "runtime.hpp"
@@ -105,6 +106,34 @@ inline Dims unravel(Index number, const Dims& shape) {
 inline bool advance(Dims& point, const Dims& shape) {
     for (Index axis = shape.size(); axis-- > 0; point[axis] = 0)
         if (++point[axis] < shape[axis]) return true;
+    return false;
+}
+
+// Calls visit(a, b) with the addresses that two views have for each element, in row-major order.
+// There must be at least one element.
+template <class Visit>
+void walk(Space space, Visit visit) {
+    space.coalesce();
+    space.raise_to(1);
+    const View &a = space.views[0], &b = space.views[1];
+    const Index length = std::exchange(space.shape.back(), 1), a_step = a.strides.back(),
+                b_step = b.strides.back();
+    Dims row(space.rank());
+    do {
+        const Index a_first = a.at(row), b_first = b.at(row);
+        for (Index i = 0; i < length; ++i) visit(a_first + i * a_step, b_first + i * b_step);
+    } while (advance(row, space.shape));
+}
+
+// False only if each axis steps over all that the finer ones span.
+inline bool overlaps_itself(const Dims& shape, const View& view) {
+    Space memory{shape, {view}};
+    memory.follow(0);
+    for (Index axis = memory.rank(), span = view.itemsize; axis-- > 0;) {
+        const Index extent = memory.shape[axis], stride = std::abs(memory.views[0].strides[axis]);
+        if (extent > 1 && stride < span) return true;
+        span += (extent - 1) * stride;
+    }
     return false;
 }
 

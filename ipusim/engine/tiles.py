@@ -1,238 +1,136 @@
 """Per-tile mode: a vertex sees its own tile's memory alone, and every byte that it lacks is moved there.
 
 It takes layouts and addresses from the compiler, but finds what to move element by element, and shares no
-code with the cost model. So equal byte counts are evidence for both.
+code with the cost model's traffic. So equal byte counts are evidence for both. A step is bound once, to copy
+descriptors and kernels that `csrc/tiles.cpp` then runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Ints, device_bytes
+from ipusim.dtypes import Array, DType, Ints
+from ipusim.engine.places import Leaf, blocks_of, sources_of
+from ipusim.engine.vertices import Field, bind_family, has_race
 from ipusim.errors import Error
+from ipusim.kernels import _native
 from ipusim.kernels.numerics import Launch
-from ipusim.tile.boxes import holdings
-from ipusim.tile.compute import Access, Family, Operand, Site
-from ipusim.tile.layout import Layout
+from ipusim.tile.boxes import Boxes, holdings, joined
+from ipusim.tile.compute import Access, Operand, Site, in_turn
 from ipusim.tile.memory import MemoryMap
-from ipusim.tile.pertile import PerTile
-from ipusim.tile.program import Copy, Execute, accesses
+from ipusim.tile.pertile import NOTHING
+from ipusim.tile.program import Copy, Execute, Step
 from ipusim.tile.tensor import Fill, Tensor, Variable, view_of
 from ipusim.tile.work import as_stored
 
 _POISON = 0xFF  # NaN in half and float, and -1 in integers
-_FILL_SLOTS = 4096  # distinct fills; the first words of the store, which belong to no tile
 
 
 class TileMemory:
     """The tiles' memories lie end to end, so one number gives an element's tile and its address there."""
 
     def __init__(self, plan: MemoryMap, loaded: Mapping[Variable, Array]) -> None:
-        self._plan = plan
-        self._tile_count = plan.graph.tile_count
-        self._bases = 8 * np.cumsum([_FILL_SLOTS, *-(-plan.peak_bytes // 8)])
-        self._planes: list[Array] = []
-        self._fills: dict[tuple[DType, float], int] = {}
-        starts = np.array(list(plan.addresses(range(self._tile_count)))).T + self._bases[:-1]
+        self.tile_count = plan.graph.tile_count
+        self._alignment = plan.graph.target.vector_bytes
+        self._bounds = 8 * np.cumsum([0, *-(-plan.peak_bytes // 8)])
+        self._planes = np.zeros((2, self._bounds[-1]), np.uint8)  # `Store` in csrc/tiles.hpp has the second
+        self._planes[0] = _POISON
+        self._counts = np.zeros((2, self.tile_count), np.int64)
+        self.sent_bytes, self.received_bytes = self._counts
         buffers = plan.always + plan.temporaries
+        starts = np.empty((len(buffers), self.tile_count), np.int64)
+        for tile, addresses in enumerate(plan.addresses(range(self.tile_count))):
+            starts[:, tile] = self._bounds[tile] + addresses
         self._starts = {buffer.owner: row for buffer, row in zip(buffers, starts, strict=True)}
         self._room = {buffer.owner: buffer.bytes for buffer in buffers}
+        self._wholes: dict[Hashable, _native.Placed] = {}
         for variable in plan.liveness.always:
             if variable.initial:
                 self.write(view_of(variable), loaded[variable] if variable in loaded else variable.initial())
-        self.reset_counts()
 
     def reset_counts(self) -> None:
-        self.sent_bytes, self.received_bytes = np.zeros((2, self._tile_count), np.int64)
+        self._counts.fill(0)
 
     def bind(self, step: Execute | Copy, site: Site) -> Launch:
-        if isinstance(step, Copy):
-            return lambda seed: self._copy(step)
-        return lambda seed: self._execute(step, site, seed)
+        return self._bind_copy(step) if isinstance(step, Copy) else self._bind_execute(step, site)
 
     def read(self, tensor: Tensor) -> Array:
-        return self._load(self._addresses(tensor), tensor.dtype)
+        contents = np.empty(tensor.shape, tensor.dtype)
+        self._whole(tensor).read(contents)
+        return contents
 
     def write(self, tensor: Tensor, contents: Array) -> None:
-        self._store(self._addresses(tensor), contents)
+        self._whole(tensor).write(np.require(np.reshape(contents, tensor.shape), tensor.dtype, "CA"))
 
-    def _copy(self, step: Copy) -> None:
-        exchange = _Exchange(self._bases)
-        for x, y in step.pairs:
-            operand = as_stored(Operand(x, holdings(y.layout)))
-            addresses = self._addresses(operand.tensor)
-            for vertex in range(len(operand.boxes)):
-                exchange.request(operand, vertex, addresses)
-        for (_, y), contents in zip(step.pairs, [self.read(x) for x, _ in step.pairs], strict=True):
-            self.write(y, contents)
-        exchange.count(self.sent_bytes, self.received_bytes)
+    def place(self, blocks: _native.Blocks, sources: Sequence[Leaf | Step], dtype: DType) -> _native.Placed:
+        """The blocks at this replica's addresses. A step stands for its exchange buffer."""
+        homes = (np.array(x.value).astype(dtype) if isinstance(x, Fill) else self._starts[x] for x in sources)
+        return _native.Placed(self._planes, self._bounds, self._counts, blocks, tuple(homes), dtype.itemsize)
 
-    def _execute(self, step: Execute, site: Site, seed: int) -> None:
-        inbound, outbound = _Exchange(self._bases), _Exchange(self._bases)
-        buffer = _ExchangeBuffer(
-            self._starts.get(step), self._room.get(step), self._plan.graph.target.vector_bytes
-        )
-        vertices, deliveries = [], []
-        for family in step.compute_set.families:
-            operands = [as_stored(x) for x in family.operands]
-            homes = [self._addresses(x.tensor) for x in operands]
-            for vertex, tile in enumerate(operands[0].boxes.tiles.tolist()):
-                places = []
-                for operand, addresses in zip(operands, homes, strict=True):
-                    home = place = operand.boxes.block(vertex, addresses)
-                    if ((home >= self._bases[0]) & ~self._is_on(tile, home)).any():
-                        dtype = operand.tensor.dtype
-                        place = buffer.place(operand, vertex, home)
-                        if Access.INPUT in operand.access and inbound.request(operand, vertex, addresses):
-                            self._store(place, self._load(home, dtype))
-                        if Access.OUTPUT in operand.access:
-                            outbound.request(operand, vertex, addresses)
-                            deliveries.append((home, place, dtype))
-                    places.append((home, place))
-                vertices.append((family, vertex, places))
-        _check_independent(step, vertices)
+    def check_room(self, step: Step, tensor: Tensor, needed: Ints) -> None:
+        """That each tile's exchange buffer for the step has so many bytes."""
+        room = self._room.get(step, NOTHING).dense(0, self.tile_count)
+        if (short := np.flatnonzero(needed > room)).size:
+            raise AssertionError(f"{tensor} overruns the exchange buffer of tile {short[0]}")
 
-        for family, vertex, places in vertices:
-            arrays = []
-            for x, (_, place) in zip(family.operands, places, strict=True):
-                array, shape = self._load(place, x.tensor.dtype), tuple(x.boxes.extents[vertex].tolist())
-                arrays.append(array if array.shape == shape else np.broadcast_to(array, shape))
-            shapes = tuple(x.tensor.shape for x in family.operands)
-            family.codelet.bind(replace(site, shapes=shapes, corners=family.corners(vertex)), *arrays)(seed)
-            for x, (_, place), array in zip(family.operands, places, arrays, strict=True):
-                if Access.OUTPUT in x.access:
-                    self._store(place, array)
+    def _bind_copy(self, step: Copy) -> Launch:
+        fields = self._fields([as_stored(Operand(x, holdings(y.layout))) for x, y in step.pairs])
+        sources = {placed: n for n, placed in enumerate(dict.fromkeys(x.placed for x in fields))}
+        destinations = (self._placed(y, holdings(y.layout)) for _, y in step.pairs)
+        transfers = [(sources[x.placed], x.first, y) for x, y in zip(fields, destinations, strict=True)]
+        return _native.bind_copy(list(sources), transfers)
 
-        for home, place, dtype in deliveries:
-            self._store(home, self._load(place, dtype))
-        inbound.count(self.sent_bytes, self.received_bytes)
-        outbound.count(self.received_bytes, self.sent_bytes)
+    def _bind_execute(self, step: Execute, site: Site) -> Launch:
+        families = step.compute_set.families
+        fields = self._fields([as_stored(x) for family in families for x in family.operands])
+        operands = {x.placed: x.operand for x in fields}
+        starts = self._starts.get(step, self._bounds[:-1])
+        free = starts.copy()
+        for placed, operand in operands.items():
+            placed.reserve(free, self._alignment)
+            self.check_room(step, operand.tensor, free - starts)
 
-    def _is_on(self, tile: int, addresses: Ints) -> Array:
-        return np.asarray((self._bases[tile] <= addresses) & (addresses < self._bases[tile + 1]))
+        remaining = iter(fields)
+        by_family = [list(islice(remaining, len(family.operands))) for family in families]
+        if has_race(by_family, self.tile_count):
+            raise Error(f"in the compute set {step.compute_set.name!r}, a vertex writes what another touches")
 
-    def _addresses(self, tensor: Tensor) -> Ints:
-        return tensor.gather(self._source_addresses)
+        launches: list[Launch] = [
+            _native.bind_fetch(placed) for placed, x in operands.items() if Access.INPUT in x.access
+        ]
+        for family, own in zip(families, by_family, strict=True):
+            launches += bind_family(family, own, site, self._planes)
+        launches += [
+            _native.bind_delivery(x.placed, x.first, len(x.operand.boxes)) for x in fields if x.writes
+        ]
+        return in_turn(launches)
 
-    def _source_addresses(self, source: Variable | Fill) -> Ints:
-        if isinstance(source, Variable):
-            owners, ranks = _places(source.layout)
-            return np.asarray(self._starts[source][owners] + ranks * device_bytes(source.dtype))
-        if len(self._fills) == _FILL_SLOTS:
-            self._fills.clear()  # they are needed only within a step
-        address = np.array(self._fills.setdefault((source.dtype, source.value), 8 * len(self._fills)))
-        self._store(address, np.array(source.value).astype(source.dtype))
-        return np.broadcast_to(address, source.shape)
+    def _fields(self, operands: Sequence[Operand]) -> list[Field]:
+        """Operands that read one view are placed together, so that their common blocks are multicast."""
+        groups: dict[Hashable, list[int]] = {}
+        for number, x in enumerate(operands):
+            groups.setdefault((_view(x.tensor), x.boxes.inner, Access.INPUT in x.access), []).append(number)
+        fields = {}
+        for numbers in groups.values():
+            placed = self._placed(operands[numbers[0]].tensor, joined([operands[n].boxes for n in numbers]))
+            first = 0
+            for number in numbers:
+                fields[number] = Field(operands[number], placed, first)
+                first += len(operands[number].boxes)
+        return [fields[number] for number in range(len(operands))]
 
-    def _words(self, dtype: DType) -> list[Array]:
-        """A 64-bit element has room for 32 bits, so its other half has the same address in a second plane."""
-        planes = dtype.itemsize // device_bytes(dtype)
-        while len(self._planes) < planes:
-            self._planes.append(np.full(self._bases[-1], _POISON, np.uint8))
-        return [plane.view(f"u{device_bytes(dtype)}") for plane in self._planes[:planes]]
+    def _placed(self, tensor: Tensor, boxes: Boxes) -> _native.Placed:
+        return self.place(blocks_of(tensor, boxes, self.tile_count), sources_of(tensor), tensor.dtype)
 
-    def _load(self, addresses: Ints, dtype: DType) -> Array:
-        indices = addresses.ravel() // device_bytes(dtype)
-        words = [plane[indices] for plane in self._words(dtype)]
-        return (words[0] if len(words) == 1 else np.column_stack(words)).view(dtype).reshape(addresses.shape)
-
-    def _store(self, addresses: Ints, contents: Array) -> None:
-        planes = self._words(contents.dtype)
-        words = np.ascontiguousarray(contents).reshape(-1).view(planes[0].dtype)
-        for half, plane in enumerate(planes):
-            plane[addresses.ravel() // plane.itemsize] = words[half :: len(planes)]
+    def _whole(self, tensor: Tensor) -> _native.Placed:
+        if (placed := self._wholes.get(view := _view(tensor))) is None:
+            placed = self._wholes[view] = self._placed(tensor, Boxes.whole(tensor.shape, 0))
+        return placed
 
 
-class _Exchange:
-    """Counts bytes. A tile fetches a block once, and each element of it leaves its holder once."""
-
-    def __init__(self, bases: Ints) -> None:
-        self._bases = bases
-        self._blocks: dict[Hashable, tuple[Ints, int, set[int]]] = {}
-
-    def request(self, operand: Operand, vertex: int, addresses: Ints) -> bool:
-        """Whether the vertex's tile had yet to ask for this block."""
-        block = operand.boxes.block(vertex, addresses)
-        entry = block, device_bytes(operand.tensor.dtype), set[int]()
-        takers = self._blocks.setdefault(_block_key(operand, vertex), entry)[2]
-        is_new = (tile := int(operand.boxes.tiles[vertex])) not in takers
-        takers.add(tile)
-        return is_new
-
-    def count(self, sent: Ints, received: Ints) -> None:
-        for addresses, item_bytes, takers in self._blocks.values():
-            holders = np.searchsorted(self._bases, addresses[addresses >= self._bases[0]], "right") - 1
-            held = np.bincount(holders, minlength=len(sent)) * item_bytes
-            tiles = list(takers)
-            received[tiles] += held.sum() - held[tiles]
-            if len(tiles) == 1:
-                held[tiles] = 0
-            sent += held
-
-
-class _ExchangeBuffer:
-    """Hands out the room that the memory map set aside for one step."""
-
-    def __init__(self, starts: Ints | None, room: PerTile | None, alignment: int) -> None:
-        self._starts, self._room, self._alignment = starts, room, alignment
-        self._used: dict[int, int] = {}
-        self._places: dict[Hashable, Ints] = {}
-
-    def place(self, operand: Operand, vertex: int, home: Ints) -> Ints:
-        tile, item_bytes = int(operand.boxes.tiles[vertex]), device_bytes(operand.tensor.dtype)
-        key = tile, operand.access is Access.OUTPUT, _block_key(operand, vertex)
-        if key not in self._places:
-            start = self._used.get(tile, 0)
-            self._used[tile] = start + -(-home.size * item_bytes // self._alignment) * self._alignment
-            if (
-                self._starts is None
-                or self._room is None
-                or self._used[tile] > self._room.dense(tile, tile + 1)[0]
-            ):
-                raise AssertionError(f"{operand.tensor} overruns the exchange buffer of tile {tile}")
-            self._places[key] = (
-                self._starts[tile] + start + np.arange(home.size).reshape(home.shape) * item_bytes
-            )
-        return self._places[key]
-
-
-def _block_key(operand: Operand, vertex: int) -> Hashable:
-    boxes = operand.boxes
-    return operand.tensor.key, boxes.inner, boxes.low[vertex].tobytes(), boxes.high[vertex].tobytes()
-
-
-def _check_independent(step: Execute, vertices: list[tuple[Family, int, list[tuple[Ints, Ints]]]]) -> None:
-    """No element may be written twice, or be read by any vertex but the one that writes it."""
-    written = {v for tensor, access in accesses(step) if Access.OUTPUT in access for v in tensor.variables()}
-    touched: dict[bool, list[tuple[Ints, int]]] = {True: [], False: []}
-    for number, (family, _, places) in enumerate(vertices):
-        for x, (home, _) in zip(family.operands, places, strict=True):
-            if not written.isdisjoint(x.tensor.variables()):
-                touched[Access.OUTPUT in x.access].append((home.ravel(), number))
-    if not any(home.size for home, _ in touched[True]):
-        return
-    addresses = np.concatenate([home for home, _ in touched[True]])
-    order = addresses.argsort()
-    writers = np.concatenate([np.full(home.size, number) for home, number in touched[True]])[order]
-    addresses = addresses[order]
-    clash = (np.diff(addresses) == 0).any()
-    for home, number in touched[False]:
-        nearest = np.searchsorted(addresses, home).clip(max=len(addresses) - 1)
-        clash |= ((addresses[nearest] == home) & (writers[nearest] != number)).any()
-    if clash:
-        raise Error(f"in the compute set {step.compute_set.name!r}, a vertex writes what another touches")
-
-
-@lru_cache(32)
-def _places(layout: Layout) -> tuple[Array, Ints]:
-    """Each element's tile, and its rank among that tile's elements."""
-    owners = layout.owners()
-    order = owners.ravel().argsort(kind="stable")
-    counts = np.bincount(owners.ravel())
-    ranks = np.empty(owners.size, np.int64)
-    ranks[order] = np.arange(owners.size) - np.repeat(np.cumsum(counts) - counts, counts)
-    return owners, ranks.reshape(owners.shape)
+def _view(tensor: Tensor) -> Hashable:
+    """Equal for tensors that show the same elements. The keys of the fills 0.0 and -0.0 are equal too."""
+    return tensor if isinstance(tensor.source, Fill) else tensor.key

@@ -51,12 +51,7 @@ def reading_first(
             safe[number] = np.empty_like(x)
             launches.append(bind_map(placeholder(0, x.dtype), safe[number], [x], Numerics()))
     launches.append(bind(safe))
-
-    def in_turn(seed: int) -> None:
-        for launch in launches:
-            launch(seed)
-
-    return in_turn if len(launches) > 1 else launches[0]
+    return _native.in_turn(tuple(launches)) if len(launches) > 1 else launches[0]
 
 
 def bind_program(

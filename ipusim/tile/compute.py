@@ -15,6 +15,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, DType, Ints, Shape
 from ipusim.errors import Error
+from ipusim.kernels import _native
 from ipusim.kernels.numerics import Launch, Numerics, Position
 from ipusim.target import Target
 from ipusim.tile.boxes import Boxes
@@ -60,11 +61,16 @@ class Site:
 
 
 def in_turn(launches: Sequence[Launch]) -> Launch:
+    if len(launches) == 1:
+        return launches[0]
+    if all(isinstance(launch, _native.Launch) for launch in launches):
+        return _native.in_turn(tuple(launches))
+
     def launch_all(seed: int) -> None:
         for launch in launches:
             launch(seed)
 
-    return launches[0] if len(launches) == 1 else launch_all
+    return launch_all
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,13 @@ class Codelet(ABC):
     @abstractmethod
     def bind(self, site: Site, *arrays: Array) -> Launch:
         """Prepare to compute on these arrays, one for each operand, which need not be filled yet."""
+
+    def variants(self, *corners: Ints) -> list[Ints]:
+        """Columns, with a row for each vertex, of what `bind` takes from `site.corners` for a native kernel.
+
+        Vertices that agree in them, and in their shapes, share one binding. The position needs no column.
+        """
+        return []
 
     @abstractmethod
     def cycles(self, target: Target, work: Workload) -> Array:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import DOUBLE, FLOAT, HALF, Array, DType, Shape, device_bytes, is_float
+from ipusim.dtypes import DOUBLE, FLOAT, HALF, Array, DType, Ints, Shape, device_bytes, is_float
 from ipusim.errors import Error
 from ipusim.kernels.linear import bind_conv, bind_matmul
 from ipusim.kernels.numerics import Launch, Position
@@ -26,7 +26,7 @@ from ipusim.tilelib.conv_grid import lay_out
 from ipusim.tilelib.conv_plan import Plan, Problem
 from ipusim.tilelib.elementwise import scaled_add_to
 from ipusim.tilelib.reduce import reduce_into
-from ipusim.tilelib.windows import Padding, PerAxis, local_window, window_over
+from ipusim.tilelib.windows import Padding, PerAxis, local_pads, local_window, window_over
 
 _NO_WINDOW = Window((), (), (), (), ())
 
@@ -64,6 +64,10 @@ class ConvPartial(Codelet):
             order, a, b = (1, 0, 2), x.transpose(1, 0, 2), w.transpose(0, 2, 1)
         position = Position(offset, tuple(strides[axis] for axis in order))
         return bind_matmul(sums.transpose(order), a, b, site.numerics, position)
+
+    def variants(self, *corners: Ints) -> list[Ints]:
+        sums, x, w = corners
+        return [local_pads(self.window, sums[:, 4:], w[:, 3:], x[:, 3:])]
 
     def cycles(self, target: Target, work: Workload) -> Array:
         return work.total(self._cost(target, work).compute)

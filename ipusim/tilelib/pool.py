@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipusim.dtypes import Array, Shape, device_bytes
+from ipusim.dtypes import Array, Ints, Shape, device_bytes
 from ipusim.errors import unknown
 from ipusim.kernels.linear import bind_pool
 from ipusim.kernels.numerics import Launch
@@ -18,7 +18,7 @@ from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor
-from ipusim.tilelib.windows import Padding, PerAxis, input_span, local_window, window_over
+from ipusim.tilelib.windows import Padding, PerAxis, input_span, local_pads, local_window, window_over
 
 CHANNELS = 1  # the vertices take a vector of channels at a time
 
@@ -36,6 +36,10 @@ class Pool(Codelet):
         )
         kind, scale = ("sum", 1 / math.prod(kernel)) if self.kind == "average" else (self.kind, 1.0)
         return bind_pool(kind, out, x, window, site.numerics, site.position(0), scale)
+
+    def variants(self, *corners: Ints) -> list[Ints]:
+        out, x = corners
+        return [local_pads(self.window, out[:, 2:], 0, x[:, 2:])]
 
     def cycles(self, target: Target, work: Workload) -> Array:
         """Guessed: as an element-wise maximum in place for each tap."""

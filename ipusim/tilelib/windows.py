@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ipusim.dtypes import Array, Shape
+from ipusim.dtypes import Array, Ints, Shape
 from ipusim.errors import Error
 from ipusim.kernels.window import Window
 from ipusim.tile.boxes import Span
@@ -71,9 +72,10 @@ def input_span(window: Window, axis: int, extent: int, outputs: Span, taps: Span
 
 def local_window(window: Window, kernel: Shape, output: Shape, tap: Shape, input: Shape) -> Window:
     """The window between blocks that start at this output, this tap and this input."""
-    steps = zip(window.pads, window.strides, window.dilations, window.input_dilations, strict=True)
-    pads = tuple(
-        pad - output[axis] * stride - tap[axis] * dilation + input[axis] * spread
-        for axis, (pad, stride, dilation, spread) in enumerate(steps)
-    )
-    return replace(window, kernel=kernel, pads=pads)
+    return replace(window, kernel=kernel, pads=tuple(local_pads(window, output, tap, input).tolist()))
+
+
+def local_pads(window: Window, output: ArrayLike, tap: ArrayLike, input: ArrayLike) -> Ints:
+    """Of one such window, or of one for each row of the corners."""
+    before = np.multiply(output, window.strides) + np.multiply(tap, window.dilations)
+    return np.asarray(window.pads + np.multiply(input, window.input_dilations) - before, np.int64)
