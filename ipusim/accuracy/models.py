@@ -1,7 +1,6 @@
 """Workloads of a whole model, through the compiler that users' models go through."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from ipusim import optim
@@ -13,7 +12,6 @@ from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.errors import Error, unknown
 from ipusim.examples import NAMES
-from ipusim.optim.rules import AdamRule
 from ipusim.passes.manager import Pass
 
 _ALIASES = {"resnet-50": "resnet50", "resnet-50v1.5": "resnet50", "bert": "bert-base"}
@@ -53,9 +51,8 @@ def _inference(w: Workload, name: str) -> Outcome:
 
 def _lamb(config: Workload) -> optim.Optimizer:
     dtype = HALF if config.get("lamb_accl_dtype", str, "") == "FLOAT16" else FLOAT
-    lamb = optim.Lamb()
-    assert isinstance(lamb.rule, AdamRule)
-    return optim.Optimizer(replace(lamb.rule, accl1_type=dtype, accl2_type=dtype), lamb.values)
+    handling = optim.Handling(dtypes={"Accl1": dtype, "Accl2": dtype})
+    return optim.Lamb(float_accumulators=False, handling=handling)
 
 
 def _training(w: Workload, name: str) -> Outcome:

@@ -1,108 +1,145 @@
-"""The optimiser state that a model brings, and that `save` adds. docs/training.md has the format."""
+"""The optimiser state that a model brings, and that `save` adds. docs/training.md has the format.
 
+A file has nothing but names, so this is the one place where they carry meaning.
+"""
+
+import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
-from ipusim.dtypes import DOUBLE, FLOAT, INT32, Array, DType
+from ipusim.compiler.options import Options
+from ipusim.dtypes import FLOAT, INT32, UINT32, Array, DType
 from ipusim.errors import Error, SimulationWarning, listed
-from ipusim.ir import Data, Graph, Value
+from ipusim.ir import Data, Graph, Kind, Role, Tag, Value
+from ipusim.kernels.program import NARROW_FLOATS
 from ipusim.ops.rules import normal_range
 from ipusim.optim import Optimizer
-from ipusim.optim.rules import SGDRule
-from ipusim.optim.values import Hyper
-from ipusim.passes.training import names
-from ipusim.passes.training.decomposition import Saved
+from ipusim.optim.step import STATE_NAME
+from ipusim.passes.training.state import FileNames
 
 FORMAT = 1
 
+Reader: TypeAlias = Callable[[str], Array]
+"""Gives the current contents of a variable, by name."""
 
-def marker(optimizer: Optimizer) -> dict[str, Array]:
-    return {names.OPTIMIZER + optimizer.rule.family: np.array(FORMAT, INT32)}
+_MARKER = "Optimizer___"  # and the optimiser's family; it holds the format's version
+_UNROUNDED = "Unrounded___"  # and a weight that was trained in a wider dtype than the file's
+_RUN_COUNT, _ROUNDING_SEED = "Step___stochasticRounding", "Step___stochasticRoundingSeed"
+_LOSS_SCALE = re.compile(r"(?P<count>Step___)?lossScaling_(FLOAT|FLOAT16|BFLOAT16|DOUBLE)")
+_OF_A_WEIGHT = re.compile(rf"(?P<state>{STATE_NAME.pattern})___(?P<weight>.+)", re.DOTALL)
 
 
-def take_saved_state(graph: Graph, optimizer: Optimizer) -> Saved:
-    """Remove the state from the graph, and return it if it is this kind of optimiser's."""
-    saved = {}
-    for x in list(graph.values.values()):
-        if x.initializer and not x.consumers and names.is_state(x.name):
-            saved[x.name] = graph.values.pop(x.name)
-        elif prefix := next((each for each in names.RESERVED if each in x.name), None):
-            raise Error(f"the tensor name {x.name!r} contains {prefix!r}, which training reserves; rename it")
-    for x in [x for name, x in saved.items() if name.startswith(names.OPTIMIZER)]:
+def is_state(name: str, weights: Container[str]) -> bool:
+    """Whether an initialiser of this name, if no node reads it, is the optimiser's and not the model's."""
+    if (found := _OF_A_WEIGHT.fullmatch(name)) and found["weight"] in weights:
+        return True
+    counts = ("Step___randomSeed", _RUN_COUNT, _ROUNDING_SEED)
+    return name in counts or name.startswith(_MARKER) or bool(_LOSS_SCALE.fullmatch(name))
+
+
+def take_saved_state(graph: Graph, optimizer: Optimizer) -> None:
+    """Move the state from the graph's values to `graph.saved`, or drop it if it is another optimiser's."""
+    stored = {x.name: x for x in graph.values.values() if x.initializer}
+    unread = (name for name, x in stored.items() if not x.consumers and not graph.is_output(x))
+    saved = {name: graph.values.pop(name) for name in unread if is_state(name, stored)}
+    names = graph.facts(FileNames)
+    names.of_state, names.of_model = set(saved), stored.keys() - saved.keys()
+    for x in (x for name, x in saved.items() if name.startswith(_MARKER)):
         if x.scalar() != FORMAT:
             raise Error(f"this checkpoint has format {x.scalar()}; this version reads {FORMAT}")
-        if (family := x.name.removeprefix(names.OPTIMIZER)) != optimizer.rule.family:
-            message = f"the checkpoint's state is for {family}, so {optimizer.rule.family} starts afresh"
+        if (family := x.name.removeprefix(_MARKER)) != optimizer.family:
+            message = f"the checkpoint's state is for {family}, so {optimizer.family} starts afresh"
             warnings.warn(message, SimulationWarning, stacklevel=1)
-            return {}
-    if isinstance(rule := optimizer.rule, SGDRule) and rule.pytorch:
-        _convert_velocities(saved, graph, optimizer, rule.combined)
-    return saved
+            return
+    by_weight: dict[str, dict[str, Value]] = {}
+    for name, x in saved.items():
+        if (found := _OF_A_WEIGHT.fullmatch(name)) and found["weight"] in stored:
+            by_weight.setdefault(found["weight"], {})[found["state"]] = x
+        else:
+            graph.saved[name] = x
+    for weight, state in by_weight.items():
+        resumed = optimizer.overridden(optimizer.overrides_of(weight)).resumed(state, stored[weight])
+        graph.saved |= {f"{name}___{weight}": x for name, x in resumed.items()}
 
 
-def unrounded(file_dtypes: Mapping[str, DType], read: Callable[[str], Array]) -> dict[str, Array]:
-    """The weights that their dtype in the file would round, as when a half model is trained in float."""
-    narrow = ((name, read(name)) for name, dtype in file_dtypes.items() if dtype.itemsize < FLOAT.itemsize)
-    return {names.UNROUNDED + name: w for name, w in narrow if w.dtype == FLOAT}
+def stale(graph: Graph) -> Callable[[str], bool]:
+    """Tells the initialisers that were the state of an earlier training."""
+    return graph.facts(FileNames).of_state.__contains__
 
 
-def restore_unrounded(graph: Graph, saved: Saved, file_dtypes: Mapping[str, DType]) -> None:
+def restore_unrounded(graph: Graph) -> None:
     """Only where the file's weight is still the rounded one, so that an edit of the file stands."""
 
     def restored(dtype: DType, w: Array, exact: Array) -> Array:
         return np.where(exact.astype(dtype) == w, exact, w)
 
-    for name, dtype in file_dtypes.items():
-        w, exact = graph.values.get(name), saved.get(names.UNROUNDED + name)
-        if w and w.data and exact and exact.data and exact.type == w.type:
-            w.data = Data(partial(restored, dtype), w.data, exact.data)
+    for w in graph.with_role(Role.VARIABLE):
+        exact = graph.saved.get(_UNROUNDED + w.name)
+        if w.file_dtype is not None and w.data and exact and exact.data and exact.type == w.type:
+            w.data = Data(partial(restored, w.file_dtype), w.data, exact.data)
 
 
-def saved_loss_scale(saved: Saved, dtype: DType) -> Saved:
-    """The automatic scale and its count of updates, even if the loss had another dtype then."""
-    name, found = names.loss_scale(dtype), {}
-    for old, x in saved.items():
-        if old.startswith(names.LOSS_SCALE) and x.data:
-            found[name] = replace(x, data=Data(lambda scale: scale.clip(*normal_range(dtype)), x.data))
-        elif old.startswith(names.STEP + names.LOSS_SCALE):
-            found[names.STEP + name] = x
-    return found
+def adopt_loss_scale(graph: Graph, scale: Tag, dtype: DType) -> None:
+    """Take the automatic scale and its count of updates, even if the loss had another dtype then."""
+    for name, x in list(graph.saved.items()):
+        if (found := _LOSS_SCALE.fullmatch(name)) and found["count"]:
+            graph.saved[found["count"] + scale.name] = x
+        elif found and x.data:
+            graph.saved[scale.name] = replace(
+                x, data=Data(lambda old: old.clip(*normal_range(dtype)), x.data)
+            )
 
 
-def _convert_velocities(saved: dict[str, Value], graph: Graph, optimizer: Optimizer, combined: bool) -> None:
-    """One that doubles as the accumulator is stored ready for the next update: momentum * v + decay * w."""
-    other, own = (names.ACCL1, names.VELOCITY) if combined else (names.VELOCITY, names.ACCL1)
-    for w in graph.values.values():
-        velocity = saved.get(other + w.name)
-        if not (velocity and velocity.data and w.data and velocity.shape == w.shape):
-            continue
-        hypers, _ = optimizer.hypers(w.name)
-        if (momentum := hypers["momentum"]) != Hyper(0.0):
-            decay = (1 - hypers["dampening"].value) * hypers["weight_decay"].value
-            convert = partial(_prepared if combined else _unprepared, momentum.value, decay)
-            data = Data(convert, velocity.data, w.data, deferred=True)
-            saved[own + w.name] = replace(saved.pop(velocity.name), data=data)
-
-
-def _prepared(momentum: float, decay: float, velocity: Array, w: Array) -> Array:
-    return np.asarray(momentum * velocity.astype(DOUBLE) + decay * w.astype(DOUBLE))
-
-
-def _unprepared(momentum: float, decay: float, velocity: Array, w: Array) -> Array:
-    return (velocity.astype(DOUBLE) - decay * w.astype(DOUBLE)) / momentum if momentum else np.zeros_like(w)
-
-
-def warn_of_dropped_state(saved: Saved, weights: Collection[Value], kept: Collection[str]) -> None:
+def warn_of_dropped_state(graph: Graph) -> None:
     """Within a family too the state differs: without momentum there is no velocity."""
-    possible = (prefix + w.name for w in weights for prefix in names.SAVED_STATE if prefix != names.STEP)
-    if dropped := [name for name in possible if name in saved and name not in kept]:
+    weights = {x.name for x in graph.values.values() if x.is_trained}
+    kept = {x.name for x in graph.with_kind(Kind.STATE)}
+    dropped = [
+        name
+        for name in graph.saved
+        if name not in kept
+        and (found := _OF_A_WEIGHT.fullmatch(name))
+        and found["weight"] in weights
+        and found["state"] not in ("Step", "Accum", "Unrounded")
+    ]
+    if dropped:
         warnings.warn(
             f"this optimiser has no use for the checkpoint's {listed(dropped, 3)}; to resume with that "
             "state, give the momentum that it was saved with",
             SimulationWarning,
             stacklevel=1,
         )
+
+
+def state_tensors(graph: Graph, options: Options, read: Reader, seed: int, runs: int) -> dict[str, Array]:
+    """What a checkpoint holds beside the weights. The engine's seed and runs key stochastic rounding."""
+    assert options.optimizer
+    variables = graph.with_role(Role.VARIABLE)
+    automatic_scales = [
+        x for x in graph.with_kind(Kind.LOSS_SCALE) if any(n.op.updates == 0 for n in x.consumers)
+    ]
+    state = [*automatic_scales, *(x for x in variables if x.kind is Kind.STATE)]
+    tensors = {x.name: np.array(read(x.name)) for x in state}
+    tensors[_MARKER + options.optimizer.family] = np.array(FORMAT, INT32)
+    for w in variables:
+        if w.dtype == FLOAT and w.file_dtype is not None and w.file_dtype.itemsize < FLOAT.itemsize:
+            tensors[_UNROUNDED + w.name] = read(w.name)
+    by_default = options.stochastic_rounding is None and any(x.dtype in NARROW_FLOATS for x in variables)
+    if options.stochastic_rounding or by_default:
+        tensors[_RUN_COUNT] = np.array(runs, UINT32)
+        if seed != options.seed:
+            tensors[_ROUNDING_SEED] = np.array(seed % 2**64, np.uint64)
+    if clashes := graph.facts(FileNames).of_model.intersection(tensors):
+        raise Error(f"a checkpoint needs the name {min(clashes)!r} for its state; rename the model's tensor")
+    return tensors
+
+
+def rounding_start(graph: Graph, options: Options) -> tuple[int, int]:
+    """The engine's seed and count of runs, as the model's checkpoint left them."""
+    seed, runs = graph.saved.get(_ROUNDING_SEED), graph.saved.get(_RUN_COUNT)
+    return int(seed.scalar() or 0) if seed else options.seed, int(runs.scalar() or 0) if runs else 0

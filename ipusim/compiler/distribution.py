@@ -66,7 +66,7 @@ class Distribution:
 
     def estimator(self) -> Estimator:
         options, optimizer = self._options, self._options.optimizer
-        moments = 0 if not optimizer else 1 if optimizer.rule.family == "SGD" else 2
+        moments = optimizer.moments if optimizer else 0
         state = 4 * moments / (options.replicas if options.shard_state else 1)
         held, loaded = (0, state) if options.offload_state else (state, 0)
         accumulator = (
@@ -163,7 +163,9 @@ class Distribution:
                     f"iterations is {options.iterations}; give iterations={stages} or more"
                 )
             return
-        together = self._automatic_scaling or options.clip_norm is not None or options.optimizer.clip_groups
+        together = (
+            self._automatic_scaling or options.clip_norm is not None or options.optimizer.handling.clip_groups
+        )
         may_be_stale = options.accumulation == 1 and not together
         if (options.iterations if may_be_stale and options.stale_weights else options.accumulation) >= stages:
             return

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
+from ipusim.compiler.checkpoints import is_state
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
 from ipusim.examples import Example, build_example
 from ipusim.ir import Data, Graph, Role, Type
 from ipusim.onnx_io import Source, opened
 from ipusim.passes.fixed_inputs import fix_inputs
-from ipusim.passes.training import names
 
 if TYPE_CHECKING:
     from ipusim.onnx_io.reader import OnnxModel
@@ -59,7 +59,7 @@ def as_onnx(model: Model) -> Source:
 
 def _restore(graph: Graph, example: str, tensors: Mapping[str, tuple[Type, Data]]) -> None:
     for name, (type, data) in tensors.items():
-        if names.is_state(name):
+        if is_state(name, tensors):
             graph.add_value(name, type, Role.CONSTANT, data)
         elif (weight := graph.values.get(name)) and weight.initializer and weight.type == type:
             weight.data = data

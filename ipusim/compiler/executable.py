@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ipusim.compiler import checkpoints
 from ipusim.compiler.examples import Model, as_onnx
 from ipusim.compiler.notes import ModelNotes
 from ipusim.compiler.options import Options
@@ -25,7 +26,7 @@ from ipusim.ir import Graph, Role, Type
 from ipusim.opx import Lowering
 from ipusim.opx.program import OPTIMIZER_FROM_HOST
 from ipusim.passes.multi.placement import Placement
-from ipusim.passes.training import names
+from ipusim.passes.training.random_setup import RANDOM_COUNT
 from ipusim.profile import Profile
 from ipusim.tile import Sequence
 
@@ -111,7 +112,7 @@ class Executable:
             raise Error(f"save takes the path of a file, not {path!r}")
         self._hold_source()
         tensors = self._training.checkpoint(self.read, self._engine.seed, self._engine.runs)
-        save_checkpoint(as_onnx(self._source), path, tensors, stale=names.is_state)
+        save_checkpoint(as_onnx(self._source), path, tensors, stale=checkpoints.stale(self.graph))
 
     def read(self, name: str) -> Array:
         """The contents of a variable, such as a weight or the optimiser's state."""
@@ -138,8 +139,8 @@ class Executable:
         """Start the random numbers and stochastic rounding again, from another seed."""
         seed = _checked_seed(seed)
         self._engine.seed, self._engine.runs = seed, 0
-        if names.RANDOM_COUNT in self.graph.values:  # the program hashes its count, so start that elsewhere
-            self.write(names.RANDOM_COUNT, np.random.SeedSequence(seed).generate_state(1)[0])
+        if count := self.graph.tagged(RANDOM_COUNT):  # the program hashes its count, so start that elsewhere
+            self.write(count.name, np.random.SeedSequence(seed).generate_state(1)[0])
 
     def _hold_source(self, most_bytes: float = math.inf) -> None:
         """Make `save` independent of the model's files, before there is any training to lose."""

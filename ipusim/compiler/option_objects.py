@@ -90,7 +90,9 @@ class OptimizerKind(Kind):
         return optim.by_name(typed, companions["lr"])
 
     def to_toml(self, value: Any) -> Any:
-        return _optimizer_table(value)
+        if value.name is None:
+            raise PythonOnly
+        return {"name": value.name, **plain(_to_tables(value.keywords))}
 
     def from_toml(self, name: str, entry: Any) -> Any:
         kind, keywords = _headed(name, entry, "name")
@@ -141,7 +143,7 @@ def _headed(name: str, entry: Any, key: str) -> tuple[str, dict[str, Any]]:
 
 
 def _built(kind: type, keywords: Mapping[str, Any]) -> Any:
-    check_keys(f"{kind.__name__} keyword", keywords, _defaults(kind))
+    check_keys(f"{kind.__name__} keyword", keywords, inspect.signature(kind).parameters)
     return kind(**keywords)
 
 
@@ -159,36 +161,3 @@ def _from_tables(entry: Any) -> Any:
         is_tunable = list(entry) == ["tunable"]
         return Tunable(entry["tunable"]) if is_tunable else {key: _from_tables(x) for key, x in entry.items()}
     return list(map(_from_tables, entry)) if isinstance(entry, list) else entry
-
-
-def _optimizer_table(optimizer: Optimizer) -> dict[str, Any]:
-    kind = type(optimizer)
-    if kind is Optimizer or getattr(optim, kind.__name__, None) is not kind:
-        raise PythonOnly
-    rule, defaults = vars(optimizer.rule), _defaults(kind)
-
-    def keywords(values: Mapping[str, Any]) -> dict[str, Any]:
-        renamed = {**values, "rho": values.get("alpha")}
-        if "beta1" in values:
-            renamed["betas"] = values["beta1"], values["beta2"]
-        return {key: renamed[key] for key in defaults if renamed.get(key) is not None}
-
-    switches = {
-        "decoupled_weight_decay": rule.get("decoupled"),
-        "separate_accumulator": not rule.get("combined"),
-        "float_accumulators": None if optimizer.widen_long_sums else optimizer.accum_type is not None,
-        "initial_accumulator_value": rule.get("initial"),
-        "centered": getattr(rule.get("mode"), "name", "").startswith("CENTERED"),
-        "overrides": {glob: keywords(values) for glob, values in optimizer.overrides.items()} or None,
-    }
-    given = {
-        key: x for key, x in keywords({**rule, **switches, **optimizer.values}).items() if x != defaults[key]
-    }
-    if kind(**given) != optimizer:
-        raise PythonOnly
-    return {"name": kind.__name__.lower(), **plain(_to_tables(given))}
-
-
-def _defaults(kind: type) -> dict[str, Any]:
-    parameters = inspect.signature(kind).parameters.values()
-    return {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD}

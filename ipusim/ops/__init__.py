@@ -3,7 +3,7 @@
 from ipusim.ops.bitcast import Bitcast
 from ipusim.ops.call import Call
 from ipusim.ops.collective import ReplicatedAllReduce, ReplicatedAllReduceInplace
-from ipusim.ops.combos import AdamCombo, AdaptiveCombo, Combo, SGD0Combo, SGD1Combo, SGD2Combo
+from ipusim.ops.combos import Combo
 from ipusim.ops.elementwise import (
     Abs,
     Absorb,
@@ -57,21 +57,7 @@ from ipusim.ops.normalize import (
     Softmax,
     SoftmaxGrad,
 )
-from ipusim.ops.optimizer import (
-    AdamUpdater,
-    AdamVarUpdate,
-    AdaptiveUpdater,
-    L2Regularize,
-    MomentumDirection,
-    MomentumUpdate,
-    ScaledVarUpdate,
-    SGD0VarUpdate,
-    SGD1AcclUpdate,
-    SGD1VarUpdate,
-    SGD2PartialAcclUpdate,
-    SGD2VarUpdate,
-    SGDNesterov,
-)
+from ipusim.ops.optimizer import ScaledVarUpdate, SGD0VarUpdate, SGD1VarUpdate, SGD2VarUpdate
 from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey, ShapedDropout
 from ipusim.ops.reduce import Reduce, ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, SquaredNorm
 from ipusim.ops.regions import Blend, If, Loop, Row, Scan, While
@@ -93,11 +79,6 @@ __all__ = [
     "Absorb",
     "Accumulate",
     "AccumulatorZero",
-    "AdamCombo",
-    "AdamUpdater",
-    "AdamVarUpdate",
-    "AdaptiveCombo",
-    "AdaptiveUpdater",
     "Add",
     "AveragePool",
     "AveragePoolGrad",
@@ -131,7 +112,6 @@ __all__ = [
     "Identity",
     "If",
     "IpuCopy",
-    "L2Regularize",
     "LayerNormalization",
     "Less",
     "Log",
@@ -145,8 +125,6 @@ __all__ = [
     "MaxPool",
     "MaxPoolGrad",
     "Min",
-    "MomentumDirection",
-    "MomentumUpdate",
     "Mul",
     "Neg",
     "NextRandomSeed",
@@ -172,15 +150,9 @@ __all__ = [
     "Restore",
     "Row",
     "RunningAverage",
-    "SGD0Combo",
     "SGD0VarUpdate",
-    "SGD1AcclUpdate",
-    "SGD1Combo",
     "SGD1VarUpdate",
-    "SGD2Combo",
-    "SGD2PartialAcclUpdate",
     "SGD2VarUpdate",
-    "SGDNesterov",
     "Saturate",
     "ScaledVarUpdate",
     "Scan",

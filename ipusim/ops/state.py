@@ -1,14 +1,15 @@
 """Element-wise formulas with optimiser scalars, most of which write a variable in place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import Enum
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from functools import lru_cache
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from ipusim.dtypes import DOUBLE, FLOAT, Array, DType, is_float
-from ipusim.ir import Builder, Node, Op, ShapeError, Tag, Type, Value, op
+from ipusim.ir import Op, ShapeError, Type, op
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.trace import trace
@@ -38,59 +39,73 @@ class WithScalars(Op):
     guarded: bool = False
 
     @classmethod
-    def add_to(
-        cls,
-        b: Builder,
-        *inputs: Value,
-        output: str | Tag | Value,
-        guard: Value | None = None,
-        **attributes: Any,
-    ) -> Node:
-        """Build a node. Scalars are given as numbers or as values."""
-        tensors = {f.name: x for f in fields(cls) if isinstance(x := attributes.get(f.name), Value)}
-        made = cls(guarded=guard is not None, **(attributes | dict.fromkeys(tensors, TENSOR)))
-        return b.node(made, *inputs, *tensors.values(), *filter(None, [guard]), outputs=[output])
+    def taking(cls, **attributes: Any) -> tuple[Self, list[Any]]:
+        """The op, and the scalars that it takes as inputs: those that were not given as numbers."""
+        given = ((name, attributes.get(name, 0.0)) for name in _scalar_fields(cls))
+        tensors = {name: x for name, x in given if not isinstance(x, int | float)}
+        attributes |= dict.fromkeys(tensors, TENSOR)
+        return cls(**attributes), list(tensors.values())
 
     def split(self, inputs: Sequence[T]) -> tuple[list[T], dict[str, T | float], T | None]:
         """The op's own inputs, its scalars by name, and its guard."""
         own = list(inputs)
         guard = own.pop() if self.guarded else None
         scalars: dict[str, T | float] = {}
-        for field in reversed(fields(self)):
-            if field.type == Scalar:
-                setting = getattr(self, field.name)
-                scalars[field.name] = own.pop() if setting is TENSOR else setting
+        for name in reversed(_scalar_fields(type(self))):
+            setting = getattr(self, name)
+            scalars[name] = own.pop() if setting is TENSOR else setting
         return own, scalars, guard
+
+
+def _scalar_fields(cls: type[WithScalars]) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(cls) if each.type == Scalar)
 
 
 class Formula(WithScalars):
     """One pass over memory, in float arithmetic that is rounded once. A subclass needs no Opx.
 
-    The result has the dtype of the first input.
+    The result has the dtype of the first input. Equal ops on equal types are traced once.
     """
 
     def compute(self, *inputs: Any, **scalars: Any) -> Any:
         """Written with NumPy's operators. A const scalar arrives as a Python number."""
         raise NotImplementedError
 
+    def unguarded(self, dtypes: Sequence[DType]) -> Expr:
+        """Of the inputs other than the guard."""
+        return _traced(self, tuple(dtypes))
+
     def expression(self, dtypes: Sequence[DType]) -> Expr:
-        wide = DOUBLE if DOUBLE in dtypes else FLOAT
-
-        def function(*inputs: Any) -> Any:
-            own, scalars, guard = self.split([x.astype(wide) if is_float(x.dtype) else x for x in inputs])
-            result = self.compute(*own, **scalars)
-            return result if guard is None else np.where(guard, result, own[0])
-
-        return expr.cast(trace(function, dtypes), dtypes[0])
+        if not self.guarded:
+            return self.unguarded(dtypes)
+        first, guard = (expr.placeholder(i, dtypes[i]) for i in (0, len(dtypes) - 1))
+        return expr.where(guard, self.unguarded(dtypes[:-1]), first)
 
     def infer(self, *inputs: Type) -> Type:
-        result = Map(self.expression([x.dtype for x in inputs])).infer(*inputs)
-        if result != inputs[0]:
-            raise ShapeError(f"the result must be {inputs[0]}, not {result}")
-        return result
+        return _inferred(self, inputs)
 
     def reference(self, *inputs: Array) -> Array:
         return np.asarray(Map(self.expression([x.dtype for x in inputs])).reference(*inputs))
+
+
+@lru_cache(1024)
+def _traced(op: Formula, dtypes: tuple[DType, ...]) -> Expr:
+    wide = DOUBLE if DOUBLE in dtypes else FLOAT
+
+    def function(*inputs: Any) -> Any:
+        widened = [x.astype(wide) if is_float(x.dtype) else x for x in inputs]
+        own, scalars, _ = replace(op, guarded=False).split(widened)
+        return op.compute(*own, **scalars)
+
+    return expr.cast(trace(function, dtypes), dtypes[0])
+
+
+@lru_cache(4096)
+def _inferred(op: Formula, inputs: tuple[Type, ...]) -> Type:
+    result = Map(op.expression([x.dtype for x in inputs])).infer(*inputs)
+    if op.updates is not None and result != inputs[0]:
+        raise ShapeError(f"the result must be {inputs[0]}, not {result}")
+    return result
 
 
 class Update(Formula):
@@ -122,42 +137,21 @@ class RunningAverage(Update):
 class Accumulation(Enum):
     ADD = "Add"
     MEAN = "Mean"  # a third input counts the terms so far
-    ADD_SQUARE = "AddSquare"
-    DECAY_ADD = "DecayAdd"
-    MOVING_AVERAGE = "MovingAverage"
-    MOVING_AVERAGE_SQUARE = "MovingAverageSquare"
-    INFINITY = "Infinity"
 
 
 @op
 class Accumulate(Update):
-    """Fold `scale` times the second input into `rescale` times the first. `factor` weighs the past."""
+    """Fold `scale` times the second input into the first."""
 
     kind: Accumulation
-    factor: Scalar = 1.0
     scale: Scalar = 1.0
-    rescale: Scalar = 1.0
 
     def compute(self, *inputs: Any, **scalars: Any) -> Any:
-        old = times(scalars["rescale"], inputs[0])
-        x = times(scalars["scale"], inputs[1])
-        factor = scalars["factor"]
-        match self.kind:
-            case Accumulation.ADD:
-                return old + x
-            case Accumulation.MEAN:
-                share = 1 / (inputs[2] + 1)
-                return (1 - share) * old + share * x
-            case Accumulation.ADD_SQUARE:
-                return old + x * x
-            case Accumulation.DECAY_ADD:
-                return factor * old + x
-            case Accumulation.MOVING_AVERAGE:
-                return factor * old + (1 - factor) * x
-            case Accumulation.MOVING_AVERAGE_SQUARE:
-                return factor * old + (1 - factor) * x * x
-            case Accumulation.INFINITY:
-                return np.maximum(factor * old, abs(x))
+        old, x = inputs[0], times(scalars["scale"], inputs[1])
+        if self.kind is Accumulation.ADD:
+            return old + x
+        share = 1 / (inputs[2] + 1)
+        return (1 - share) * old + share * x
 
 
 @op

@@ -1,63 +1,77 @@
-"""Put an optimiser into a graph: a combo op for each weight, and a variable for each non-const scalar."""
+"""Put an optimiser into a graph: a combo op for each weight, and a variable for each tunable scalar."""
 
 import math
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT, HALF, Array
-from ipusim.errors import SimulationWarning
+from ipusim.dtypes import Array, DType
 from ipusim.ir import Builder, Data, Graph, Kind, Node, Tag, Type, Value
-from ipusim.optim.optimizer import Optimizer
-from ipusim.optim.rules import Averaging, Batching, Named
-from ipusim.passes.training import names
+from ipusim.ops.combos import Combo, OptimizerReduction, Recipe, ScalarSlot
+from ipusim.optim.base import Optimizer
+from ipusim.optim.batching import Averaging, Batching
+from ipusim.passes.training.state import dtype_name
+
+_UNSCALED = "_unscaled"  # ends a scalar as the host writes it, when the device applies the loss scale
 
 
 def add_combos(
     graph: Graph, optimizer: Optimizer, batching: Batching, gradients: Mapping[Value, Value]
-) -> dict[Value, int]:
-    """Returns the scalars that lack a power of the loss scale, for the device to supply."""
-    powers = {}
-    for weight, gradient in gradients.items():
-        hypers, specific = optimizer.hypers(weight.name)
-        recipe = optimizer.rule.recipe(hypers, batching)
-        b = _builder(graph, weight, gradient, optimizer.delay_updates)
-        scalars: dict[str, Value | float] = {}
-        for field, scalar in recipe.scalars.items():
-            contents = _contents(scalar, weight)
-            if scalar.hyper.const:
-                scalars[field] = float(contents) if scalar.like_weight else scalar.hyper.value
-                continue
-            name = _name(scalar, weight, specific)
-            variable = graph.tagged(name) or b.variable(name, Type(contents.dtype, ()), Data.of(contents))
-            scalars[field] = variable
-            if scalar.hyper.power:
-                powers[variable] = scalar.hyper.power
-        collection = {
-            "accumulate": batching.accumulates,
-            "accum_type": optimizer.accumulator_type(weight.dtype, batching.accumulation),
-            "accumulate_early": optimizer.accumulate_early,
-            "running_mean": batching.averaging is Averaging.RUNNING,
-            "reduction": batching.reduction,
-            "replicas": batching.replicas,
-        }
-        fields: dict[str, Any] = collection | recipe.fields | scalars
-        recipe.combo.add_to(b, weight, gradient, output=Tag(Kind.UPDATED, weight), **fields)
-    return powers
+) -> None:
+    """`gradients` is by weight."""
+    for weight, recipe, scalars in _recipes(optimizer, batching, gradients):
+        b = _builder(graph, weight, gradients[weight], batching.handling.delay_updates)
+        variables = [
+            graph.tagged(tag) or b.variable(tag, Type(x.dtype, ()), Data.of(np.array(x.value, x.dtype)))
+            for tag, x in scalars.items()
+        ]
+        combo = Combo(
+            recipe,
+            accumulate=batching.accumulates,
+            accum_type=optimizer.accumulator_type(weight.dtype, batching.accumulation),
+            accumulate_early=batching.handling.accumulate_early,
+            running_mean=batching.handling.averaging is Averaging.RUNNING and not recipe.accumulation,
+            reduction=_reduction(batching, recipe),
+            replicas=batching.replicas,
+        )
+        b(combo, weight, gradients[weight], *variables, output=Tag(Kind.UPDATED, weight))
 
 
-def scalar_values(optimizer: Optimizer, batching: Batching, weights: Iterable[Value]) -> dict[str, Array]:
+def scalar_values(graph: Graph, optimizer: Optimizer, batching: Batching) -> dict[Value, Array]:
     """What the host writes into the variables that `add_combos` made."""
-    values = {}
+    weights = [x for x in graph.values.values() if x.is_trained]
+    scalars = {tag: x for _, _, each in _recipes(optimizer, batching, weights) for tag, x in each.items()}
+    return {found: np.array(x.value, x.dtype) for tag, x in scalars.items() if (found := graph.tagged(tag))}
+
+
+def _recipes(
+    optimizer: Optimizer, batching: Batching, weights: Iterable[Value]
+) -> Iterator[tuple[Value, Recipe, dict[Tag, ScalarSlot]]]:
+    """Weights with the same dtype and overrides share a recipe, and those with none its scalars too."""
+
+    @cache
+    def traced(globs: tuple[str, ...], dtype: DType) -> Recipe:
+        return optimizer.overridden(globs).recipe(dtype, batching)
+
     for weight in weights:
-        hypers, specific = optimizer.hypers(weight.name)
-        for scalar in optimizer.rule.recipe(hypers, batching).scalars.values():
-            if not scalar.hyper.const:
-                values[_name(scalar, weight, specific).name] = _contents(scalar, weight)
-    return values
+        globs = optimizer.overrides_of(weight.name)
+        recipe = traced(globs, weight.dtype)
+        owner, scope = (weight, "specific___") if globs else (None, f"default___{dtype_name(weight.dtype)}")
+        scalars = {
+            Tag(Kind.HYPERPARAMETER, owner, f"{x.name}___{scope}", _UNSCALED if x.power else ""): x
+            for x in recipe.scalars
+        }
+        yield weight, recipe, scalars
+
+
+def _reduction(batching: Batching, recipe: Recipe) -> OptimizerReduction:
+    if batching.replicas == 1:
+        return OptimizerReduction.NONE
+    if not batching.accumulates:
+        return OptimizerReduction.GRADIENT
+    return OptimizerReduction.VELOCITY if recipe.accumulation else OptimizerReduction.ACCUMULATOR
 
 
 def _builder(graph: Graph, weight: Value, gradient: Value, delay: bool) -> Builder:
@@ -71,26 +85,3 @@ def _builder(graph: Graph, weight: Value, gradient: Value, delay: bool) -> Build
 
 def _place(node: Node) -> tuple[int, int]:
     return node.settings.ipu or 0, node.settings.stage or 0
-
-
-def _name(scalar: Named, weight: Value, specific: bool) -> Tag:
-    scope = f"specific___{weight.name}" if specific else f"default___{names.dtype_name(weight.dtype)}"
-    return Tag(
-        Kind.HYPERPARAMETER, None, f"{scalar.name}___{scope}", names.UNSCALED if scalar.hyper.power else ""
-    )
-
-
-def _contents(scalar: Named, weight: Value) -> Array:
-    contents = np.array(scalar.hyper.value, weight.dtype if scalar.like_weight else FLOAT)
-    if (
-        scalar.name == "weightDecayScaleFactor0"
-        and weight.dtype == HALF
-        and contents == 1 != scalar.hyper.value
-    ):
-        warnings.warn(
-            f"weight decay has no effect on half weights: 1 - lr * weight_decay = {scalar.hyper.value:.7g} "
-            "rounds to 1; raise it above 2**-12, or use momentum",
-            SimulationWarning,
-            stacklevel=1,
-        )
-    return contents

@@ -1,10 +1,11 @@
-"""Hyper-parameters, and the scalars that are computed from them."""
+"""Hyper-parameters: how a user gives one, how an optimiser declares one, and the host's arithmetic."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +19,12 @@ class Tunable:
     """A hyper-parameter that `set_hyperparameters` may change between runs. A bare number is baked in."""
 
     value: float
+
+
+Setting: TypeAlias = float | Tunable
+
+Number: TypeAlias = Any
+"""The type of a hyper-parameter's field: a `Setting`, and inside `update` a number or a traced scalar."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,10 @@ class Hyper:
             raise Error(f"{name} must be a finite number or a Tunable one, not {given!r}")
         return Hyper(float(number), const=not isinstance(given, Tunable))
 
+    @property
+    def setting(self) -> Setting:
+        return self.value if self.const else Tunable(self.value)
+
     def __mul__(self, other: Hyper | float) -> Hyper:
         other = _hyper(other)
         return Hyper(self.value * other.value, self.const and other.const, self.power + other.power)
@@ -54,3 +65,66 @@ ONE = Hyper(1.0)
 
 def _hyper(x: Hyper | float) -> Hyper:
     return x if isinstance(x, Hyper) else Hyper(x)
+
+
+class Bounds(Enum):
+    NON_NEGATIVE = "at least 0"
+    POSITIVE = "positive"
+    RATE = "positive, or a Tunable 0"  # a schedule may start or end there
+    UP_TO_ONE = "from 0 to 1"
+    BELOW_ONE = "at least 0 and below 1"
+
+    def check(self, name: str, x: Hyper) -> None:
+        bounds = self if self is not Bounds.RATE else Bounds.POSITIVE if x.const else Bounds.NON_NEGATIVE
+        holds = {Bounds.POSITIVE: x.value > 0, Bounds.UP_TO_ONE: x.value <= 1, Bounds.BELOW_ONE: x.value < 1}
+        if x.value < 0 or not holds.get(bounds, True):
+            raise Error(f"{name} must be {bounds.value}, not {x.value:g}")
+
+
+class Declaration(NamedTuple):
+    """What `hyper` records of a field."""
+
+    bounds: Bounds
+    scalar: str
+    is_pair: bool
+
+    def parts(self, keyword: str, given: object) -> list[tuple[str, str, Hyper]]:
+        """The name, the scalar's name and the checked value of each. Those of `betas` are beta1 and beta2."""
+        if not self.is_pair:
+            named = [(keyword, self.scalar or keyword, given)]
+        elif isinstance(given, tuple | list) and len(given) == 2:
+            stem = keyword.removesuffix("s")
+            named = [(f"{stem}{i}", f"{self.scalar or stem}{i}", x) for i, x in enumerate(given, 1)]
+        else:
+            raise Error(f"{keyword} must be a pair, not {given!r}")
+        parts = [(name, scalar, Hyper.of(name, x)) for name, scalar, x in named]
+        for name, _, x in parts:
+            self.bounds.check(name, x)
+        return parts
+
+    def joined(self, parts: list[Any]) -> Any:
+        return tuple(parts) if self.is_pair else parts[0]
+
+
+def hyper(
+    default: float | tuple[float, float], bounds: Bounds = Bounds.NON_NEGATIVE, scalar: str = ""
+) -> Any:
+    """Declare a field that may be `Tunable`, and that `overrides` may set for some weights.
+
+    `scalar` starts the name of its tensor on the device, in place of the field's name.
+    """
+    return field(
+        default=default, metadata={Declaration: Declaration(bounds, scalar, isinstance(default, tuple))}
+    )
+
+
+def retuned(name: str, old: Setting | None, new: Setting) -> Setting:
+    """A const value may only be given again as it is."""
+    value = Hyper.of(name, new).value
+    if isinstance(old, Tunable):
+        return Tunable(value)
+    if old != value:
+        raise Error(
+            f"{name} is baked into the program; compile with {name}=ipusim.optim.Tunable(...) to change it"
+        )
+    return value

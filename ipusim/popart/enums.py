@@ -2,8 +2,6 @@
 
 from enum import Enum, IntEnum
 
-from ipusim.ops import optimizer
-
 
 class DataType(IntEnum):
     UNDEFINED = 0
@@ -46,21 +44,8 @@ class RecomputationType(Enum):
     RecomputeAll = "all"
 
 
-class AdamMode(Enum):
-    Adam = optimizer.AdamMode.ADAM
-    AdamNoBias = optimizer.AdamMode.ADAM_NO_BIAS
-    AdaMax = optimizer.AdamMode.ADAMAX
-    Lamb = optimizer.AdamMode.LAMB
-    LambNoBias = optimizer.AdamMode.LAMB_NO_BIAS
-
-
-class AdaptiveMode(Enum):
-    AdaGrad = optimizer.AdaptiveMode.ADAGRAD
-    RMSProp = optimizer.AdaptiveMode.RMSPROP
-    CenteredRMSProp = optimizer.AdaptiveMode.CENTERED_RMSPROP
-    AdaDelta = optimizer.AdaptiveMode.ADADELTA
-
-
+AdamMode = Enum("AdamMode", "Adam AdamNoBias AdaMax Lamb LambNoBias")
+AdaptiveMode = Enum("AdaptiveMode", "AdaGrad RMSProp CenteredRMSProp AdaDelta")
 AnchorReturnTypeId = Enum("AnchorReturnTypeId", "Final EveryN All Sum")
 AccumulateOuterFragmentSchedule = Enum(
     "AccumulateOuterFragmentSchedule", "Scheduler Serial OverlapCycleOptimized OverlapMemoryOptimized"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -14,10 +14,11 @@ from ipusim import optim
 from ipusim.dtypes import DType
 from ipusim.errors import Error, unknown
 from ipusim.onnx_io.tensors import element_type
-from ipusim.optim.optimizer import Setting
-from ipusim.optim.rules import AdamRule, AdaptiveRule, Averaging, Rule, SGDRule
+from ipusim.optim.batching import Averaging, Handling
+from ipusim.optim.values import Setting
 from ipusim.passes.training.clipping import ClipGroup
 from ipusim.popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
+from ipusim.popart.update_rules import AdamRule, AdaptiveRule, SGDRule
 
 _KEYS = {
     "lr": "learningRate",
@@ -66,16 +67,24 @@ class ClipNormSettings:
 
 class Optimizer:
     def __init__(
-        self, rule: Rule, values: Values, accum_type: DataType, clipping: Sequence[ClipNormSettings] = ()
+        self,
+        rule: optim.Optimizer,
+        values: Values,
+        accum_type: DataType,
+        state_types: Mapping[str, DataType],
+        clipping: Sequence[ClipNormSettings] = (),
     ) -> None:
-        self._rule, self._accum_type, self.clipping = rule, _dtype(accum_type), list(clipping)
-        self._names = {_KEYS.get(name, name): name for name in rule.defaults}
+        """`rule` has the modes, and the default values."""
+        dtypes = {name: _dtype(type) for name, type in state_types.items()}
+        handling = Handling(dtypes=dtypes, accum_type=_dtype(accum_type))
+        self._rule, self.clipping = replace(rule, float_accumulators=False, handling=handling), list(clipping)
+        self._names = {_KEYS.get(name, name): name for name in rule.hyperparameters}
         given = dict(values)
         self.loss_scale = _value("lossScaling", given.pop("lossScaling", 1.0))
         if not self.loss_scale.val() > 0:
             raise Error(f"lossScaling must be positive, not {self.loss_scale.val():g}")
         keys = {f"default{key[0].upper()}{key[1:]}": name for key, name in self._names.items()}
-        self._values = {name: OptimizerValue(value) for name, value in rule.defaults.items()}
+        self._values = {name: OptimizerValue(value) for name, value in rule.hyperparameters.items()}
         self._values |= _translated(given, keys)
         self._specific: dict[str, dict[str, OptimizerValue]] = {}
         self.description()
@@ -85,7 +94,7 @@ class Optimizer:
         if weightId in self._specific:
             raise Error(f"the weight {weightId!r} has specific values already")
         specific = _translated(values, self._names)
-        optim.Optimizer(self._rule, _settings(self._values | specific))  # it checks them
+        replace(self._rule, **_settings(self._values | specific))  # it checks them
         self._specific[weightId] = specific
 
     def getLossScalingVal(self) -> float:
@@ -99,10 +108,8 @@ class Optimizer:
             glob.escape(weight): _settings(self._values | own) for weight, own in self._specific.items()
         }
         groups = [ClipGroup(each.maxNorm, each.weightIds) for each in self.clipping]
-        values = _settings(self._values)
-        return optim.Optimizer(
-            self._rule, values, overrides, averaging, self._accum_type, groups, **scheduling
-        )
+        handling = replace(self._rule.handling, averaging=averaging, clip_groups=groups, **scheduling)
+        return replace(self._rule, **_settings(self._values), overrides=overrides, handling=handling)
 
     def structure(self) -> dict[str, object]:
         """All that a compilation bakes in, by what a message calls it."""
@@ -111,7 +118,7 @@ class Optimizer:
         for weight, own in self._specific.items():
             values |= {f"{_KEYS.get(name, name)} of {weight}": x for name, x in (self._values | own).items()}
         return {
-            "class, mode or state types": (self._rule, self._accum_type),
+            "class, mode or state types": self._rule,
             "clipping": self.clipping,
             **{key: value.val() if value.isConst() else "non-const" for key, value in values.items()},
         }
@@ -128,10 +135,9 @@ class SGD(Optimizer):
     ) -> None:
         given = dict(values or {})
         self._nesterov = bool(_value("nesterov", given.pop("nesterov", False)).val())
-        combined = accumulatorAndMomentum is SGDAccumulatorAndMomentum.Combined
-        super().__init__(
-            SGDRule(self._nesterov, combined, _dtype(accl1Type)), given, accumType, clip_norm_settings
-        )
+        separate = accumulatorAndMomentum is not SGDAccumulatorAndMomentum.Combined
+        rule = SGDRule(nesterov=self._nesterov, separate_accumulator=separate)
+        super().__init__(rule, given, accumType, {"Accl": accl1Type, "Accl1": accl1Type}, clip_norm_settings)
 
     def insertSpecific(self, weightId: str, values: Values) -> None:
         given = dict(values)
@@ -165,8 +171,9 @@ class Adam(Optimizer):
         scaled_optimizer_state: bool = False,
     ) -> None:
         decoupled = weight_decay_mode is WeightDecayMode.Decay
-        rule = AdamRule(mode.value, decoupled, scaled_optimizer_state, _dtype(accl1_type), _dtype(accl2_type))
-        super().__init__(rule, values or {}, accum_type, clip_norm_settings)
+        rule = AdamRule(mode=mode, decoupled=decoupled, scaled_state=scaled_optimizer_state)
+        types = {"Accl1": accl1_type, "Accl2": accl2_type}
+        super().__init__(rule, values or {}, accum_type, types, clip_norm_settings)
 
 
 class Adaptive(Optimizer):
@@ -181,15 +188,10 @@ class Adaptive(Optimizer):
         accl3_type: DataType = DataType.UNDEFINED,
         rmsprop_tf_variant: bool = False,
     ) -> None:
-        rule = AdaptiveRule(
-            mode.value,
-            decoupled=weight_decay_mode is WeightDecayMode.Decay,
-            tf_variant=rmsprop_tf_variant,
-            accl1_type=_dtype(accl1_type),
-            accl2_type=_dtype(accl2_type),
-            accl3_type=_dtype(accl3_type),
-        )
-        super().__init__(rule, values or {}, accum_type)
+        decoupled = weight_decay_mode is WeightDecayMode.Decay
+        rule = AdaptiveRule(mode=mode, decoupled=decoupled, tf_variant=rmsprop_tf_variant)
+        types = {"Accl1": accl1_type, "Accl2": accl2_type, "Accl3": accl3_type}
+        super().__init__(rule, values or {}, accum_type, types)
 
 
 def _dtype(type: DataType) -> DType | None:
@@ -214,5 +216,5 @@ def _translated(given: Values, names: Mapping[str, str]) -> dict[str, OptimizerV
     return {names[key]: _value(key, value) for key, value in given.items()}
 
 
-def _settings(values: Mapping[str, OptimizerValue]) -> dict[str, Setting]:
+def _settings(values: Mapping[str, OptimizerValue]) -> dict[str, Any]:
     return {name: value.setting for name, value in values.items()}

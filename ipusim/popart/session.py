@@ -279,7 +279,9 @@ class TrainingSession(Session):
         description, scale = optimizer.description(), optimizer.loss_scale.val()
         automatic = self._options.automaticLossScalingSettings.enabled
         changes = {} if automatic else {"loss_scaling": scale}
-        self._ready().set_hyperparameters(overrides=description.overrides, **description.values, **changes)
+        self._ready().set_hyperparameters(
+            overrides=description.overrides, **description.hyperparameters, **changes
+        )
         if automatic:
             self._rescale(scale / self._scale)
         self._scale = scale

@@ -14,7 +14,7 @@ from ipusim.dtypes import is_float
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Data, Graph, Role
 from ipusim.onnx_io.nodes import at_any_depth, uniquely_named
-from ipusim.optim.rules import Averaging
+from ipusim.optim.batching import Averaging
 from ipusim.passes.training.loss_scaling import AutomaticScaling
 from ipusim.popart import scopes
 from ipusim.popart.dataflow import DataFlow

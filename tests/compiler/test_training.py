@@ -10,8 +10,8 @@ from onnx import numpy_helper
 import ipusim
 from ipusim import CrossEntropy, Error, MeanSquaredError, SimulationWarning
 from ipusim.onnx_io import checkpoint
-from ipusim.optim import SGD, Adadelta, Adagrad, Adam, AdamW, Lamb, Optimizer, RMSprop, Tunable
-from ipusim.optim.rules import Averaging, SGDRule
+from ipusim.optim import SGD, Adadelta, Adagrad, Adam, AdamW, Lamb, RMSprop, Tunable
+from ipusim.optim.batching import Averaging, Handling
 from tests.support.optimizers import adam, adaptive, sgd, trained, uniformly
 from tests.support.training import assert_weights, batches, initial_weights, mlp_gradients, mlp_onnx
 
@@ -229,8 +229,8 @@ def test_a_checkpoint_resumes_bit_for_bit(name, options, tmp_path):
 
 
 def test_a_checkpoint_holds_momentum_but_no_accumulator_or_counter(tmp_path):
-    rule, path = SGDRule(combined=False), tmp_path / "trained.onnx"
-    optimizer = Optimizer(rule, overrides={"w2": {"momentum": 0.9}}, averaging=Averaging.RUNNING)
+    path = tmp_path / "trained.onnx"
+    optimizer = SGD(0.1, overrides={"w2": {"momentum": 0.9}}, handling=Handling(Averaging.RUNNING))
     model = trainer(mlp_onnx(4), optimizer, accumulation=2)
     assert {"Accum___w1", "Counter___"} <= set(model.graph.values)
     model.run(dealt(DATA[0], 2))
@@ -343,10 +343,12 @@ def test_a_velocity_resumes_with_the_other_kind_of_accumulator(separate, tmp_pat
         (
             {
                 "model": parsed(
-                    "(float[2] Step___x) => (float[2] logits) { logits = Mul(Step___x, w) }", w=[1, 2]
-                )
+                    "(float[2] Step___w) => (float[2] logits) { logits = Mul(Step___w, w) }",
+                    w=np.float32([1, 2]),
+                ),
+                "optimizer": Adam(),
             },
-            "reserves",
+            "needs the name 'Step___w'",
         ),
     ],
 )

@@ -55,8 +55,8 @@ def test_the_defaults_of_a_pytorch_optimiser_can_be_passed_on():
 def test_by_name_and_pickling():
     optimizer = pickle.loads(pickle.dumps(optim.by_name("adadelta", 0.5)))
     assert isinstance(optimizer, optim.Adadelta)
-    assert optimizer.values["lr"] == 0.5
-    assert optim.by_name("adamw").values["weight_decay"] == 0.01
+    assert optimizer.lr == 0.5
+    assert optim.by_name("adamw").weight_decay == 0.01
 
 
 def test_only_tunable_values_change_and_a_refused_change_leaves_no_trace():

@@ -1,14 +1,17 @@
 """Every rule and mode, under every way of collecting a gradient, against its equations."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.errors import SimulationWarning
-from ipusim.ops.optimizer import AdamMode, AdaptiveMode
-from ipusim.optim import SGD, Optimizer, Tunable
-from ipusim.optim.rules import AdamRule, AdaptiveRule, Averaging, SGDRule
+from ipusim.optim import SGD, Tunable
+from ipusim.optim.batching import Averaging, Handling
+from ipusim.popart.enums import AdamMode, AdaptiveMode
+from ipusim.popart.update_rules import AdamRule, AdaptiveRule, SGDRule
 from tests.support.optimizers import adam, adaptive, sgd, trained, uniformly
 from tests.support.training import assert_weights, batches, nodes_of, train
 
@@ -27,29 +30,29 @@ def cases():
         scaled = {"velocity_scaling": 4}
         yield (
             name,
-            SGDRule(False, combined),
+            SGDRule(separate_accumulator=not combined),
             MOMENTUM | dampened | scaled,
             uniformly(sgd, **MOMENTUM, dampening=0.3),
         )
         yield (
             f"{name}-Nesterov",
-            SGDRule(True, combined),
+            SGDRule(nesterov=True, separate_accumulator=not combined),
             MOMENTUM | scaled,
             uniformly(sgd, **MOMENTUM, nesterov=True),
         )
     for mode in AdamMode:
         for l2, scaled in ((False, False), (True, False), (True, True)):
-            step = uniformly(adam, **ADAM, mode=mode.value, l2=l2, cap=1.5)
-            rule = AdamRule(mode, not l2, scaled)
-            yield f"{mode.value}{'-L2' * l2}{'-scaled' * scaled}", rule, ADAM | {"max_weight_norm": 1.5}, step
+            step = uniformly(adam, **ADAM, mode=mode.name, l2=l2, cap=1.5)
+            rule = AdamRule(mode=mode, decoupled=not l2, scaled_state=scaled)
+            yield f"{mode.name}{'-L2' * l2}{'-scaled' * scaled}", rule, ADAM | {"max_weight_norm": 1.5}, step
     for mode in AdaptiveMode:
-        for tf in (False, True) if "RMS" in mode.value else (False,):
+        for tf in (False, True) if "RMS" in mode.name else (False,):
             for l2, momentum in ((False, 0), (False, 0.7), (True, 0.7)):
                 hypers = ADAPTIVE | {"momentum": momentum}
-                step = uniformly(adaptive, **hypers, mode=mode.value, l2=l2, tf=tf)
+                step = uniformly(adaptive, **hypers, mode=mode.name, l2=l2, tf=tf)
                 yield (
-                    f"{mode.value}{'-TF' * tf}{'-L2' * l2}-{momentum}",
-                    AdaptiveRule(mode, not l2, tf),
+                    f"{mode.name}{'-TF' * tf}{'-L2' * l2}-{momentum}",
+                    AdaptiveRule(mode=mode, decoupled=not l2, tf_variant=tf),
                     hypers,
                     step,
                 )
@@ -69,7 +72,7 @@ def after_three_updates(trainer):
 def test_equations(name, tunable):
     rule, hypers, step = CASES[name]
     values = {key: Tunable(x) if tunable and x else x for key, x in hypers.items()}
-    trainer = train(Optimizer(rule, values), loss_scaling=Tunable(8) if tunable else 8)
+    trainer = train(replace(rule, **values), loss_scaling=Tunable(8) if tunable else 8)
     assert_weights(after_three_updates(trainer), trained(step, DATA))
 
 
@@ -78,7 +81,9 @@ def test_equations(name, tunable):
 @pytest.mark.parametrize("name", ["SGD0", "SGD1", "SGD1-Nesterov", "SGD2", "Lamb-L2-scaled", "AdaDelta-0.7"])
 def test_four_parts_equal_one_batch(name, accumulation, replicas, averaging):
     rule, hypers, step = CASES[name]
-    trainer = train(Optimizer(rule, hypers, averaging=averaging), accumulation, replicas, loss_scaling=2)
+    trainer = train(
+        replace(rule, **hypers, handling=Handling(averaging)), accumulation, replicas, loss_scaling=2
+    )
     expected = trained(step, DATA, scale=4 if averaging is Averaging.SUM else 1)
     assert_weights(after_three_updates(trainer), expected)
     assert np.array_equal(trainer.read("w1"), trainer.read("w1", replicas - 1))
@@ -89,11 +94,11 @@ def test_four_parts_equal_one_batch(name, accumulation, replicas, averaging):
 )
 def test_a_new_rate_and_loss_scale_act_at_once(name):
     rule, hypers, _ = CASES[name]
-    trainer = train(Optimizer(rule, hypers | {"lr": Tunable(0.05)}), 2, loss_scaling=Tunable(2))
+    trainer = train(replace(rule, **hypers | {"lr": Tunable(0.05)}), 2, loss_scaling=Tunable(2))
     trainer.update(DATA[0])
     trainer.set(loss_scaling=32)
     trainer.update(DATA[1])
-    steady = train(Optimizer(rule, hypers))
+    steady = train(replace(rule, **hypers))
     for batch in DATA[:2]:
         steady.update(batch)
     assert_weights(trainer.weights(), steady.weights())
@@ -131,7 +136,7 @@ def test_a_tunable_momentum_of_zero_still_has_a_velocity():
 
 def test_sgd1_scalars_and_successive_velocities():
     hypers = {"lr": 0.5, "momentum": 0.75, "dampening": 0.5, "weight_decay": 0.25, "velocity_scaling": 8}
-    optimizer = Optimizer(SGDRule(), {name: Tunable(x) for name, x in hypers.items()})
+    optimizer = SGDRule(**{name: Tunable(x) for name, x in hypers.items()}, separate_accumulator=False)
     trainer = train(optimizer, 4, 2, HALF, loss_scaling=16)
     scalars = {
         name.removesuffix("___default___FLOAT16"): x for name, x in trainer.training.hyperparameters().items()
@@ -152,19 +157,21 @@ def test_sgd1_scalars_and_successive_velocities():
 
 
 def test_state_has_the_dtypes_asked_for():
-    trainer = train(Optimizer(AdamRule(accl1_type=None), ADAM, accum_type=FLOAT), 2, dtype=HALF)
+    trainer = train(
+        AdamRule(**ADAM, handling=Handling(dtypes={"Accl1": None}, accum_type=FLOAT)), 2, dtype=HALF
+    )
     dtypes = [trainer.read(f"{prefix}___w1").dtype for prefix in ("Accum", "Accl1", "Accl2", "Step")]
     assert dtypes == [FLOAT, HALF, FLOAT, FLOAT]
     assert_weights(after_three_updates(trainer), trained(uniformly(adam, **ADAM), DATA), tolerance=5e-3)
 
 
 def test_modes_without_bias_correction_or_a_norm_cap_build_neither():
-    trainer = train(Optimizer(AdamRule(AdamMode.LAMB_NO_BIAS), ADAM | {"max_weight_norm": 0}))
+    trainer = train(AdamRule(**ADAM, max_weight_norm=0, mode=AdamMode.LambNoBias))
     assert not [name for name in trainer.graph.values if name.startswith(("Step___", "LambR"))]
     assert_weights(after_three_updates(trainer), trained(uniformly(adam, **ADAM, mode="AdamNoBias"), DATA))
 
 
 def test_in_poparts_rule_a_decay_too_small_for_half_vanishes_with_a_warning():
     with pytest.warns(SimulationWarning, match="no effect on half weights"):
-        trainer = train(Optimizer(SGDRule(), {"lr": 0.01, "weight_decay": 0.01}), dtype=HALF)
+        trainer = train(SGDRule(0.01, weight_decay=0.01), dtype=HALF)
     assert {node.op.wdsf0 for node in nodes_of(trainer.graph, ops.SGD0VarUpdate)} == {1}

@@ -1,6 +1,7 @@
 """Small models to train, and an interpreter of training graphs that keeps state and runs replicas in step."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -161,6 +162,13 @@ def assert_weights(actual, expected, tolerance=1e-5):
     assert actual.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(actual[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+def add_with_scalars(b, kind, *inputs, guard=None, **attributes):
+    """A node of an op whose scalars are given as numbers or as values. Its output is `out`."""
+    op, scalars = kind.taking(**attributes)
+    guards = [] if guard is None else [guard]
+    return b.node(replace(op, guarded=bool(guards)), *inputs, *scalars, *guards, outputs=["out"])
 
 
 def nodes_of(graph, kind):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +12,7 @@ from ipusim.dtypes import FLOAT
 from ipusim.ir import Node
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
-from ipusim.ops.state import Accumulation, is_const
+from ipusim.ops.state import Accumulation
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Tensor
 
@@ -22,7 +21,7 @@ from ipusim.tile import Tensor
 def formula(g: Lowering, node: Node, op: ops.Formula, *inputs: Tensor) -> Tensor:
     guard, operands = (inputs[-1], inputs[:-1]) if op.guarded else (None, inputs)
     with only_if(g, guard):
-        whole = replace(op, guarded=False).expression([x.dtype for x in operands])
+        whole = op.unguarded([x.dtype for x in operands])
         expression, hoisted = _hoist_scalars(whole, tuple(x.rank > 0 for x in operands))
         scalars = [x if not x.rank else tile.full((), 0, x.dtype) for x in operands]  # the others go unread
         operands += tuple(tilelib.map(g, x, *scalars, name=f"{node.name}/scalar") for x in hoisted)
@@ -34,7 +33,7 @@ def formula(g: Lowering, node: Node, op: ops.Formula, *inputs: Tensor) -> Tensor
 
 @opx(ops.Accumulate)
 def accumulate(g: Lowering, node: Node, op: ops.Accumulate, *inputs: Tensor) -> Tensor:
-    if op.kind is not Accumulation.ADD or not is_const(op.rescale, 1):
+    if op.kind is not Accumulation.ADD:
         return formula(g, node, op, *inputs)
     (total, x), scalars, guard = op.split(inputs)
     with only_if(g, guard):

@@ -10,7 +10,7 @@ from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value
 from ipusim.ops.derivative import widen
 from ipusim.ops.elementwise import mapped
-from ipusim.passes.training.decomposition import Saved, whole_gradients
+from ipusim.passes.training.decompose import whole_gradients
 
 _PASS = "ClipWeightGradientsByNorm"
 
@@ -20,11 +20,9 @@ class ClipGroup(NamedTuple):
     weights: Collection[str] | None = None  # None is all of them
 
 
-def clip_by_norm(
-    graph: Graph, groups: Sequence[ClipGroup], loss_scale: Value | float, terms: int, saved: Saved
-) -> None:
+def clip_by_norm(graph: Graph, groups: Sequence[ClipGroup], loss_scale: Value | float, terms: int) -> None:
     """The norm is that of the true gradient: the collected one, over the loss scale and over `terms`."""
-    combos = whole_gradients(graph, saved, _PASS)
+    combos = whole_gradients(graph, _PASS)
     for group in groups:
         members = [node for node in combos if group.weights is None or node.inputs[0].name in group.weights]
         if not members:

@@ -1,6 +1,6 @@
 """Automatic loss scaling: keep the gradients just under half's largest value, and skip broken updates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +13,10 @@ from ipusim.ir import Builder, Graph, Kind, Node, Tag, Type, Value
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.rules import normal_range
 from ipusim.ops.state import Accumulation
-from ipusim.passes.training import names
 from ipusim.passes.training.clipping import coordinator, squared_norm, sum_across_places, sums_by_place
-from ipusim.passes.training.decomposition import Saved, state_variable, whole_gradients
+from ipusim.passes.training.decompose import whole_gradients
 from ipusim.passes.training.ordering import downstream
+from ipusim.passes.training.state import counter_tag, state_variable
 
 _PASS = "AutomaticLossScale"
 
@@ -38,14 +38,11 @@ def automatic_loss_scale(
     graph: Graph,
     settings: AutomaticScaling,
     scale: Value,
-    powers: Mapping[Value, int],
     micro_batches: int,
     replicas: int,
-    saved: Saved,
 ) -> None:
-    """`powers` has the scalars that the host writes for a scale of 1, and the power that each lacks."""
     tracked = _tracked(graph, scale, settings.every_gradient)
-    combos = whole_gradients(graph, saved, _PASS, always_zero=True)
+    combos = whole_gradients(graph, _PASS, always_zero=True)
     if not combos:
         raise Error("automatic loss scaling needs a weight to train")
     b = coordinator(graph, combos, _PASS)
@@ -54,9 +51,9 @@ def automatic_loss_scale(
         large = b(ops.ReplicatedAllReduce(replicas), large)
     allowed = settings.threshold * sum(x.type.size for x in tracked) * micro_batches * replicas
     finite = mapped(b, lambda squares: squares < np.inf, squared_norm(b, combos))
-    _guard(b, combos, finite, scale, powers)
+    _guard(b, combos, finite, scale)
 
-    updates = state_variable(b, Tag(Kind.STATE, scale, names.STEP), Type(FLOAT, ()), saved)
+    updates = state_variable(b, Tag(Kind.STATE, scale, "Step___"), Type(FLOAT, ()))
     updates = b(ops.Accumulate(Accumulation.ADD), updates, 1.0)
     due = mapped(b, lambda count: count % settings.period == 0, updates)
     lower = mapped(b, lambda count, finite: (count > allowed) | ~finite, large, finite)
@@ -86,7 +83,7 @@ def _watched_at(node: Node, every_gradient: bool) -> list[Value]:
     if isinstance(node.op, ops.MatMul | ops.Conv):
         return [*node.inputs, node.output]
     if every_gradient and not node.op.is_view:
-        return [y for y in node.outputs if y.name.startswith(names.GRADIENT)]
+        return [y for y in node.outputs if y.kind is Kind.GRADIENT]
     return []
 
 
@@ -105,8 +102,7 @@ def _count_large(b: Builder, tracked: Sequence[Value], edge: float) -> Value:
     for count in sums_by_place(b, counts):
         assert count.producer
         there = b.like(count.producer, _PASS)
-        name = Tag(Kind.COUNTER, suffix=f"Large{names.place_suffix(there.settings)}")
-        counter = state_variable(b, name, Type(FLOAT, ()), {})
+        counter = state_variable(b, counter_tag(there.settings, "Large"), Type(FLOAT, ()))
         add = there.node(ops.Accumulate(Accumulation.ADD), counter, count)
         once = there.with_settings(context=b.settings.context)
         b.graph.constrain(
@@ -116,25 +112,31 @@ def _count_large(b: Builder, tracked: Sequence[Value], edge: float) -> Value:
     return sum_across_places(b, totals)
 
 
-def _guard(
-    b: Builder, combos: Sequence[Node], finite: Value, scale: Value, powers: Mapping[Value, int]
-) -> None:
-    """Make each combo wait for `finite`, and read scalars that follow the scale."""
+def _guard(b: Builder, combos: Sequence[Node], finite: Value, scale: Value) -> None:
+    """Make each combo wait for `finite`, and read scalars that follow the scale.
+
+    The host writes those for a scale of 1.
+    """
     followers: dict[tuple[Value, int | None, int | None], Value] = {}
 
-    def following(x: Value, node: Node) -> Value:
+    def following(x: Value, power: int, node: Node) -> Value:
         key = x, node.settings.ipu, node.settings.stage
-        if x in powers and key not in followers:
+        if power and key not in followers:
+            assert x.tag
             there = b.like(node, _PASS)
             factor = scale if scale.dtype == x.dtype else there(ops.Cast(x.dtype), scale)
-            op = ops.Mul() if powers[x] > 0 else ops.Div()
-            followers[key] = there(op, x, factor, output=x.tag and x.tag._replace(suffix=""))
+            followers[key] = there(
+                ops.Mul() if power > 0 else ops.Div(), x, factor, output=x.tag._replace(suffix="")
+            )
         return followers.get(key, x)
 
     for node in combos:
         assert isinstance(node.op, ops.Combo)
-        inputs = [following(x, node) for x in node.inputs]
+        weight, gradient, *written = node.inputs
+        scalars = [
+            following(x, slot.power, node) for x, slot in zip(written, node.op.recipe.scalars, strict=True)
+        ]
         own = Builder(b.graph, added_by=node.origin.added_by).like(node)
-        guarded = own.node(replace(node.op, guarded=True), *inputs, finite, outputs=node.outputs)
-        b.graph.move_constraints(node, guarded)
+        op = replace(node.op, guarded=True)
+        b.graph.move_constraints(node, own.node(op, weight, gradient, *scalars, finite, outputs=node.outputs))
         b.graph.erase(node)

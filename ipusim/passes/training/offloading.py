@@ -3,16 +3,16 @@
 import math
 from collections.abc import Collection, Iterable
 
-from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Graph, Node, Value
+from ipusim.ir import Builder, Context, Graph, Node, Value, aliases
+from ipusim.ops.optimizer import TracedTerm
 from ipusim.ops.state_location import RemoteLoad, RemoteStore
 
 
 def offload_state(graph: Graph, state: Iterable[Value], accumulates: bool, anchored: Collection[str]) -> None:
     b = Builder(graph, added_by="OffloadState")
     for x in state:
-        readers, writers = list(x.consumers), _writers(x)
+        readers, writers = list(x.consumers), aliases.writers(x)
         if kept := [y.name for y in (x, *(node.output for node in writers)) if y.name in anchored]:
             raise Error(f"cannot anchor {kept[0]!r}: with offload_state it leaves the tiles; use read()")
         if accumulates and writers[0].settings.context is Context.NORMAL:
@@ -31,15 +31,7 @@ def _reuse_once_stored(graph: Graph, store: Node) -> None:
     """The step's direction can take the place of the moment that it is computed from."""
     moment = store.inputs[1]
     match [node for node in moment.consumers if node is not store]:
-        case [Node(op=ops.AdamUpdater() | ops.AdaptiveUpdater()) as reader] if reader.inputs[0] is moment:
-            reader.overwrites = 0
-            graph.constrain(store, reader)
-
-
-def _writers(x: Value) -> list[Node]:
-    """Each updates what the one before has left."""
-    writers = []
-    while node := next((n for n in x.consumers if n.op.updates == 0 and n.inputs[0] is x), None):
-        writers.append(node)
-        x = node.output
-    return writers
+        case [Node(op=TracedTerm(updates=None), inputs=[first, *_]) as reader]:
+            if first is moment and reader.output.type == moment.type:
+                reader.overwrites = 0
+                graph.constrain(store, reader)

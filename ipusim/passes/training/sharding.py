@@ -7,20 +7,24 @@ The ops are element-wise, so they stay as they are. Only a norm needs the other 
 """
 
 from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
 
 from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Builder, Graph, Node, Role, Value
+from ipusim.ir import Builder, Graph, Kind, Node, Role, Tag, Value
+from ipusim.kernels import expr
+from ipusim.ops.elementwise import mapped
 from ipusim.ops.state_location import ReplicaShard, ReplicatedAllGather, ReplicatedReduceScatter, shard_type
-from ipusim.passes.training import names
 
 _PASS = "ShardState"
 _LINEAR = (ops.Add, ops.Concat, ops.ReduceSum, ops.Reshape)
 
 
-def shard_state(graph: Graph, weights: Iterable[Value], replicas: int, anchored: Collection[str]) -> None:
+def shard_state(graph: Graph, replicas: int, anchored: Collection[str]) -> None:
     partial_sums: set[Value] = set()
-    for weight in weights:
+    for weight in [x for x in graph.values.values() if x.is_trained]:
         if weight.type.size > 1:
             partial_sums.update(_shard_update(graph, weight, replicas, anchored))
     _complete_sums(graph, partial_sums, replicas)
@@ -28,10 +32,12 @@ def shard_state(graph: Graph, weights: Iterable[Value], replicas: int, anchored:
 
 def _shard_update(graph: Graph, weight: Value, replicas: int, anchored: Collection[str]) -> list[Value]:
     """Returns the squared norms that now cover one shard alone."""
-    updated = graph.values[names.UPDATED + weight.name]
+    updated = graph.tagged(Tag(Kind.UPDATED, weight))
+    assert updated and updated.producer
     step = updated.producer
-    assert step
     nodes, tensors = _update_of(weight, step)
+    norms = [node for node in nodes if isinstance(node.op, ops.SquaredNorm)]
+    must_mask = norms and weight.type.size % replicas and not _keeps_zeros(nodes)
     for x in tensors:
         if x is not updated:
             if x.name in anchored:
@@ -57,7 +63,28 @@ def _shard_update(graph: Graph, weight: Value, replicas: int, anchored: Collecti
                     graph.set_input(node, index, own if x is weight else stepped)
     gather = b.like(step, f"{weight.name}_gather")
     gather.node(ReplicatedAllGather(replicas), weight, stepped, outputs=[updated])
-    return [node.output for node in nodes if isinstance(node.op, ops.SquaredNorm)]
+    if must_mask:
+        _mask_padding(b.like(step, f"{weight.name}_mask"), weight, norms, replicas)
+    return [node.output for node in norms]
+
+
+def _keeps_zeros(nodes: Iterable[Node]) -> bool:
+    """Whether the zeros that pad a shard stay zeros, and so add nothing to a norm."""
+
+    def sample(x: Value) -> Any:
+        return np.array(0 if x.shape else 0.5 if x.scalar() is None else x.scalar(), x.dtype)
+
+    formulas = (node for node in nodes if not isinstance(node.op, ops.ReplicatedAllReduce | ops.SquaredNorm))
+    with np.errstate(all="ignore"):
+        return not any(np.any(node.op.reference(*map(sample, node.inputs))) for node in formulas)
+
+
+def _mask_padding(b: Builder, weight: Value, norms: Iterable[Node], replicas: int) -> None:
+    ones = b(ops.Map(expr.literal(1, weight.dtype)), weight)  # laid out like it, and so divided like it
+    mask = b(ReplicaShard(replicas), ones)
+    for node in norms:
+        masked = mapped(b.like(node), lambda x, mask: np.where(mask != 0, x, 0), node.inputs[0], mask)
+        b.graph.set_input(node, 0, masked)
 
 
 def _update_of(weight: Value, step: Node) -> tuple[dict[Node, None], dict[Value, None]]:
@@ -72,7 +99,7 @@ def _update_of(weight: Value, step: Node) -> tuple[dict[Node, None], dict[Value,
                 new = [each for each in (x.producer, *x.consumers) if each and each not in nodes]
                 nodes |= dict.fromkeys(new)
                 stack += new
-    if any(x.name.startswith(names.VELOCITY_INTO_UPDATE) and _is_reduced(x) for x in tensors):
+    if any(x.kind is Kind.UPDATE_TERM and _is_reduced(x) for x in tensors):
         raise Error(
             "shard_state cannot divide a velocity that also accumulates each replica's gradients; "
             "use SGD(separate_accumulator=True), which takes more memory, or leave shard_state off"

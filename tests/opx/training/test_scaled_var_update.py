@@ -4,7 +4,7 @@ import pytest
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.ir import Builder, Data, Type
-from tests.support.training import Lowered
+from tests.support.training import Lowered, add_with_scalars
 
 W, U = np.random.default_rng(0).normal(size=(2, 20, 30))
 NEGATE = "map: map negative(_1)"
@@ -24,8 +24,8 @@ def lowered(lr, wd, lr_in_updater=False, w=W, u=U, dtypes=(FLOAT, FLOAT), guard=
     }
     inputs = variable("w", w, dtypes[0]), variable("u", u, dtypes[1])
     guard = None if guard is None else variable("guard", guard, np.dtype(bool))
-    node = ops.ScaledVarUpdate.add_to(
-        b, *inputs, output="out", guard=guard, lr_in_updater=lr_in_updater, **scalars
+    node = add_with_scalars(
+        b, ops.ScaledVarUpdate, *inputs, guard=guard, lr_in_updater=lr_in_updater, **scalars
     )
     return Lowered(b.finish(node.output))
 
@@ -62,7 +62,7 @@ def test_a_constant_is_made_like_its_partner(made, partner):
     b = Builder(name="N")
     scalar = b.variable(partner, Type(FLOAT, ()), Data.of(np.float32(0.5)))
     w, u = (b.variable(name, Type(FLOAT, (4,)), Data.of(np.ones(4, FLOAT))) for name in "wu")
-    ops.ScaledVarUpdate.add_to(b, w, u, output="out", **{made: 0.25, partner: scalar})
+    add_with_scalars(b, ops.ScaledVarUpdate, w, u, **{made: 0.25, partner: scalar})
     program = Lowered(b.graph, mapped=[(scalar, 5)])
     variables = {each.name: each for each in program.g.variables}
     constant, other = variables[made], variables[partner]

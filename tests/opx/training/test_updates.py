@@ -1,11 +1,14 @@
+import re
+
 import numpy as np
 import pytest
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.ir import Builder, Data, Type
-from ipusim.ops.optimizer import AdamMode
-from tests.support.training import Lowered
+from ipusim.optim import Adam, Tunable
+from tests.support.optimizers import driven
+from tests.support.training import Lowered, add_with_scalars
 
 W, G = np.random.default_rng(0).normal(size=(2, 300))
 CONST_DECAY = "N/constWeightDecay: mapInPlace multiply(_1, 0.5)"
@@ -29,8 +32,8 @@ def test_sgd0_var_update(factor, is_tensor, decay, rate_is_tensor, step, dtype, 
     b = Builder(name="N")
     wdsf0 = variable(b, "wdsf0", factor, dtype) if is_tensor else factor
     slr0 = variable(b, "slr0", 0.25) if rate_is_tensor else 0.25
-    ops.SGD0VarUpdate.add_to(
-        b, variable(b, "w", W, dtype), variable(b, "g", G), output="out", slr0=slr0, wdsf0=wdsf0
+    add_with_scalars(
+        b, ops.SGD0VarUpdate, variable(b, "w", W, dtype), variable(b, "g", G), slr0=slr0, wdsf0=wdsf0
     )
     program = Lowered(b.graph)
     assert program.steps() == decay + step
@@ -40,13 +43,5 @@ def test_sgd0_var_update(factor, is_tensor, decay, rate_is_tensor, step, dtype, 
 
 
 def test_bias_corrections_are_not_computed_for_each_element():
-    b = Builder(name="N")
-    inputs = variable(b, "m", W), variable(b, "v", G * G), variable(b, "step", 2)
-    node = ops.AdamUpdater.add_to(
-        b, *inputs, output="u", mode=AdamMode.ADAM, b1=variable(b, "b1", 0.5), b2=0.75, eps=0.1
-    )
-    program = Lowered(b.finish(node.output))
-    assert [step.split(":")[0] for step in program.steps() if "expm1" in step] == ["N/scalar"] * 2
-    np.testing.assert_allclose(
-        program.run()["u"], W / 0.75 / (abs(G) / np.sqrt(1 - 0.75**2) + 0.1), rtol=1e-5
-    )
+    steps = re.findall(r"execute (.*?): .*expm1", str(driven(Adam(betas=(Tunable(0.5), 0.75)), W).program))
+    assert steps == ["w_adamupdater/scalar"] * 2

@@ -1,13 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from ipusim.dtypes import HALF
-from ipusim.ir import Role
-from ipusim.optim import SGD, Adam, Optimizer, RMSprop, Tunable
-from ipusim.optim.rules import AdamRule, AdaptiveRule, Averaging, SGDRule
-from ipusim.passes.training import names
+from ipusim.ir import Kind, Role
+from ipusim.optim import SGD, Adam, RMSprop, Tunable
+from ipusim.optim.batching import Averaging, Handling
 from ipusim.passes.training.clipping import ClipGroup
 from ipusim.passes.training.loss_scaling import AutomaticScaling
+from ipusim.popart.update_rules import AdamRule, AdaptiveRule, SGDRule
 from tests.support.optimizers import adam, sgd, trained, uniformly
 from tests.support.training import (
     assert_weights,
@@ -43,14 +45,19 @@ def test_clipping_sees_the_true_gradient(momentum, limit, accumulation, replicas
 @pytest.mark.parametrize("averaging", [Averaging.POST, Averaging.RUNNING])
 @pytest.mark.parametrize(
     "rule",
-    [SGDRule(combined=False), SGDRule(nesterov=True), AdamRule(scaled_state=True), AdaptiveRule()],
+    [
+        SGDRule(),
+        SGDRule(nesterov=True, separate_accumulator=False),
+        AdamRule(scaled_state=True),
+        AdaptiveRule(),
+    ],
     ids=["SGD2", "Nesterov", "scaled Adam", "RMSProp"],
 )
 def test_an_accumulator_is_cleared_only_after_its_all_reduce(rule, averaging, inspection):
     """The first op of some of these updates does not read the gradient."""
     values = {"lr": 0.05} | ({"momentum": 0.9} if isinstance(rule, SGDRule) else {"eps": 1e-3})
     optimizer, options = (
-        Optimizer(rule, values, averaging=averaging),
+        replace(rule, **values, handling=Handling(averaging)),
         {"loss_scaling": Tunable(4)} | inspection,
     )
     whole, dealt = train(optimizer, **options), train(optimizer, 2, 2, **options)
@@ -61,9 +68,7 @@ def test_an_accumulator_is_cleared_only_after_its_all_reduce(rule, averaging, in
 
 
 def test_groups_are_clipped_apart():
-    trainer = train(
-        Optimizer(SGDRule(), {"lr": 1}, clip_groups=[ClipGroup(0.01, ["w1"]), ClipGroup(0.02, ["w2"])])
-    )
+    trainer = train(SGD(1, handling=Handling(clip_groups=[ClipGroup(0.01, ["w1"]), ClipGroup(0.02, ["w2"])])))
     trainer.update(DATA[0])
     steps = {name: np.linalg.norm(w - trainer.read(name)) for name, w in initial_weights().items()}
     free = np.linalg.norm(mlp_gradients(initial_weights(), DATA[0])["b1"])
@@ -72,7 +77,7 @@ def test_groups_are_clipped_apart():
 
 @pytest.mark.parametrize("scaled_state", [False, True])
 def test_the_optimiser_follows_a_moving_scale_and_a_new_rate_leaves_it_be(scaled_state):
-    optimizer = Optimizer(AdamRule(scaled_state=scaled_state), {"lr": Tunable(0.01), "eps": 1e-2})
+    optimizer = AdamRule(Tunable(0.01), eps=1e-2, scaled_state=scaled_state)
     trainer = train(optimizer, 2, 2, loss_scaling="auto")
     assert scales(trainer, DATA[:2], "lossScaling_FLOAT") == [2, 4]
     trainer.set(lr=0.02)
@@ -112,7 +117,7 @@ def test_the_period_and_the_ends_of_the_range():
         SGD(0.1, 0.9),
         Adam(0.01, weight_decay=0.1),
         RMSprop(0.01, momentum=0.5),
-        Optimizer(AdamRule(scaled_state=True), averaging=Averaging.RUNNING),
+        AdamRule(scaled_state=True, handling=Handling(Averaging.RUNNING)),
     ],
     ids=["SGD0", "SGD1", "Adam", "RMSprop", "running"],
 )
@@ -121,7 +126,7 @@ def test_an_update_with_a_nan_is_skipped_on_every_replica(optimizer):
     kept = [
         x.name
         for x in trainer.graph.with_role(Role.VARIABLE)
-        if x.name.startswith(("w", "b", *names.SAVED_STATE)) and SCALE not in x.name
+        if (x.is_trained or x.kind is Kind.STATE) and SCALE not in x.name
     ]
     trainer.update(DATA[0])
     before = {name: trainer.read(name) for name in kept}

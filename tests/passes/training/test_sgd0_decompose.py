@@ -8,10 +8,10 @@ import pytest
 from ipusim import ops
 from ipusim.dtypes import DOUBLE, FLOAT, HALF
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Data, Type, verify
-from ipusim.ops.combos import OptimizerReduction
+from ipusim.ir import Builder, Context, Data, Kind, Tag, Type, verify
+from ipusim.ops.combos import ComboKind, OptimizerReduction, Recipe, ScalarSlot, Slot, Stage
+from ipusim.passes.training.decompose import decompose
 from ipusim.passes.training.ordering import order_updates
-from ipusim.passes.training.sgd0_decompose import sgd0_decompose
 from tests.support.training import Machine, nodes_of, printed_nodes
 
 NONE, GRADIENT, ACCUMULATOR, VELOCITY = OptimizerReduction
@@ -24,21 +24,23 @@ def add_combo(b, name="w", dtype=FLOAT, slr0=0.25, wdsf0=0.5, **fields):
     type = Type(dtype, (2,))
     weight = b.variable(name, type, Data.of(W.astype(dtype)))
     gradient = b.graph.values.get("g") or b.input("g", type)
-    return ops.SGD0Combo.add_to(
-        b.named(name.upper()),
-        weight,
-        gradient,
-        output=f"UpdatedVar___{name}",
-        slr0=slr0,
-        wdsf0=wdsf0,
-        **fields,
-    )
+    op, tensors = ops.SGD0VarUpdate.taking(slr0=slr0, wdsf0=wdsf0)
+    w, g, updated = (Slot(dtype, False) for _ in range(3))
+    scalars = tuple(ScalarSlot(FLOAT, True, x.name, 0.0, 0) for x in tensors)
+    stage = Stage(op, (w, g, *scalars), updated, "var_update")
+    combo = ops.Combo(Recipe(ComboKind.SGD0, w, g, scalars, (), (stage,), updated), **fields)
+    return b.named(name.upper()).node(combo, weight, gradient, *tensors, outputs=[Tag(Kind.UPDATED, weight)])
+
+
+def sgd0_decompose(graph):
+    decompose(graph, ComboKind.SGD0)
 
 
 def decomposed(b=None, saved=None, **fields):
     b = b or Builder()
     add_combo(b, **fields)
-    sgd0_decompose(b.graph, saved or {})
+    b.graph.saved |= saved or {}
+    sgd0_decompose(b.graph)
     verify(b.graph)
     return b.graph
 
@@ -161,7 +163,7 @@ def test_one_counter_for_each_ipu_and_stage():
     b = Builder()
     for name, ipu, stage in (("w", 0, 0), ("v", 0, 0), ("u", 0, 2), ("t", 1, None)):
         add_combo(b.with_settings(ipu=ipu, stage=stage), name, accumulate=True, running_mean=True)
-    sgd0_decompose(b.graph, {})
+    sgd0_decompose(b.graph)
     increments = [node for node in b.graph if node.name.endswith("_counterIncrement")]
     assert {node.inputs[0].name: [earlier.name for earlier in node.after] for node in increments} == {
         "Counter____VGraph0_PStage0": ["W_accumulate", "V_accumulate"],
@@ -231,7 +233,7 @@ def test_constraints_move_to_the_first_op_and_readers_still_come_first(fields, h
     graph = b.finish(reader.output)
     graph.constrain(reader, combo)
     graph.constrain(combo, later)
-    sgd0_decompose(graph, {})
+    sgd0_decompose(graph)
     assert [node.name for node in (*reader.before, *later.after)] == [heir, heir]
     order_updates(graph)
     assert reader in nodes_of(graph, ops.SGD0VarUpdate)[0].after
