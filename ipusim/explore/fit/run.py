@@ -160,7 +160,10 @@ def batch_size(model: Source, dims: Mapping[str, int], name: str) -> int | None:
 def _limits(outcome: _Outcome) -> Iterator[str]:
     """Why some IPUs wait, or have no work."""
     pieces, keywords = outcome.pieces, outcome.trial.keywords
-    used, stages = len(set(keywords.get("stage_ipus", [0]))), pieces.ipus + bool(pieces.ties)
+    used, stages = (
+        len(set(keywords.get("stage_ipus", [0]))),
+        pieces.ipus + any(x.is_trained for x in pieces.chain.ties),
+    )
     if pieces.options.split or pieces.options.stage_ipus or pieces.ipus == 1:
         return
     if used < pieces.ipus:

@@ -16,19 +16,23 @@ from typing import Any, NamedTuple
 from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
-from ipusim.explore.fit.costs import Costs
-from ipusim.explore.fit.pieces import Pieces, Split
+from ipusim.explore.fit.measure import measured_costs
+from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.remedies import STATE_OPTIONS, Remedy, more_room, relaxations, remedies
-from ipusim.explore.fit.splits import Candidates
 from ipusim.onnx_io import Source
+from ipusim.passes.multi.candidates import Candidates
+from ipusim.passes.multi.chain import Split
+from ipusim.passes.multi.costs import Costs
 from ipusim.profile import Profile
 
 _LEAST_TRIALS, _MOST_TRIALS = 16, 120
 _NODE_TRIALS = 2400  # trials times nodes: a small model's profiles are cheap, so it gets more
 _MOST_TRIALS_TO_FIT = 6  # after these, speed no longer counts until something fits
+_LAST_TRIALS = 4  # of a budget; nor does it in these
 _LEAST_SECONDS, _MOST_PROFILE_TIMES = 40, 18  # without a budget, in case later profiles are far slower
 _DOUBT = 0.1  # with trials to spare, ideas that promise this much less than the best are still tried
 _LEAST_GAIN = 0.003
+_LATEST = 4  # profiles of a recipe that its predictions rest on
 
 
 class Clock:
@@ -57,6 +61,7 @@ class Clock:
 class Trial(NamedTuple):
     keywords: dict[str, Any]
     recipe: dict[str, Any]
+    split: Split
     profile: Profile
     costs: Costs
 
@@ -82,6 +87,33 @@ class _Idea(NamedTuple):
         return self.cycles * self.doubt * (1 + 10 * self.overflow + 0.05 * (self.overflow > 0))
 
 
+@dataclass(frozen=True)
+class _Patience:
+    """When a search stops: when its trials or its time are spent, or no idea promises enough."""
+
+    trials: int
+    deadline: float  # in CPU seconds
+
+    @staticmethod
+    def of(nodes: int, first_seconds: float, has_budget: bool) -> _Patience:
+        """From the time that the first profile took. A budget of the user's is for the clock to keep."""
+        if has_budget:
+            return _Patience(_MOST_TRIALS, math.inf)
+        trials = min(max(_NODE_TRIALS // max(nodes, 1), _LEAST_TRIALS), _MOST_TRIALS)
+        seconds = max(_LEAST_SECONDS, _MOST_PROFILE_TIMES * first_seconds) - first_seconds
+        return _Patience(trials, time.process_time() + seconds)
+
+    def settles_for_fitting(self, tried: int) -> bool:
+        """Whether speed has ceased to count, in a search where nothing fits yet."""
+        return tried >= max(_MOST_TRIALS_TO_FIT, self.trials // 3)
+
+    def is_worth_trying(self, idea: _Idea, best_cycles: int, tried: int) -> bool:
+        """Once something fits."""
+        has_trials_to_spare = self.trials > 2 * _LEAST_TRIALS and tried < 4 * _LEAST_TRIALS
+        margin = 1 + _DOUBT if has_trials_to_spare else 1 - _LEAST_GAIN
+        return idea.promise < margin * best_cycles and time.process_time() <= self.deadline
+
+
 @dataclass
 class _History:
     tried: list[Split] = field(default_factory=list)
@@ -94,7 +126,7 @@ class Search:
         self._model, self._clock = model, clock
         self.pieces = Pieces(model, given)
         self._given = {**given, "ipus": self.pieces.ipus}
-        self._guesses = {on: self.pieces.first_guesses(self.pieces.ipus, on) for on in (True, False)}
+        self._guesses = {on: self.pieces.first_guesses(on) for on in (True, False)}
         self._ideas: dict[str, _Idea] = {}
         self._histories: dict[str, _History] = {}
         self._results: set[object] = set()
@@ -103,24 +135,11 @@ class Search:
 
     def fastest(self) -> Trial:
         """The fastest that fits, or else the one that comes closest."""
-        limit = min(max(_NODE_TRIALS // max(self.pieces.node_count, 1), _LEAST_TRIALS), _MOST_TRIALS)
-        if self._clock.seconds is not None:
-            limit = _MOST_TRIALS
         start, best = time.process_time(), self._begin({})
-        deadline = start + max(_LEAST_SECONDS, _MOST_PROFILE_TIMES * (time.process_time() - start))
-        for count in range(1, limit):
-            if self._clock.seconds is None and not best.overflow and time.process_time() > deadline:
-                break
-            if best.overflow and (
-                count >= max(_MOST_TRIALS_TO_FIT, limit // 3) or self._clock.trials_left < 4
-            ):
-                idea = self._smallest(best)
-            else:
-                idea = min(self._ideas.values(), key=lambda each: each.promise, default=None)
-                margin = 1 + _DOUBT if limit > 2 * _LEAST_TRIALS > count / 2 else 1 - _LEAST_GAIN
-                if idea and not best.overflow and idea.promise >= margin * best.profile.cycles.total:
-                    break
-            if not idea or not self._clock.allows_another():
+        nodes, has_budget = len(self.pieces.chain.graph), self._clock.seconds is not None
+        patience = _Patience.of(nodes, time.process_time() - start, has_budget)
+        for tried in range(1, patience.trials):
+            if not (idea := self._next_idea(best, patience, tried)) or not self._clock.allows_another():
                 break
             best = self._try(idea) or best
         return best
@@ -147,6 +166,14 @@ class Search:
         assert self._refusal
         raise self._refusal
 
+    def _next_idea(self, best: Trial, patience: _Patience, tried: int) -> _Idea | None:
+        if best.overflow and (patience.settles_for_fitting(tried) or self._clock.trials_left < _LAST_TRIALS):
+            return self._smallest(best)
+        idea = min(self._ideas.values(), key=lambda each: each.promise, default=None)
+        if idea and (best.overflow or patience.is_worth_trying(idea, best.profile.cycles.total, tried)):
+            return idea
+        return None
+
     def _smallest(self, closest: Trial) -> _Idea | None:
         idea = min(self._ideas.values(), key=lambda each: (each.overflow, each.promise), default=None)
         return idea if idea and idea.overflow < 0.95 * closest.overflow else None
@@ -163,9 +190,9 @@ class Search:
             self._refusal = error
             return self._best
         options = Options.of(keywords)
-        costs = Costs(self.pieces, profile, idea.split, options.pipeline, bool(options.recompute))
+        costs = measured_costs(self.pieces, options, idea.split, profile)
         history.costs.append(costs)
-        trial = Trial(keywords, idea.recipe, profile, costs)
+        trial = Trial(keywords, idea.recipe, idea.split, profile, costs)
         if not self._best or trial.rank < self._best.rank:
             self._best = trial
         result = idea.split, profile.cycles, profile.peak_bytes.tobytes()
@@ -180,19 +207,21 @@ class Search:
     def _learn(self, trial: Trial, options: Options, history: _History) -> None:
         profile, count = trial.profile, len(history.tried)
         starts = [*history.tried, *self._guesses[options.pipeline]]
-        candidates = Candidates(history.costs, starts, profile.target.tile_bytes)
+        candidates = Candidates(history.costs[-_LATEST:], starts)
         if found := candidates.best(tried=history.tried):
-            doubt = (1.3 if found[2] else 1.003) ** (count - 1)
+            doubt = (1.3 if found.overflow else 1.003) ** (count - 1)
             self._ideas[_key(trial.recipe)] = _Idea(trial.recipe, *found, doubt)
         cures = list(remedies(profile, options, self.pieces.serializable))
-        if trial.costs.stored.sum() > profile.ipus * profile.target.tile_bytes:  # no other cure can be enough
+        if (
+            trial.costs.pieces.stored.sum() > profile.ipus * profile.target.tile_bytes
+        ):  # no other cure can be enough
             cures = [each for each in cures if each.changes.keys() <= STATE_OPTIONS - self._given.keys()]
         for remedy in (*cures, *relaxations(profile, options)):
             if found := candidates.best(remedy.saved_bytes):
                 self._propose(trial, remedy, *found)
         if trial is self._best and profile.fits:
             for remedy in more_room(profile, options):
-                self._propose(trial, remedy, trial.costs.split, profile.cycles.total, 0)
+                self._propose(trial, remedy, trial.split, profile.cycles.total, 0)
 
     def _propose(self, parent: Trial, remedy: Remedy, split: Split, cycles: float, overflow: float) -> None:
         recipe = _without_defaults(parent.recipe | dict(remedy.changes))

@@ -37,7 +37,7 @@ def shortfall(
     if isinstance(proportions := recipe.get("memory_proportion"), list):
         recipe["memory_proportion"] = min(proportions)
     ipus = tried = pieces.ipus
-    least = closest.costs.stored.sum() / tile_bytes
+    least = closest.costs.pieces.stored.sum() / tile_bytes
     while ipus < _MOST_IPUS and (needed < 1.1 * tile_bytes or pieces.options.split):
         if (ipus := 1 << ipus.bit_length()) < min(least, _MOST_IPUS):
             continue
@@ -64,12 +64,16 @@ def shortfall(
 def _largest_part(pieces: Pieces, trial: Trial) -> tuple[str, float]:
     """With the bytes that it needs of a tile. A pipeline keeps the readers of a tied weight together."""
     costs = trial.costs
-    parts = [(f"the node {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces))]
+    parts = [(f"the node {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces.chain))]
     if pieces.options.split:
-        parts = [(f"the one from {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces))]
+        parts = [
+            (f"the one from {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces.chain))
+        ]
     elif trial.keywords.get("pipeline"):
         parts += [
-            (f"the tied weight {quoted(x.name)} with its readers", readers) for x, readers in pieces.ties
+            (f"the tied weight {quoted(tie.weight.name)} with its readers", tie.pieces)
+            for tie in pieces.chain.ties
+            if tie.is_trained
         ]
-    sizes = [costs.stored[members].sum() + costs.passing[members].max() for _, members in parts]
+    sizes = [costs.pieces.stored[members].sum() + costs.pieces.passing[members].max() for _, members in parts]
     return parts[int(np.argmax(sizes))][0], float(max(sizes) + max(costs.unexplained.min(), 0))

@@ -1,25 +1,24 @@
-"""Choose a split: the slowest IPU as fast as possible, with each IPU's memory in bounds.
+"""The partitioner: the slowest IPU as fast as possible, with each IPU's memory in bounds.
 
-The nodes form a chain of pieces, and a stage is a run of pieces. Tables hold the cost of every run, and
-dynamic programming picks the cuts. Where the first and the last nodes share a weight, a further stage that
-returns to IPU 0 is tried too.
+chain       the graph as pieces that are never split
+costs       what a stage, and a whole split, would cost, given the costs of the pieces
+estimate    those costs from shapes alone. `ipusim.fit` measures them instead
+balance     the best split by those costs: tables hold every run of pieces, and dynamic programming cuts
+candidates  the runners-up, for a caller that can profile several splits
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ipusim import ops
 from ipusim.dtypes import Array
 from ipusim.errors import Error, listed
-from ipusim.ir import Graph, Node, Role, Value
-from ipusim.passes.fold import SMALL
-from ipusim.passes.multi.estimate import Estimator, size_bytes
-from ipusim.passes.multi.placement import Placement, computes, streamed_nodes
-
-_MOST_CUTS = 400  # the tables are the square of this
-_USABLE = 0.6  # of an IPU's memory; code, temporaries and uneven tiles take the rest
-_SHARPNESS = 8  # the sum of the loads to this power stands for the largest, and still ranks the others
+from ipusim.ir import Graph
+from ipusim.passes.multi.chain import Chain, Split
+from ipusim.passes.multi.costs import Costs
+from ipusim.passes.multi.estimate import Estimator
+from ipusim.passes.multi.placement import Placement
 
 
 def balance(
@@ -30,106 +29,100 @@ def balance(
     stage_ipus: Sequence[int] = (),
     pipelined: bool = False,
 ) -> Placement:
-    chain = Chain(graph, positions, estimator, pipelined)
-    layouts = [tuple(stage_ipus or range(ipus))]
-    if len(layouts[0]) > len(chain.names) + 1:
+    """The automatic split."""
+    chain = Chain(graph, positions)
+    orders = [tuple(stage_ipus)] if stage_ipus else chain.orders(ipus)
+    if len(orders[0]) > len(chain):
         raise Error(
-            f"the model can be cut into at most {len(chain.names) + 1} stages, not {len(layouts[0])}; "
+            f"the model can be cut into at most {len(chain)} stages, not {len(orders[0])}; "
             "use fewer IPUs, or give the others to replicas"
         )
-    if chain.shared and not stage_ipus:
-        layouts.append((*range(ipus), 0))
-    score, cuts, layout = min((*chain.best_cuts(layout), layout) for layout in layouts)
-    if score == np.inf:
-        tied = listed(repr(x.name) for x in chain.shared if x.role is Role.VARIABLE)
+    if not (splits := balanced_splits(estimator.costs(chain, pipelined), orders)):
+        tied = listed(repr(tie.weight.name) for tie in chain.ties if tie.is_trained)
         raise Error(
             f"no split over {ipus} IPUs keeps each of the tied weights {tied} on one IPU, as a pipeline "
             "needs; give split and stage_ipus, or turn pipeline off"
         )
-    return Placement(tuple(chain.names[cut - 1] for cut in cuts[1:-1]), layout)
+    return chain.placement(splits[0])
 
 
-class Chain:
-    """Cut c lies before piece c. Each table is indexed by the two cuts round a stage."""
+def balanced_splits(costs: Costs, orders: Iterable[tuple[int, ...]], saved: float = 0) -> list[Split]:
+    """One for each order of IPUs that is possible, best first, were each tile `saved` bytes emptier."""
+    scored = sorted((*_Balancer(costs, order, saved).best_cuts(), order) for order in orders)
+    return [Split(order, tuple(cuts)) for score, cuts, order in scored if score < np.inf]
 
-    def __init__(self, graph: Graph, positions: Mapping[str, int], estimator: Estimator, pipelined: bool):
-        self._estimator, self._pipelined = estimator, pipelined
-        nodes = streamed_nodes(graph)
-        crossing = _crossing_bytes(nodes)
-        starts = _cut_places(nodes, positions, crossing)
-        self.names = [nodes[start].name for start in starts]
-        """Of the node that starts each piece but the first."""
-        edges = np.array([0, *starts, len(nodes)])
-        self._entering = crossing[edges]
-        cycles = {node: estimator.cycles(node) for node in nodes}
-        for x in (*graph.inputs, *graph.outputs.values()):
-            if (node := x.producer or min(x.consumers, key=_position, default=None)) in cycles:
-                assert node
-                cycles[node] += estimator.host_cycles(x)
-        self._cycles = _runs(list(cycles.values()), edges)
-        self._cycles += estimator.link_cycles(1) * np.add.outer(self._entering, self._entering) / 2
-        self._kept = _runs([estimator.kept_bytes(node) for node in nodes], edges)
-        self._cycles[np.tril_indices(len(edges))] = np.inf
 
-        self.shared: list[Value] = []
-        """The stored tensors that several pieces read."""
-        self._parted = np.zeros_like(self._cycles)  # the cost of holding only some readers of those
-        stored, updating = np.zeros((2, len(edges)))  # by the cut that ends the first reader's piece
-        for x, readers in _readers(graph, nodes).items():
-            before = np.searchsorted(readers, edges)
-            end = np.flatnonzero(before)[0]
-            stored[end] += estimator.stored_bytes(x)
-            updating[end] = max(updating[end], estimator.update_bytes(x))
-            if before[end] < len(readers) and (x.role is Role.VARIABLE or x.type.size > SMALL):
-                self.shared.append(x)
-                inside = before - before[:, None]
-                forbidden = pipelined and x.role is Role.VARIABLE
-                cost = np.inf if forbidden else estimator.link_cycles(size_bytes(x))
-                self._parted += np.where((inside > 0) & (inside < len(readers)), cost, 0)
-        largest = np.maximum.accumulate(np.triu(np.tile(updating, (len(edges), 1)), 1), axis=1)
-        self._stored = _runs(stored[1:].tolist(), np.arange(len(edges))) + largest
+class _Table(NamedTuple):
+    """A stage's cycles for a micro-batch, and its bytes, by the two cuts round it."""
 
-    def best_cuts(self, stage_ipus: Sequence[int]) -> tuple[float, list[int]]:
+    cycles: Array
+    bytes: Array
+
+
+class _Balancer:
+    def __init__(self, costs: Costs, stage_ipus: tuple[int, ...], saved: float) -> None:
+        self._costs, self._stage_ipus = costs, stage_ipus
+        self._taken = costs.reserved(max(stage_ipus) + 1) - saved
+        pieces = costs.pieces
+        self._whole = max(float((pieces.forward + pieces.again + pieces.backward).sum()), 1)
+
+        cuts = np.arange(len(costs.chain) + 1)
+        links = costs.link_cycles(costs.chain.crossing_bytes) / 2  # the neighbour bears the other half
+        at_edges = np.where(cuts[:, None] < cuts, links[:, None] + links, np.inf)
+        parting = at_edges + self._parting_cycles(cuts)
+        self._tables = []
+        for number, ipu in enumerate(stage_ipus):
+            stage = costs.stage(cuts[:, None], cuts[None], number, len(stage_ipus))
+            cycles = stage.forward + stage.backward + stage.update / costs.regime.micro_batches
+            cycles += parting if stage_ipus.count(ipu) == 1 else at_edges
+            self._tables.append(_Table(cycles, stage.held + stage.passing))
+
+    def best_cuts(self) -> tuple[float, list[int]]:
         """The score, lower for better, and the cuts from the start of the chain to its end."""
-        tables = [self._tables(stage, stage_ipus) for stage in range(len(stage_ipus))]
-        sharers = [[i for i, each in enumerate(stage_ipus) if each == ipu] for ipu in stage_ipus]
+        order = self._stage_ipus
         # At first, the stages of one IPU get equal shares. Then each in turn adapts to what the others took.
-        loads = [self._load(table * len(group)) for table, group in zip(tables, sharers, strict=True)]
+        loads = [
+            self._load(ipu, cycles * order.count(ipu), size * order.count(ipu))
+            for ipu, (cycles, size) in zip(order, self._tables, strict=True)
+        ]
         score, cuts = _cheapest(loads)
-        for stage, group in [each for each in enumerate(sharers) if len(each[1]) > 1] * 2:
-            if score == np.inf:
-                break
+        sharing = [stage for stage, ipu in enumerate(order) if order.count(ipu) > 1]
+        for free in sharing * 2 if score < np.inf else ():
             trial = list(loads)
-            for index, table in enumerate(tables):
-                if len(sharers[index]) > 1 and index != stage:
-                    trial[index] = np.full_like(table[0], np.inf)
-                    others = sum(tables[i][:, cuts[i], cuts[i + 1]] for i in sharers[index])
-                    counted = index == sharers[index][0] and stage not in sharers[index]
-                    trial[index][cuts[index], cuts[index + 1]] = self._load(np.asarray(others)) * counted
-            taken = sum(tables[i][:, cuts[i], cuts[i + 1]] for i in group if i != stage)
-            trial[stage] = self._load(tables[stage] + np.reshape(taken, (2, 1, 1)))
+            for stage in sharing:
+                trial[stage] = self._shared_load(stage, free, cuts)
             score, cuts = _cheapest(trial)
         return score, cuts
 
-    def _tables(self, stage: int, stage_ipus: Sequence[int]) -> Array:
-        """The cycles and the bytes of this stage."""
-        slots = 2 * (len(stage_ipus) - 1 - stage) + 1 if self._pipelined else 1
-        if self._estimator.recompute:
-            kept = self._kept + slots * self._entering[:, None]
-        else:
-            kept = self._kept * slots
-        alone = stage_ipus.count(stage_ipus[stage]) == 1
-        return np.stack([self._cycles + self._parted if alone else self._cycles, self._stored + kept])
+    def _shared_load(self, stage: int, free: int, cuts: Sequence[int]) -> Array:
+        """Of the stages that share an IPU, all but `free` keep their cuts. One of them bears the IPU's load."""
+        ipu, table = self._stage_ipus[stage], self._tables[stage]
+        sharers = [each for each, its_ipu in enumerate(self._stage_ipus) if its_ipu == ipu]
+        fixed = [[x[cuts[i], cuts[i + 1]] for x in self._tables[i]] for i in sharers if i != free]
+        cycles, size = np.sum(fixed, axis=0)
+        if stage == free:
+            return self._load(ipu, table.cycles + cycles, table.bytes + size)
+        load = np.full_like(table.cycles, np.inf)
+        bears = stage == sharers[0] and free not in sharers
+        load[cuts[stage], cuts[stage + 1]] = self._load(ipu, cycles, size) if bears else 0
+        return load
 
-    def _load(self, costs: Array) -> Array:
+    def _load(self, ipu: int, cycles: Array, size: Array) -> Array:
         """Memory counts only once it is short, and then for far more than time."""
-        target = self._estimator.target
-        overflow = np.maximum(costs[1] / (_USABLE * target.tiles * target.tile_bytes), 1)
-        return np.asarray((costs[0] / self._cycles[0, -1] * overflow**3) ** _SHARPNESS)
+        costs = self._costs
+        penalty = 1 + np.maximum((size + self._taken[ipu]) / costs.room - 1, 0) / costs.uncertainty
+        load = cycles / self._whole * penalty * penalty * penalty
+        # The sum of the eighth powers stands for the largest load, and still ranks the others.
+        return np.asarray(np.square(np.square(np.square(load))))
 
-
-def _position(node: Node) -> int:
-    return node.position
+    def _parting_cycles(self, cuts: Array) -> Array:
+        """Of a stage that holds only some readers of a tied weight."""
+        cycles = np.zeros((len(cuts), len(cuts)))
+        for tie in self._costs.chain.ties:
+            before = np.searchsorted(tie.pieces, cuts)
+            inside = before - before[:, None]
+            cycles[(inside > 0) & (inside < len(tie.pieces))] += self._costs.parting_cycles(tie)
+        return cycles
 
 
 def _cheapest(loads: Sequence[Array]) -> tuple[float, list[int]]:
@@ -142,43 +135,3 @@ def _cheapest(loads: Sequence[Array]) -> tuple[float, list[int]]:
     for origin in reversed(origins):
         cuts.append(int(origin[cuts[-1]]))
     return float(best[-1]), [0, *reversed(cuts)]
-
-
-def _runs(costs: Sequence[float], edges: Array) -> Array:
-    before = np.concatenate([[0.0], np.cumsum(costs)])[edges]
-    return np.asarray(np.maximum(before - before[:, None], 0))
-
-
-def _crossing_bytes(nodes: Sequence[Node]) -> Array:
-    """What is made before each node, and read by it or a later one."""
-    place = {node: index for index, node in enumerate(nodes)}
-    changes = np.zeros(len(nodes) + 1)
-    for index, node in enumerate(nodes):
-        for y in node.outputs:
-            changes[index + 1] += size_bytes(y)
-            changes[max((place[reader] for reader in y.consumers), default=index) + 1] -= size_bytes(y)
-    return changes.cumsum()
-
-
-def _cut_places(nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array) -> list[int]:
-    """Before nodes that a name can point at. An Nll stays with its softmax, so that their gradients fuse."""
-    places, computed = [], False
-    for index, node in enumerate(nodes):
-        named = index and nodes[index - 1].position < positions.get(node.name, -1) <= node.position
-        follows_softmax = isinstance(node.op, ops.Nll) and not node.op.logits
-        if named and computed and computes(node) and not follows_softmax:
-            places.append(index)
-        computed |= computes(node)
-    groups = np.array_split(places, min(len(places), _MOST_CUTS)) if places else []
-    return [int(group[crossing[group].argmin()]) for group in groups]
-
-
-def _readers(graph: Graph, nodes: Sequence[Node]) -> dict[Value, list[int]]:
-    """For each stored tensor, the places in the chain that read it, directly or in another form."""
-    places: dict[Node, set[int]] = {node: {index} for index, node in enumerate(nodes)}
-    for node in reversed(graph.sorted()):
-        if node not in places:
-            places[node] = set().union(*(places[each] for each in node.successors()))
-    stored = (x for x in graph.values.values() if x.data)
-    found = {x: sorted(set().union(*(places[node] for node in x.consumers))) for x in stored}
-    return {x: readers for x, readers in found.items() if readers}

@@ -1,23 +1,28 @@
-"""Rough costs of the nodes of a forward graph, from shapes alone: for comparing splits, not for reporting."""
+"""Rough costs of a chain's pieces, from shapes alone: for comparing splits, not for reporting."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ipusim import ops
-from ipusim.dtypes import DType, device_bytes
+from ipusim.dtypes import Array, DType, device_bytes
 from ipusim.ir import Node, Role, Value
+from ipusim.ops.scopes import End, Entry, Scope, scope_of
+from ipusim.passes.multi.chain import Chain
+from ipusim.passes.multi.costs import Costs, PieceCosts, Regime
 from ipusim.target import Target
 
 _AMP_SHARE = 0.5  # of its peak that a large product reaches
 _PRODUCT_TRIPS = 4  # times that a product's operands and partial sums cross the exchange
 _PASSES = 3  # over its operands, of any other op
+_USABLE = 0.6  # of an IPU's memory; code, temporaries and uneven tiles take the rest
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """Cycles are for one micro-batch on one IPU, and bytes for a whole IPU."""
-
     target: Target
     training: bool = False
     recompute: bool = False
@@ -25,51 +30,77 @@ class Estimator:
     loaded_bytes: float = 0  # that it brings from streaming memory for the update
     accumulator_type: Callable[[DType], DType | None] | None = None  # None follows the weight
 
-    def cycles(self, node: Node) -> float:
-        if node.op.is_view:
-            return 0
+    def costs(self, chain: Chain, pipelined: bool) -> Costs:
+        graph, tiles = chain.graph, self.target.tiles
+        pieces, computing = PieceCosts.zeros(len(chain)), _by_piece(chain, self._cycles)
+        pieces.forward[:] = computing
+        pieces.again[:] = computing * self.recompute
+        pieces.backward[:] = computing * 2 * self.training
+        for x in (*graph.inputs, *graph.outputs.values()):
+            pieces.forward[chain.first_piece(x)] += self._host_cycles(x)
+        if self.training:
+            pieces.kept[:] = _by_piece(chain, _kept_bytes) / tiles
+        for x in chain.readers:
+            piece = chain.first_piece(x)
+            pieces.stored[piece] += self._stored_bytes(x) / tiles
+            pieces.passing[piece] = max(pieces.passing[piece], self._update_bytes(x) / tiles)
+        regime = Regime(self.training, pipelined, self.recompute)
+        return Costs(chain, self.target, regime, pieces, room=_USABLE * self.target.tile_bytes, uncertainty=1)
+
+    def _cycles(self, node: Node) -> float:
+        """Of its forward pass, on one IPU."""
         target = self.target
         step = target.sync_cycles + target.exchange_latency_cycles + target.launch_cycles
-        touched = sum(map(size_bytes, (*node.inputs, *node.outputs))) / target.tiles
+        touched = sum(x.type.bytes for x in (*node.inputs, *node.outputs)) / target.tiles
         if isinstance(node.op, ops.MatMul | ops.Conv):
             narrow = device_bytes(node.inputs[0].dtype) < 4
             rate = target.tiles * (4 * target.amp_units_half if narrow else target.amp_units_float)
             moving = _PRODUCT_TRIPS * touched / target.exchange_bytes_per_cycle
-            forward = _multiplications(node) / (rate * _AMP_SHARE) + moving + 3 * step
-        elif isinstance(node.op, ops.Gather):
-            forward = _PASSES * size_bytes(node.output) / target.tiles / target.vector_bytes + 2 * step
-        else:
-            steps = 1 if isinstance(node.op, ops.Elementwise) else 4
-            forward = _PASSES * touched / target.vector_bytes + steps * step
-        return forward * (1 + self.training * (2 + self.recompute))
+            return _multiplications(node) / (rate * _AMP_SHARE) + moving + 3 * step
+        if isinstance(node.op, ops.Gather):
+            return _PASSES * node.output.type.bytes / target.tiles / target.vector_bytes + 2 * step
+        steps = 1 if isinstance(node.op, ops.Elementwise) else 4
+        return _PASSES * touched / target.vector_bytes + steps * step
 
-    def link_cycles(self, size: float) -> float:
-        """Of passing these bytes to the next stage, and in training their gradient back."""
-        return (1 + self.training) * size / self.target.link_bytes_per_second * self.target.clock_hz
-
-    def host_cycles(self, x: Value) -> float:
+    def _host_cycles(self, x: Value) -> float:
         """Of streaming x in or out."""
         target = self.target
-        return target.cycles(target.host_latency_seconds + size_bytes(x) / target.host_bytes_per_second)
+        return target.cycles(target.host_latency_seconds + x.type.bytes / target.host_bytes_per_second)
 
-    def stored_bytes(self, x: Value) -> float:
+    def _stored_bytes(self, x: Value) -> float:
         """Of a constant, or of a weight with its gradient and state."""
         if x.role is Role.VARIABLE:
             gradient = device_bytes((self.accumulator_type and self.accumulator_type(x.dtype)) or x.dtype)
-            return size_bytes(x) + x.type.size * (gradient + self.state_bytes)
-        return size_bytes(x)
+            return x.type.bytes + x.type.size * (gradient + self.state_bytes)
+        return x.type.bytes
 
-    def update_bytes(self, x: Value) -> float:
+    def _update_bytes(self, x: Value) -> float:
         """The temporaries of a weight's update: its direction in float, and room to exchange that."""
         return (8 + self.loaded_bytes) * x.type.size if x.role is Role.VARIABLE else 0
 
-    def kept_bytes(self, node: Node) -> int:
-        """What the backward pass needs of each micro-batch. About every other result is."""
-        return sum(map(size_bytes, node.outputs)) // 2 if self.training and not node.op.is_view else 0
+
+def _kept_bytes(node: Node) -> float:
+    """What the backward pass needs of each micro-batch. About every other result is."""
+    return sum(y.type.bytes for y in node.outputs) / 2
 
 
-def size_bytes(x: Value) -> int:
-    return x.type.size * device_bytes(x.dtype)
+def _by_piece(chain: Chain, cost: Callable[[Node], float]) -> Array:
+    """A loop costs its body times its trips, and a conditional its dearer branch."""
+    totals, streamed = np.zeros(len(chain)), set(chain.streamed)
+    inside: defaultdict[Scope, float] = defaultdict(float)
+    for node in chain.graph.sorted():
+        scope = scope_of(node)
+        if isinstance(node.op, End):
+            own = max(each.runs * inside[each] for each in node.op.scopes)
+        elif node.op.is_view or isinstance(node.op, Entry) or not (scope or node in streamed):
+            continue
+        else:
+            own = cost(node)
+        if scope:
+            inside[scope] += own
+        else:
+            totals[chain.piece[node]] += own
+    return totals
 
 
 def _multiplications(node: Node) -> int:
