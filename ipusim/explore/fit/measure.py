@@ -1,4 +1,4 @@
-"""Share out one profile's cycles and bytes among the pieces, so that the partitioner can weigh other splits."""
+"""Share out one profile's cycles and bytes among the pieces, for the partitioner to weigh other splits."""
 
 from collections import Counter
 

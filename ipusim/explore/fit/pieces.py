@@ -8,7 +8,7 @@ from typing import Any
 from ipusim import ops
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.options import Options
-from ipusim.ir import Node
+from ipusim.ir import Node, Role
 from ipusim.onnx_io import Source
 from ipusim.origin import Origin
 from ipusim.passes.multi.balance import balanced_splits
@@ -34,7 +34,7 @@ class Pieces:
         self._streams = {x.name: chain.first_piece(x) for x in graph.inputs}
         self._streams |= {name: chain.first_piece(y) for name, y in graph.outputs.items() if y.producer}
 
-        sharers = (readers for x, readers in chain.readers.items() if x.is_trained)
+        sharers = (readers for x, readers in chain.readers.items() if x.role is Role.VARIABLE)
         groups = [*(_serializable([node]) for node in chain.streamed), *map(_serializable, sharers)]
         self.serializable = {name: group for group in groups for name in group}
         """Each matmul and gather, with all that read the same weight."""
@@ -46,7 +46,7 @@ class Pieces:
 
     def name(self, piece: int) -> str:
         chain = self.chain
-        return chain.names[piece - 1] if piece else (chain.streamed or [chain.graph])[0].name
+        return [chain.streamed[0].name if chain.streamed else chain.graph.name, *chain.names][piece]
 
     def first_guesses(self, pipelined: bool) -> list[Split]:
         """For each order of IPUs that is worth trying, the automatic split. The best comes first."""

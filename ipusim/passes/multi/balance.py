@@ -95,7 +95,7 @@ class _Balancer:
         return score, cuts
 
     def _shared_load(self, stage: int, free: int, cuts: Sequence[int]) -> Array:
-        """Of the stages that share an IPU, all but `free` keep their cuts. One of them bears the IPU's load."""
+        """Of the stages that share an IPU, all but `free` keep their cuts. One bears the IPU's load."""
         ipu, table = self._stage_ipus[stage], self._tables[stage]
         sharers = [each for each, its_ipu in enumerate(self._stage_ipus) if its_ipu == ipu]
         fixed = [[x[cuts[i], cuts[i + 1]] for x in self._tables[i]] for i in sharers if i != free]

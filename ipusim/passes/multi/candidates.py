@@ -1,4 +1,4 @@
-"""The splits that are worth profiling: all where they are few, and else the balanced ones and their neighbours.
+"""The splits worth profiling: all where they are few, and else the balanced ones and their neighbours.
 
 Balancing sees one stage at a time. These are ranked by the prediction for the whole split, which also knows a
 pipeline's fill and drain, and that IPUs without a pipeline take turns.
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
 class Candidates:
     def __init__(self, costs: Sequence[Costs], starts: Collection[Split]) -> None:
-        """Each split is predicted by the costs that are exact nearest to it. `starts` give the orders of IPUs."""
+        """The costs that are exact nearest to a split predict it. `starts` give the orders of IPUs."""
         self._costs = costs
         self._found: dict[tuple[int, ...], tuple[Ints, Prediction]] = {}
         for order in dict.fromkeys(start.stage_ipus for start in starts):

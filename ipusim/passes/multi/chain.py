@@ -13,7 +13,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import Array
 from ipusim.ir import Graph, Node, Role, Value
-from ipusim.ops.scopes import End, Entry, Scope, enclosing, scope_of
+from ipusim.ops.scopes import End, EndIf, Entry, Scope, enclosing, scope_of
 from ipusim.passes.fold import SMALL
 from ipusim.passes.multi.placement import Placement, computes, streamed_nodes
 
@@ -98,14 +98,22 @@ def _cut_places(nodes: Sequence[Node], positions: Mapping[str, int], crossing: A
     for index, node in enumerate(nodes):
         named = index and nodes[index - 1].position < positions.get(node.name, -1) <= node.position
         follows_softmax = isinstance(node.op, ops.Nll) and not node.op.logits
-        if named and computed and computes(node) and not follows_softmax and not unended:
+        entered = _scopes_entered(node)
+        if named and computed and (computes(node) or entered) and not follows_softmax and not unended:
             places.append(index)
         computed |= computes(node)
-        unended.update(enclosing(node.op.scope if isinstance(node.op, Entry) else scope_of(node)))
+        unended |= entered
         if isinstance(node.op, End):
             unended.difference_update(node.op.scopes)
     groups = np.array_split(places, min(len(places), _MOST_CUTS)) if places else []
     return [int(group[crossing[group].argmin()]) for group in groups]
+
+
+def _scopes_entered(node: Node) -> set[Scope]:
+    """Those that have begun once this node has run. A conditional begins with its predicate."""
+    ends = (x.op for x in node.successors() if isinstance(x.op, EndIf) and x.inputs[0].producer is node)
+    own = enclosing(node.op.scope if isinstance(node.op, Entry) else scope_of(node))
+    return {*own, *(scope for end in ends for scope in end.scopes)}
 
 
 def _served(graph: Graph, streamed: Sequence[Node]) -> dict[Node, set[Node]]:
