@@ -72,7 +72,11 @@ def ranks_of(places: Ints) -> Ints:
 
 @lru_cache(8)
 def _places(layout: Layout) -> Ints:
-    return packed(layout.owners())
+    places = layout.tiles.astype(np.int64, order="C")
+    for axis, cuts in reversed(list(enumerate(layout.cuts))):  # whole rows are the fastest to repeat
+        places = places.repeat(np.diff(cuts), axis)
+    _native.rank_on_tiles(places)
+    return places
 
 
 def _leaves(tensor: Tensor) -> Iterator[Leaf]:
