@@ -83,38 +83,49 @@ def overlay(cuts: Sequence[Ints], table: Table, low: Corners, high: Corners) -> 
     """Block, tile and elements, for every tile that holds a part of a block."""
     edges: Numbers = np.concatenate([*cuts, [0]])
     axis_start: Numbers = np.cumsum([0, *map(len, cuts)])
-    blocks, rank = len(low), len(cuts)
+    blocks, rank = len(low) if len(table) else 0, len(cuts)
     tile_count: cython.Py_ssize_t = np.max(table, initial=0) + 1
+
+    # Along each axis, the first cell under each block, as a place in `edges`, and how many there are.
+    first: cython.longlong[:, ::1] = np.empty((blocks, rank), np.int64)
+    width: cython.longlong[:, ::1] = np.empty((blocks, rank), np.int64)
+    most: cython.Py_ssize_t = 0
+    for block in range(blocks):
+        count: cython.Py_ssize_t = 1
+        for axis in range(rank):
+            begin, end = axis_start[axis], axis_start[axis + 1] - 1
+            start, stop = max(low[block, axis], 0), min(high[block, axis], edges[end])
+            first[block, axis] = _bisect(edges, begin, end, start + 1) - 1
+            width[block, axis] = _bisect(edges, begin, end, stop) - first[block, axis] if start < stop else 0
+            count *= width[block, axis]
+        most += min(count, tile_count)
+
     cell: cython.longlong[::1] = np.empty(len(table), np.int64)  # those under one block
     shared: cython.longlong[::1] = np.empty(len(table), np.int64)  # the elements of each that it covers
     piece_on: cython.longlong[::1] = np.full(tile_count, -1)  # each tile's latest
-    pieces: cython.longlong[:, ::1] = (found := np.empty((blocks + tile_count, 3), np.int64))
+    pieces: cython.longlong[:, ::1] = (found := np.empty((3, most), np.int64))
     used: cython.Py_ssize_t = 0
-    for block in range(blocks if len(table) else 0):
-        count: cython.Py_ssize_t = 1
-        cell[0], shared[0] = 0, 1
+    for block in range(blocks):
+        count, cell[0], shared[0] = 1, 0, 1
         for axis in range(rank):
-            begin, end = axis_start[axis], axis_start[axis + 1]
-            start, stop = max(low[block, axis], 0), min(high[block, axis], edges[end - 1])
-            first = _bisect(edges, begin, end, start + 1) - 1
-            width = _bisect(edges, begin, end, stop) - first if start < stop else 0
-            for i in reversed(range(count)):  # each cell so far becomes `width` cells, in place
-                outer, size = cell[i] * (end - begin - 1) - begin, shared[i]
-                for j in range(first, first + width):
-                    cell[i * width + j - first] = outer + j
-                    shared[i * width + j - first] = size * (min(edges[j + 1], stop) - max(edges[j], start))
-            count *= width
-        if used + tile_count > len(pieces):
-            pieces = found = np.concatenate([found, found])
+            start, stop, across = low[block, axis], high[block, axis], width[block, axis]
+            begin, end = axis_start[axis], axis_start[axis + 1] - 1
+            for i in reversed(range(count)):  # each cell so far becomes `across` cells, in place
+                outer, size = cell[i] * (end - begin), shared[i]
+                for j in range(across):
+                    edge = first[block, axis] + j
+                    cell[i * across + j] = outer + edge - begin
+                    shared[i * across + j] = size * (min(edges[edge + 1], stop) - max(edges[edge], start))
+            count *= across
         used_before = used
         for i in range(count):
             if (tile := table[cell[i]]) >= 0:
                 if piece_on[tile] < used_before:
-                    pieces[used, 0], pieces[used, 1], pieces[used, 2] = block, tile, 0
+                    pieces[0, used], pieces[1, used], pieces[2, used] = block, tile, 0
                     piece_on[tile] = used
                     used += 1
-                pieces[piece_on[tile], 2] += shared[i]
-    return tuple(found[:used].T.copy())
+                pieces[2, piece_on[tile]] += shared[i]
+    return found[0, :used], found[1, :used], found[2, :used]
 
 
 def find(group_start: Numbers, members: Numbers, groups: Numbers, wanted: Numbers) -> Ints:

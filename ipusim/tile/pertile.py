@@ -30,10 +30,11 @@ class PerTile:
         present = [term for term in terms if len(term.counts)]
         if len(present) < 2:
             return present[0] if present else NOTHING
-        first = min(term.first for term in present)
-        counts = np.zeros(max(term.end for term in present) - first, np.int64)
+        first = min([term.first for term in present])
+        counts = np.zeros(max([term.end for term in present]) - first, np.int64)
         for term in present:
-            counts[term.first - first : term.end - first] += term.counts
+            part = counts[term.first - first : term.end - first]
+            part += term.counts
         return PerTile(first, counts)
 
     @property
@@ -44,10 +45,12 @@ class PerTile:
         return PerTile.sum((self, other))
 
     def __mul__(self, factor: float) -> PerTile:
+        if type(factor) is int:
+            return PerTile(self.first, self.counts * factor)
         return PerTile(self.first, np.ceil(self.counts * factor).astype(np.int64))
 
     def __bool__(self) -> bool:
-        return bool(self.counts.any())
+        return bool(np.count_nonzero(self.counts))
 
     def max(self) -> int:
         return int(self.counts.max(initial=0))
@@ -56,7 +59,7 @@ class PerTile:
         return int(self.counts.sum())
 
     def tiles(self) -> Ints:
-        return np.flatnonzero(self.counts) + self.first
+        return (self.counts != 0).nonzero()[0] + self.first
 
     def aligned(self, multiple: int) -> PerTile:
         return PerTile(self.first, -(-self.counts // multiple) * multiple)
