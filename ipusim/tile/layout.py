@@ -134,8 +134,8 @@ class Layout:
         tiles, inner = self.tiles, None
         for old, new in reshape_groups(self.shape, shape):
             at = len(cuts)  # the axes before this one are new already
-            flat, tiles = _merge([self.cuts[axis] for axis in old], tiles, at)
-            parts, tiles = _split(flat, [shape[axis] for axis in new], tiles, at)
+            flat, tiles = _merge(self.cuts[old.start : old.stop], tiles, at)
+            parts, tiles = _split(flat, shape[new.start : new.stop], tiles, at)
             cuts += parts
             if self.inner is not None and self.inner == last_long_axis(self.shape, old):
                 inner = last_long_axis(shape, new)
@@ -202,8 +202,10 @@ def _cell_of(cuts: Ints, indices: Array) -> Ints:
 
 def _merge(axes: Sequence[Ints], tiles: Array, at: int) -> tuple[Ints, Array]:
     """Join the axes from `at` on. Where an inner axis is cut, every index of the outer needs those cuts."""
-    cuts, tiles = np.array([0, 1]), np.expand_dims(tiles, at)
-    for inner in axes:
+    if not axes:
+        return np.array([0, 1]), tiles.reshape(*tiles.shape[:at], 1, *tiles.shape[at:])
+    cuts = axes[0]
+    for inner in axes[1:]:
         rows, width = cuts[-1], inner[-1]
         if len(inner) > 2:
             tiles = tiles.repeat(widths(cuts), at)
@@ -216,14 +218,16 @@ def _merge(axes: Sequence[Ints], tiles: Array, at: int) -> tuple[Ints, Array]:
 
 def _split(cuts: Ints, extents: Sequence[int], tiles: Array, at: int) -> tuple[list[Ints], Array]:
     """Divide axis `at` into axes of these extents. A cut within a row sets that row apart."""
+    if not extents:
+        return [], tiles.squeeze(at)
     parts = []
-    for index in range(len(extents)):
+    for index in range(len(extents) - 1):
         width = math.prod(extents[index + 1 :])
         outer, inner = distinct(cuts // width, -(-cuts // width)), distinct(cuts % width, [width])
         tiles = tiles.take(_cell_of(cuts, np.add.outer(outer[:-1] * width, inner[:-1])), at + index)
         parts.append(outer)
         cuts = inner
-    return parts, tiles.squeeze(at + len(extents))
+    return [*parts, cuts], tiles
 
 
 def _coarsest(cuts: list[Array], tiles: Array) -> tuple[list[Array], Array]:

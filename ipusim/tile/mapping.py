@@ -24,15 +24,18 @@ def even_cuts(extent: int, parts: int, grain: int = 1) -> Ints:
     return np.minimum(np.arange(parts + 1) * grains // max(parts, 1) * grain, extent)
 
 
+@lru_cache(4096)
 def useful_splits(extent: int, most: int) -> Ints:
     """The numbers of pieces, up to `most`, that make the largest piece smaller than any fewer would."""
     counts = np.arange(1, max(min(extent, most), 1) + 1)
-    return counts.compress(np.diff(-(-extent // counts), prepend=-1))
+    largest = -(-extent // counts)
+    return counts[np.append(True, largest[1:] < largest[:-1])]
 
 
 def thinned(counts: Ints) -> Ints:
     """Of rising counts, the largest in each step of 10%: finer choices barely change a plan's cost."""
-    return counts.compress(np.diff(np.floor(np.log(counts) / np.log(1.1)), append=np.inf))
+    step = np.floor(np.log(counts) / np.log(1.1))
+    return counts[np.append(step[1:] != step[:-1], True)]
 
 
 def all_choices(counts: Sequence[Ints], most: int) -> Ints:
@@ -75,13 +78,12 @@ def balanced(shape: Shape, tiles: range, grain: int, least: int, offset: int = 0
     return Layout(list(map(even_cuts, shape, splits, grains)), table.reshape(splits), inner)
 
 
-@lru_cache(4096)
 def best_splits(extents: Shape, most: int) -> Shape:
     """Pieces along each axis, `most` in all, for the smallest block. Outer axes are cut by preference."""
-    options = split_frontier(extents, most)
-    return tuple(options[-1].tolist())
+    return tuple(split_frontier(extents, most)[-1].tolist())
 
 
+@lru_cache(4096)
 def split_frontier(extents: Shape, most: int) -> Ints:
     """Rows of pieces along each axis, by rising total, each with a smaller block than all before it."""
     rows, totals, blocks = np.ones((1, 0), np.int64), np.ones(1, np.int64), np.ones(1, np.int64)
@@ -106,9 +108,9 @@ def shared_out(cuts: Sequence[Ints], users: Array, grain: int, inner: int | None
     finer, cells, parts = [], [], []
     for each, pieces, step in zip(cuts, splits, grains, strict=True):
         within = np.outer(-(-widths(each) // step), np.arange(pieces)) // pieces * step
-        starts = (each[:-1, None] + within).ravel()
-        filled = np.flatnonzero(np.diff(starts, append=each[-1]))
-        finer.append(np.append(starts[filled], each[-1]))
+        edges = np.append(each[:-1, None] + within, each[-1])
+        filled = widths(edges).nonzero()[0]
+        finer.append(edges[np.append(filled, -1)])
         cells.append(filled // pieces)
         parts.append(filled % pieces)
     cell = np.ravel_multi_index(np.ix_(*cells), users.shape[:-1]) if cuts else 0

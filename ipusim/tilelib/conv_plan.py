@@ -133,7 +133,7 @@ class _Candidates:
         out_grains = ceil_div(ceil_div(problem.outputs, out_grain), serial[1])
         kernel = problem.window.kernel
 
-        positions = _position_splits((problem.batch, *problem.field), tiles)
+        positions = split_frontier((problem.batch, *problem.field), tiles)
         counts = [
             useful_splits(n, tiles) for n in (problem.groups, in_grains, math.prod(kernel[:1]), out_grains)
         ]
@@ -211,8 +211,3 @@ class _Candidates:
             temporary_bytes=int(self.temporary_bytes[method, best]),
             swapped=self.swapped,
         )
-
-
-@lru_cache(256)
-def _position_splits(extents: Shape, tiles: int) -> Ints:
-    return split_frontier(extents, tiles)
