@@ -29,13 +29,13 @@ def useful_splits(extent: int, most: int) -> Ints:
     """The numbers of pieces, up to `most`, that make the largest piece smaller than any fewer would."""
     counts = np.arange(1, max(min(extent, most), 1) + 1)
     largest = -(-extent // counts)
-    return counts[np.append(True, largest[1:] < largest[:-1])]
+    return counts.compress(np.append(True, largest[1:] < largest[:-1]))
 
 
 def thinned(counts: Ints) -> Ints:
     """Of rising counts, the largest in each step of 10%: finer choices barely change a plan's cost."""
     step = np.floor(np.log(counts) / np.log(1.1))
-    return counts[np.append(step[1:] != step[:-1], True)]
+    return counts.compress(np.append(step[1:] != step[:-1], True))
 
 
 def all_choices(counts: Sequence[Ints], most: int) -> Ints:

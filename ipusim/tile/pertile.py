@@ -59,7 +59,7 @@ class PerTile:
         return int(self.counts.sum())
 
     def tiles(self) -> Ints:
-        return (self.counts != 0).nonzero()[0] + self.first
+        return np.flatnonzero(self.counts != 0) + self.first
 
     def aligned(self, multiple: int) -> PerTile:
         return PerTile(self.first, -(-self.counts // multiple) * multiple)

@@ -15,7 +15,7 @@ from numbers import Real
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
+from ipusim.dtypes import Array, DType, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.kernels.window import Window
 from ipusim.target import Target
