@@ -81,7 +81,7 @@ def test_a_descent_comes_within_3_percent_of_trying_every_split(seed, order, pip
 
 def test_a_region_is_one_piece_that_costs_its_trips_or_its_dearer_branch():
     model = Model()
-    flag = model.at("flag")(ops.Not(), Builder(model.graph).input("off", Type(BOOL, ())))
+    flag = model.at("flag")(ops.Cast(BOOL), Builder(model.graph).input("on", Type(FLOAT, ())))
     x = model.layers("first", 2, model.x)
     loop = OpenLoop(model.at("loop"))
     body = model.layers("body", 2, loop.carry(x), loop.b)
