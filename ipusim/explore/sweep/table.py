@@ -18,6 +18,7 @@ import msgspec
 from ipusim.compiler.kinds import CountByGlob
 from ipusim.compiler.options import SCHEMA, Options
 from ipusim.errors import Error, listed
+from ipusim.explore.sweep import released
 from ipusim.explore.sweep.grid import Grid, Point, meaning, text
 from ipusim.explore.sweep.point import COLUMNS, Result, compiler, fingerprints
 from ipusim.files import replacing, write_csv
@@ -52,6 +53,7 @@ class Table:
         common = {**model, "compiler": compiler()}
         self._inputs = {point: common | fingerprints(options) for point, options in tasks.items()}
         self._globs = {point: _ordered_globs(options) for point, options in tasks.items()}
+        self._tasks = tasks
         self._path, self._record = path, record_path(path)
         self._headings, self._points = [*grid.names, *COLUMNS], grid.points
         self._last_seen = _contents(self._record)
@@ -76,10 +78,18 @@ class Table:
                 setting = " ".join(f"{x}={label}" for x, label in zip(self._headings, labels, strict=False))
                 raise Error(f"{where} holds {setting}, which this sweep leaves out; include it, {_AFRESH}")
             old, new = entry.inputs, self._inputs.get(point, {})
+            is_current, stored = True, old.get("optimizer")
+            if new.get("optimizer", stored) != stored and released.is_same_optimizer(
+                self._tasks[point], stored
+            ):
+                is_current = released.is_same_program(self._tasks[point], stored)
+                old = old | {"optimizer": new["optimizer"]}
             if changed := [name for name in old | new if old.get(name) != new.get(name)]:
                 cause = f"differs in: {listed(changed)}" if new else "has options that are refused"
                 raise Error(f"{self._path} is from another sweep, and this one {cause}; {_AFRESH}")
-            if entry.globs == self._globs[point]:  # else it is the same sweep, but the row is stale
+            if (
+                is_current and entry.globs == self._globs[point]
+            ):  # else it is the same sweep, but the row is stale
                 results[point] = entry.result
         return results
 
