@@ -48,7 +48,7 @@ def take_saved_state(graph: Graph, optimizer: Optimizer) -> None:
     unread = (name for name, x in stored.items() if not x.consumers and not graph.is_output(x))
     saved = {name: graph.values.pop(name) for name in unread if is_state(name, stored)}
     names = graph.facts(FileNames)
-    names.of_state, names.of_model = set(saved), stored.keys() - saved.keys()
+    names.of_state, names.of_model = set(saved), set(graph.values)
     for x in (x for name, x in saved.items() if name.startswith(_MARKER)):
         if x.scalar() != FORMAT:
             raise Error(f"this checkpoint has format {x.scalar()}; this version reads {FORMAT}")

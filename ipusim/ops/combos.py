@@ -69,10 +69,10 @@ class Recipe:
     kind: ComboKind
     weight: Slot
     gradient: Slot  # of a whole update
+    updated: Slot  # the weight at the end
     scalars: tuple[ScalarSlot, ...]
     states: tuple[StateSlot, ...]
     stages: tuple[Stage, ...]
-    updated: Slot  # the weight at the end
     accumulation: Stage | None = None  # adds each micro-batch's gradient to state, to spare an accumulator
 
 

@@ -92,7 +92,8 @@ class Step:
         self._weight, self._gradient = Slot(dtype, False), Slot(collected_dtype, False)
         self._accumulation: Stage | None = None
 
-        self.weight: Any = Variable(self._stages, self._weight, "var_update", "VarUpdate")
+        self._updated = Variable(self._stages, self._weight, "var_update", "VarUpdate")
+        self.weight: Any = self._updated
         self.collected: Any = Traced(self._stages.read(self._gradient))
         """The gradient as it arrives: clipped, but still a scaled sum over micro-batches and replicas."""
         self.unscale: Any = self.scalar(unscale_name, batching.unscale)
@@ -158,16 +159,14 @@ class Step:
         """Of all that has been done to it."""
         stages = self._stages.all
         read = {x for stage in (*stages, *filter(None, [self._accumulation])) for x in stage.inputs}
-        if self.weight.slot is self._weight:
+        if self._updated.slot is self._weight:
             raise Error("it never changes the weight; call step.weight.assign(...)")
         states = tuple(slot for slot, _ in self._states.values() if slot in read)
         if idle := [slot.name for slot in states if self._states[slot.name][1].slot is slot]:
             raise Error(f"it reads the state {idle[0]}, but never assigns to it")
         scalars = tuple(slot for slot in self._scalars.values() if slot in read)
-        return Recipe(
-            self._stages.kind, self._weight, self._gradient, scalars, states, tuple(stages), self.weight.slot,
-            self._accumulation,
-        )  # fmt: skip
+        ends = self._weight, self._gradient, self._updated.slot
+        return Recipe(self._stages.kind, *ends, scalars, states, tuple(stages), self._accumulation)
 
 
 STATE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*")

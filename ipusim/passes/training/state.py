@@ -11,7 +11,7 @@ from ipusim.ir import Builder, Data, Kind, Settings, Tag, Type, Value
 
 @dataclass
 class FileNames:
-    """Of the initialisers in the model's file. Passes may fold the tensors away, but `save` keeps them."""
+    """Of the tensors in the model's file. Passes may fold or rename them, but `save` keeps them all."""
 
     of_model: set[str] = field(default_factory=set)
     of_state: set[str] = field(default_factory=set)

@@ -28,7 +28,7 @@ def add_combo(b, name="w", dtype=FLOAT, slr0=0.25, wdsf0=0.5, **fields):
     w, g, updated = (Slot(dtype, False) for _ in range(3))
     scalars = tuple(ScalarSlot(FLOAT, True, x.name, 0.0, 0) for x in tensors)
     stage = Stage(op, (w, g, *scalars), updated, "var_update")
-    combo = ops.Combo(Recipe(ComboKind.SGD0, w, g, scalars, (), (stage,), updated), **fields)
+    combo = ops.Combo(Recipe(ComboKind.SGD0, w, g, updated, scalars, (), (stage,)), **fields)
     return b.named(name.upper()).node(combo, weight, gradient, *tensors, outputs=[Tag(Kind.UPDATED, weight)])
 
 
