@@ -1,6 +1,8 @@
 """Work out, at import, the few tensors whose numbers decide shapes."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.ir import Node, Role, Stored, Value
+from ipusim.ops.scopes import End, Entry, enclosing, home_of
 
 _MOST_ELEMENTS = 2**24
 
@@ -15,8 +18,10 @@ _MOST_ELEMENTS = 2**24
 class NotConstant(Error):
     """A node needs numbers at compile time that only a run would have."""
 
-    input: str | None = None
-    """The model's input that they depend on, if that is the cause."""
+    def __init__(self, message: str, input: str | None = None) -> None:
+        super().__init__(message)
+        self.input = input
+        """The model's input that they depend on, if that is the cause."""
 
 
 class _Obstacle(NamedTuple):
@@ -39,9 +44,11 @@ class _Access(NamedTuple):
 class Evaluator:
     """Computes a value from constants on demand. Results are kept, and so are failures."""
 
-    def __init__(self, training: bool = False) -> None:
+    def __init__(self, training: bool = False, given: Mapping[Value, Array] | None = None) -> None:
         self._training = training
-        self._results: defaultdict[_Access, dict[Value, Array | _Obstacle]] = defaultdict(dict)
+        self._results: defaultdict[_Access, dict[Value, Array | _Obstacle]] = defaultdict(
+            lambda: dict(given or {})
+        )
 
     def peek(self, value: Value) -> Array | None:
         """The contents, if they can be had without reading a weight or an external file."""
@@ -58,12 +65,24 @@ class Evaluator:
         if result is _UNREAD:
             result = self._evaluate(value, _Access(deferred=True, trainable=trainable))
         if isinstance(result, _Obstacle):
-            error = NotConstant(
-                f"{value.name!r} must be known at compile time, but it depends on {result.phrase}"
-            )
-            error.input = result.input
-            raise error
+            message = f"{value.name!r} must be known at compile time, but it depends on {result.phrase}"
+            raise NotConstant(message, result.input)
         return result
+
+    def course(self, trip: Value, nexts: Mapping[Value, Value], wanted: Value) -> Iterator[Array]:
+        """A value of an open loop's body, trip by trip. `nexts` has the result for each carried value."""
+        state, stack, seen = {}, [wanted], {wanted}
+        while stack:
+            if (node := (x := stack.pop()).producer) and home_of(trip) in list(enclosing(home_of(x))):
+                if x in nexts:
+                    state[x] = self.demand(node.inputs[0], lasting=True)
+                sources = [each for each in ([nexts[x]] if x in nexts else node.inputs) if each not in seen]
+                seen.update(sources)
+                stack += sources
+        for number in count():
+            now = Evaluator(self._training, {trip: np.array(number, trip.dtype), **state})
+            yield now.demand(wanted, lasting=True)
+            state = {x: now.demand(nexts[x], lasting=True) for x in state}
 
     def _evaluate(self, value: Value, access: _Access) -> Array | _Obstacle:
         results = self._results[access]
@@ -85,7 +104,9 @@ class Evaluator:
 def _run(node: Node, operands: list[Array | _Obstacle]) -> list[Array | _Obstacle]:
     obstacles = [each for each in operands if isinstance(each, _Obstacle)]
     obstacles += [_too_large(y) for y in node.outputs if y.type.size > _MOST_ELEMENTS]
-    if not node.inputs or node.op.updates is not None:
+    if isinstance(node.op, Entry | End):
+        obstacles.append(_Obstacle(f"the loop or branch {node.name!r}, which only a run goes through"))
+    elif not node.inputs or node.op.updates is not None:
         obstacles.append(_Obstacle(f"node {node.name!r}, which differs from run to run"))
     if obstacles:
         return [min(obstacles, key=lambda each: each is _UNREAD)] * len(node.outputs)

@@ -1,4 +1,4 @@
-"""Walk an ONNX graph, and hand each node to its converter. Functions and subgraphs are inlined."""
+"""Walk an ONNX graph, and hand each node to its converter. Functions are inlined."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from ipusim.onnx_io.registry import Item, OnnxBuilder, Subgraph, as_tensor, cano
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import add_tensor
 from ipusim.ops import Identity
+from ipusim.ops.scopes import End
 from ipusim.passes.fixed_inputs import fix_inputs
 
 
@@ -196,7 +197,9 @@ class Importer:
             return Subgraph(inline, apart, len(value.output), size)
         return value
 
-    def _inline(self, graph: onnx.GraphProto, name: str, frame: Frame, *arguments: Item) -> list[Item]:
+    def _inline(
+        self, graph: onnx.GraphProto, name: str, frame: Frame, b: Builder, *arguments: Item
+    ) -> list[Item]:
         stored = {each.name for each in graph.initializer}
         names = [x.name for x in graph.input if x.name not in stored]
         for borrowed in [name for name in reversed(names) if name in frame.scope]:
@@ -205,7 +208,7 @@ class Importer:
         if len(names) != len(arguments):
             raise Error(f"its subgraph takes {len(names)} inputs, but would be given {len(arguments)}")
         scope = frame.scope.new_child(dict(zip(names, arguments, strict=True)))
-        results = self.walk(graph, frame.inner(name, frame.settings, scope))
+        results = self.walk(graph, frame.inner(name, b.settings, scope))
         if None in results:
             raise Error("its subgraph returns an input that was left out")
         return [y for y in results if y is not None]
@@ -213,17 +216,20 @@ class Importer:
     def _apart(self, graph: onnx.GraphProto, name: str, frame: Frame, *types: Type) -> Graph | None:
         if graph.initializer or outside_reads(graph) or len(graph.input) != len(types):
             return None
+        frame = replace(frame, settings=replace(frame.settings, scope=None))
         if (key := (graph.SerializeToString(), frame.settings, types)) not in self._callees:
             outer, callee = (self.graph, self._constants), Graph(graph.name or name)
             self.graph, self._constants = callee, {}
             arguments = [callee.add_value(f"arg{i}", type, Role.INPUT) for i, type in enumerate(types)]
             try:
-                results = self._inline(graph, name, frame, *arguments)
+                results = self._inline(
+                    graph, name, frame, Builder(callee, settings=frame.settings), *arguments
+                )
             finally:  # PopART's builder carries on after a node that fails
                 self.graph, self._constants = outer
             callee.outputs.update({f"result{i}": as_tensor(y) for i, y in enumerate(results)})
             self._callees[key] = callee
-        return self._callees[key]
+        return None if any(isinstance(node.op, End) for node in self._callees[key]) else self._callees[key]
 
     def _call(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Item | None], frame: Frame
@@ -238,7 +244,7 @@ class Importer:
 
     def _constant(self, name: str, tensor: onnx.TensorProto, settings: Settings) -> Value:
         if name not in self._constants:
-            b = Builder(self.graph, name, settings=settings)
+            b = Builder(self.graph, name, settings=replace(settings, scope=None))
             self._constants[name] = add_tensor(b, name, tensor, self._storage)
         return self._constants[name]
 

@@ -8,7 +8,7 @@ from ipusim.ir import Type
 OLDEST_OPSET = 6
 MOST_AXES = 24  # NumPy stops at 64, and a layout or a reshape may double them
 MOST_ELEMENTS = 2**40
-MOST_NODES = 500_000  # once functions are inlined and loops unrolled
+MOST_NODES = 500_000  # once functions, and the loops that cannot stay loops, are written out
 MOST_NESTING = 48  # functions and subgraphs inside one another
 MOST_WINDOW = 2**20  # of a kernel's extent, a stride, a dilation or a pad
 MOST_TABLE = 2**26  # elements of a table that the importer computes, such as a Resize's indices

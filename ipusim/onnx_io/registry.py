@@ -54,9 +54,9 @@ class Subgraph(NamedTuple):
     """A graph that is an attribute."""
 
     inline: Callable[..., list[Item]]
-    """Adds its nodes once more, for these arguments, and returns its outputs."""
+    """Of a builder and the arguments: adds its nodes once more, in that scope, and returns its outputs."""
     apart: Callable[..., Graph | None]
-    """The same as a graph of its own, for arguments of these types, if it can stand alone."""
+    """The same as a graph of its own, for arguments of these types, if it stands alone and has no regions."""
     outputs: int
     nodes: int
 

@@ -49,15 +49,26 @@ def doubling_functions(depth, last):
     return parse(f"(float[2] x) => (float[2] y) {{ y = ai.graphcore.F0(x) }} {' '.join(functions)}")
 
 
+BY_COUNTER = "at = Reshape(i, one) part = Slice(x, at, at)"
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         (doubling_functions(40, "Neg"), "beyond the limit of 500,000"),
         (doubling_functions(2, "ai.graphcore.F0"), "calls itself"),
         (doubling_functions(2, "Foo"), "not supported.*\n  Foo"),
-        (loop('n, ""', "again = Identity(go)", n=10**9), "beyond the limit of 500,000"),
-        (loop("n, yes", "again = Identity(go)", n=10**9, yes=True), "beyond the limit of 500,000"),
-        (loop('"", yes', "again = IsNaN(t)", yes=True), r"\(Loop\).*depends on the values of input 'x'"),
+        (
+            loop('n, ""', f"again = Identity(go) {BY_COUNTER}", n=10**9, one=[1]),
+            "beyond the limit of 500,000",
+        ),
+        (loop("n, yes", f"again = Not(go) {BY_COUNTER}", n=[1, 2], yes=True, one=[1]), "expected one number"),
+        (loop('"", yes', "again = Identity(go)", yes=True), "it never ends"),
+        (loop('"", yes', "again = IsNaN(t)", yes=True), r"\(Loop\): expected one condition, not .*\[3\]"),
+        (
+            loop("n, yes", "sum = ReduceSum(t) again = IsNaN(sum)", scanned=True, n=5, yes=True),
+            r"\(Loop\): it has scan outputs, so .*depends on the values of input 'x'",
+        ),
         (loop('n, ""', "again = Add(go, x)", n=1), r"\(Loop\): node 'Add_0' \(Add\)"),
         (parse("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }"), "'y' is not a tensor"),
         (parse('(float[2] x) => (float y) { y = ai.graphcore.Scale <scale = "2"> (x) }'), "wrong type"),

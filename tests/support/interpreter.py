@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from ipusim.passes.regions.close import close_regions
+
 
 def interpret(graph, inputs):
     """For graphs that update nothing. Returns the outputs by name."""
+    close_regions(graph)
     arrays = {value: value.data.load() for value in graph.values.values() if value.data}
     arrays.update({value: np.asarray(inputs[value.name], value.dtype) for value in graph.inputs})
     for node in graph.sorted():

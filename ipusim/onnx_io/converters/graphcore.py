@@ -164,7 +164,7 @@ def shaped_dropout(b: OnnxBuilder, x: Value, *, shape: Sequence[int], ratio: flo
 def call(b: OnnxBuilder, *arguments: Value, callee: Subgraph) -> Sequence[Item]:
     """A callee that reads tensors from outside, or holds weights, is written out in line."""
     graph = callee.apart(*(x.type for x in arguments))
-    return b.node(ops.Call(graph), *arguments).outputs if graph else callee.inline(*arguments)
+    return b.node(ops.Call(graph), *arguments).outputs if graph else callee.inline(b, *arguments)
 
 
 def _window(

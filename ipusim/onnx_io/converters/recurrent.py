@@ -1,8 +1,8 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected at once, and the recurrence is unrolled."""
+"""RNN, GRU and LSTM. The inputs of all steps are projected at once, and the recurrence is a scan."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,12 +14,10 @@ from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.converters import activations
 from ipusim.onnx_io.converters.arithmetic import clip
-from ipusim.onnx_io.limits import check_nodes
 from ipusim.onnx_io.registry import OnnxBuilder, check_choice, check_rank, check_shape, converts
+from ipusim.ops.scopes import scan
 
-Activation: TypeAlias = Callable[[Value], Value]
-
-_NODES_A_STEP = 16
+Activation: TypeAlias = Callable[[OnnxBuilder, Value], Value]
 
 
 def _affine(b: OnnxBuilder, x: Value, alpha: float = 1.0, beta: float = 0.0) -> Value:
@@ -61,7 +59,8 @@ class _Direction:
         return self.b.slice(x, x.type.rank - 1, range(first * hidden, (first + count) * hidden))
 
     def activate(self, function: int, x: Value) -> Value:
-        return self.functions[function](x if self.limit is None else clip(self.b, x, -self.limit, self.limit))
+        clipped = x if self.limit is None else clip(self.b, x, -self.limit, self.limit)
+        return self.functions[function](self.b, clipped)
 
 
 def _rnn_step(d: _Direction, x: Value, h: Value) -> list[Value]:
@@ -97,22 +96,20 @@ def _lstm_step(
     admit = gate(0, c)
     keep = b(ops.Sub(), 1, admit) if input_forget else gate(2, c)
     c = b(ops.Add(), b(ops.Mul(), keep, c), b(ops.Mul(), admit, d.activate(1, d.gates(sums, 3))))
-    return [b(ops.Mul(), gate(1, c), d.functions[2](c)), c]
+    return [b(ops.Mul(), gate(1, c), d.functions[2](b, c)), c]
 
 
-def _functions(
-    b: OnnxBuilder, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> Iterator[Activation]:
+def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
     """Those that take an alpha or a beta draw them from the lists in turn."""
     queues = {"alpha": list(alphas), "beta": list(betas)}
     for name in map(str.lower, names):
         check_choice("activation", name, _ACTIVATIONS)
         takes = inspect.signature(_ACTIVATIONS[name]).parameters
         numbers = {key: queue.pop(0) for key, queue in queues.items() if key in takes and queue}
-        yield partial(_ACTIVATIONS[name], b, **numbers)
+        yield partial(_ACTIVATIONS[name], **numbers)
 
 
-def _unroll(
+def _recur(
     b: OnnxBuilder,
     step: Callable[..., list[Value]],
     gates: int,
@@ -139,8 +136,7 @@ def _unroll(
     hidden, ways = hidden_size or r.shape[2], 2 if direction == "bidirectional" else 1
     check_shape(w, (ways, gates * hidden, width))
     check_shape(r, (ways, gates * hidden, hidden))
-    check_nodes(count * ways * _NODES_A_STEP)
-    functions = list(_functions(b, activations or defaults * ways, activation_alpha, activation_beta))
+    functions = list(_functions(activations or defaults * ways, activation_alpha, activation_beta))
     if not count or len(functions) < len(defaults) * ways:
         raise Error(f"it needs at least one step, and {len(defaults) * ways} activations")
     for state in filter(None, initial):
@@ -160,7 +156,7 @@ def _unroll(
         d = _Direction(b, way, weights, own, functions[way * len(defaults) :], clip)
         states = [b.pick(s, bool(layout), way) if s else b.full((batch, hidden), 0, x.dtype) for s in initial]
         backwards = way == 1 or direction == "reverse"
-        results.append(_sweep(b, partial(step, d), inputs, states, lengths, backwards))
+        results.append(_sweep(d, step, inputs, states, lengths, backwards))
     y, *finals = (b.stack(each) for each in zip(*results, strict=True))  # [ways, count, batch, hidden]
     return [
         b.transpose(y, (2, 1, 0, 3) if layout else (1, 0, 2, 3)),
@@ -169,24 +165,26 @@ def _unroll(
 
 
 def _sweep(
-    b: OnnxBuilder,
+    d: _Direction,
     step: Callable[..., list[Value]],
     inputs: Value,
-    states: list[Value],
+    initial: list[Value],
     lengths: Value | None,
     backwards: bool,
 ) -> list[Value]:
     """Every step's output, and the last states. Past its length, a row keeps its state and gives zeros."""
-    outputs = {}
-    for time in range(inputs.shape[0])[:: -1 if backwards else 1]:
-        new = step(b.pick(inputs, 0, time), *states)
-        outputs[time] = new[0]
-        if lengths:
-            running = b(ops.Less(), b.constant(time, INT64), lengths)
-            outputs[time] = b(ops.Where(), running, new[0], 0)
-            new = [b(ops.Where(), running, *pair) for pair in zip(new, states, strict=True)]
-        states = new
-    return [b.stack([outputs[time] for time in sorted(outputs)]), *states]
+
+    def trip(b: OnnxBuilder, time: Value, *operands: Value) -> list[Value]:
+        *states, x = operands
+        new = step(replace(d, b=b), x, *states)
+        if not lengths:
+            return [*new, new[0]]
+        running = b(ops.Less(), b.cast(time, INT64), lengths)
+        kept = [b(ops.Where(), running, *pair) for pair in zip(new, states, strict=True)]
+        return [*kept, b(ops.Where(), running, new[0], 0)]
+
+    *finals, outputs = scan(d.b, trip, initial, [inputs], backwards)
+    return [outputs, *finals]
 
 
 @converts("RNN")
@@ -200,7 +198,7 @@ def rnn(
     initial_h: Value | None = None,
     **common: Any,
 ) -> list[Value]:
-    return _unroll(b, _rnn_step, 1, ["tanh"], (x, w, r, bias, sequence_lens), [initial_h], **common)
+    return _recur(b, _rnn_step, 1, ["tanh"], (x, w, r, bias, sequence_lens), [initial_h], **common)
 
 
 @converts("GRU")
@@ -219,7 +217,7 @@ def gru(
     step = partial(_gru_step, linear_before_reset=linear_before_reset)
     operands = x, w, r, bias, sequence_lens
     apart = bool(linear_before_reset)
-    return _unroll(b, step, 3, ["sigmoid", "tanh"], operands, [initial_h], separate_bias=apart, **common)
+    return _recur(b, step, 3, ["sigmoid", "tanh"], operands, [initial_h], separate_bias=apart, **common)
 
 
 @converts("LSTM")
@@ -241,4 +239,4 @@ def lstm(
         check_shape(peepholes, (r.shape[0], 3 * r.shape[2]))
     step = partial(_lstm_step, peepholes=peepholes, input_forget=input_forget)
     operands = x, w, r, bias, sequence_lens
-    return _unroll(b, step, 4, ["sigmoid", "tanh", "tanh"], operands, [initial_h, initial_c], **common)
+    return _recur(b, step, 4, ["sigmoid", "tanh", "tanh"], operands, [initial_h, initial_c], **common)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from ipusim import ops
@@ -46,7 +46,8 @@ def clear_placement(graph: Graph) -> None:
 
 
 def put(node: Node, ipu: int | None, stage: int | None) -> None:
-    node.settings = replace(node.settings, ipu=ipu, stage=stage)
+    if (ipu, stage) != (node.settings.ipu, node.settings.stage):
+        node.settings = node.settings.but(ipu=ipu, stage=stage)
 
 
 def place_by_split(graph: Graph, placement: Placement, positions: Mapping[str, int]) -> None:

@@ -1,7 +1,6 @@
 """Reverse-mode differentiation of a graph."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from ipusim import ops
 from ipusim.dtypes import is_float
@@ -59,7 +58,7 @@ def _differentiate(
 
 
 def backward_builder(graph: Graph, forward: Node, name: str) -> Builder:
-    return Builder(graph, name, forward.origin.sources, "Autodiff", replace(forward.settings, backward=True))
+    return Builder(graph, name, forward.origin.sources, "Autodiff", forward.settings.but(backward=True))
 
 
 def remove_detaches(graph: Graph) -> None:
