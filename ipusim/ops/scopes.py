@@ -23,7 +23,7 @@ from typing import Generic, TypeVar
 from ipusim.dtypes import HALF
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value
 from ipusim.ops.regions import TRIP, Loop, Scan, While
-from ipusim.ops.views import Reshape
+from ipusim.ops.views import Reshape, Transpose
 
 USUAL_TRIPS = 16  # charged for a loop that data ends, if neither the model nor the user says
 
@@ -139,16 +139,16 @@ class OpenLoop(Generic[B]):
         self._outside = outside
         self.scope = _new_scope(outside, "body")
         self.b = outside.with_settings(scope=self.scope)
-        self.trip = outside(Trip(self.scope))
+        self.trip = outside(Trip(self.scope), output=f"{outside.name}/trip")
         self.carried: list[Value] = []
         self._scanned: list[Value] = []
 
     def carry(self, initial: Value) -> Value:
-        self.carried.append(self._outside(Carried(self.scope), initial))
+        self.carried.append(self._outside(Carried(self.scope), initial, output=f"{initial.name}/carried"))
         return self.carried[-1]
 
     def scan(self, rows: Value) -> Value:
-        self._scanned.append(self._outside(Scanned(self.scope), rows))
+        self._scanned.append(self._outside(Scanned(self.scope), rows, output=f"{rows.name}/row"))
         return self._scanned[-1]
 
     def end_scan(self, results: Sequence[Value], length: int, reverse: bool = False) -> list[Value]:
@@ -164,7 +164,9 @@ class OpenLoop(Generic[B]):
         trips: int | None = None,
     ) -> list[Value]:
         """It starts if `first` is true, and goes on while `again` is, which is `length` trips at most."""
-        self.carried.insert(0, self._outside(Carried(self.scope), first))
+        self.carried.insert(
+            0, self._outside(Carried(self.scope), first, output=f"{self._outside.name}/going")
+        )
         charged = next(count for count in (trips, length, USUAL_TRIPS) if count is not None)
         return self._end([again, *results], length, charged, is_while=True)[1:]
 
@@ -224,6 +226,14 @@ def scan(
     loop = OpenLoop(b)
     results = step(loop.b, loop.trip, *map(loop.carry, initial), *map(loop.scan, inputs))
     return loop.end_scan(results, length, reverse)
+
+
+def time_inside(b: Builder, stack: Value) -> Value:
+    """[trips, rows, ...] as [rows, trips, ...], and back, for a product that merges the two axes.
+
+    Every trip's row has the same layout. Merged in this order, they do not repeat its cells for each trip.
+    """
+    return b(Transpose((1, 0, *range(2, stack.type.rank))), stack)
 
 
 def _new_scope(outside: Builder, part: str) -> Scope:

@@ -15,7 +15,7 @@ from ipusim.ir import Value
 from ipusim.onnx_io.converters import activations
 from ipusim.onnx_io.converters.arithmetic import clip
 from ipusim.onnx_io.registry import OnnxBuilder, check_choice, check_rank, check_shape, converts
-from ipusim.ops.scopes import scan
+from ipusim.ops.scopes import scan, time_inside
 
 Activation: TypeAlias = Callable[[OnnxBuilder, Value], Value]
 
@@ -146,7 +146,7 @@ def _recur(
 
     results = []
     for way in range(ways):
-        inputs, own = b(ops.MatMul(), x, b.transpose(b.pick(w, 0, way), (1, 0))), None
+        inputs, own = b(ops.MatMul(), time_inside(b, x), b.transpose(b.pick(w, 0, way), (1, 0))), None
         if bias:
             both = b.pick(b.reshape(bias, (ways, 2, gates * hidden)), 0, way)
             first, second = b.pick(both, 0, 0), b.pick(both, 0, 1)
@@ -156,7 +156,7 @@ def _recur(
         d = _Direction(b, way, weights, own, functions[way * len(defaults) :], clip)
         states = [b.pick(s, bool(layout), way) if s else b.full((batch, hidden), 0, x.dtype) for s in initial]
         backwards = way == 1 or direction == "reverse"
-        results.append(_sweep(d, step, inputs, states, lengths, backwards))
+        results.append(_sweep(d, step, time_inside(b, inputs), states, lengths, backwards))
     y, *finals = (b.stack(each) for each in zip(*results, strict=True))  # [ways, count, batch, hidden]
     return [
         b.transpose(y, (2, 1, 0, 3) if layout else (1, 0, 2, 3)),

@@ -17,7 +17,7 @@ from ipusim import ops
 from ipusim.dtypes import FLOAT, INT32, is_float
 from ipusim.ir import Builder, Graph, Node, Role, Value
 from ipusim.ops.elementwise import mapped
-from ipusim.ops.scopes import OpenIf, OpenLoop
+from ipusim.ops.scopes import OpenIf, OpenLoop, time_inside
 from ipusim.ops.views import zeros
 from ipusim.passes.regions.copying import Copier, ancestors
 from ipusim.passes.training.sums import add_part
@@ -183,7 +183,9 @@ class _LoopGradient:
         gradients = self._totals(outputs, summed) | {index: stacks[x] for index, x in scanned.items()}
         for index, (product, *pair) in products.items():
             b = replace(self._b.like(product), position=None).with_settings(stage=self._b.settings.stage)
-            left, right = (b(ops.Reshape((op.length * x.shape[0], x.shape[1])), stacks[x]) for x in pair)
+            left, right = (
+                b(ops.Reshape((op.length * x.shape[0], x.shape[1])), time_inside(b, stacks[x])) for x in pair
+            )
             whole = b(product.op, b(ops.Transpose((1, 0)), left), right)
             [gradients[index]] = Copier(b, [(product.output, whole)]).copy([self._gradients[index]])
         return gradients
