@@ -10,6 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from ipusim.dtypes import Array, device_bytes
+from ipusim.kernels.indexing import bind_slot_copy
 from ipusim.kernels.numerics import Launch
 from ipusim.target import Target
 from ipusim.tile import mapping
@@ -33,12 +34,7 @@ class DynamicSlice(Codelet):
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
         x, ring, count = arrays
-
-        def launch(seed: int) -> None:
-            slot = ring[count.item() % len(ring), ...]
-            np.copyto(*((slot, x) if self.into_ring else (x, slot)))
-
-        return launch
+        return bind_slot_copy(x, ring, count, self.into_ring)
 
     def cycles(self, target: Target, work: Workload) -> Array:
         vectors = np.ceil(work.boxes[0].sizes * device_bytes(work.dtypes[0]) / target.vector_bytes)
