@@ -78,7 +78,13 @@ def cost_of(arguments):
 @pytest.mark.parametrize("name", ["BERT-base", "ResNet-50"])
 def test_profile_process(record, processes, name):
     (ours, peer), _ = processes(name, "profile")
-    record(f"ipusim profile, {name}", ours, "onnxruntime process", peer, at_most=5)
+    record(
+        f"ipusim profile, {name}",
+        ours,
+        "onnxruntime process",
+        peer,
+        at_most=2.5 if name == "ResNet-50" else 5,
+    )
 
 
 @pytest.mark.parametrize("name", ["MiniLM", "BERT-base", "distilgpt2", "ViT-base", "ResNet-50"])

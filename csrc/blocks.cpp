@@ -174,14 +174,15 @@ Blocks::Blocks(const Space& places, const std::vector<bool>& is_fill, Index tile
 
 bool races(const std::vector<Touch>& touches, Index elements) {
     constexpr int32_t kNobody = -1;
-    std::vector<int32_t> writers(elements, kNobody);
+    int32_t* const writers = pointer<int32_t>(scratch(Use::Wire, elements * sizeof(int32_t)));
+    std::fill_n(writers, elements, kNobody);
     bool clash = false;
     for (bool writes : {true, false})
         for (const Touch& touch : touches)
             for (Index i = 0; i < touch.vertices && touch.writes == writes; ++i)
                 for (const Piece& piece : touch.blocks->block(touch.first_box + i).pieces) {
                     if (!touch.firsts[piece.source]) continue;
-                    int32_t* const on_tile = writers.data() + touch.firsts[piece.source][piece.tile];
+                    int32_t* const on_tile = writers + touch.firsts[piece.source][piece.tile];
                     const int32_t vertex = touch.first_vertex + i;
                     piece.for_each([&](Index rank, Index) {
                         clash |= on_tile[rank] != kNobody && (writes || on_tile[rank] != vertex);

@@ -1,37 +1,52 @@
 #!/bin/sh
 # Checks of the C++ that an ordinary build does not make. They leave the checkout as it is.
 #
-#   csrc/check.sh sanitize   runs the kernel tests under AddressSanitizer and UBSan (needs GCC on Linux)
+#   csrc/check.sh sanitize   tests the kernels and engines under AddressSanitizer and UBSan (needs GCC on Linux)
 #   csrc/check.sh aarch64    compiles every source for aarch64 (needs aarch64-linux-gnu-g++)
+#   csrc/check.sh qemu       builds for aarch64 and runs the same tests there (also needs qemu-aarch64)
 #
-# PYTHON names an interpreter that has the build requirements and pytest.
+# PYTHON names an interpreter that has the build and test requirements; for qemu, one for aarch64.
+# Further arguments go to pytest, in place of those tests.
 set -eu
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-case ${1:-} in
-sanitize)
-    mkdir "$work/tests"
-    cp -r csrc ipusim pyproject.toml setup.py README.md "$work"
-    cp -r tests/kernels "$work/tests"
+mode=${1:-}
+[ $# -gt 1 ] && shift || set -- tests/kernels tests/engine
+
+enter_copy() {
+    cp -r csrc ipusim tests pyproject.toml setup.py README.md "$work"
     cd "$work"
+}
+
+case $mode in
+sanitize)
+    enter_copy
     flags="-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     IPUSIM_QUICK_BUILD=1 CXXFLAGS=$flags LDFLAGS=$flags "$python" setup.py --quiet build_ext --inplace --force
     # Python is not instrumented, so the runtimes are loaded first. It also never frees everything.
     LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-        ASAN_OPTIONS=detect_leaks=0 "$python" -m pytest --quiet --capture=sys tests/kernels
+        ASAN_OPTIONS=detect_leaks=0 "$python" -m pytest --quiet --capture=sys "$@"
     ;;
 aarch64)
     for source in csrc/*.cpp csrc/isa/steps.cpp; do
         # The bindings need the target's Python headers, and hold nothing specific to a CPU.
-        [ "$source" = csrc/module.cpp ] && continue
+        case $source in csrc/module*) continue ;; esac
         aarch64-linux-gnu-g++ -std=c++17 -O2 -Wall -Werror -DIPUSIM_ISA=portable -c "$source" -o "$work/unit.o"
     done
     ;;
+qemu)
+    enter_copy
+    export QEMU_LD_PREFIX="${QEMU_LD_PREFIX:-/usr/aarch64-linux-gnu}"
+    cc=aarch64-linux-gnu-gcc cxx=aarch64-linux-gnu-g++
+    CC=$cc CXX=$cxx LDSHARED="$cc -shared" LDCXXSHARED="$cxx -shared" \
+        qemu-aarch64 "$python" setup.py --quiet build_ext --inplace --force
+    qemu-aarch64 "$python" -m pytest --quiet "$@"
+    ;;
 *)
-    echo "usage: $0 sanitize|aarch64" >&2
+    echo "usage: $0 sanitize|aarch64|qemu [pytest's arguments]" >&2
     exit 2
     ;;
 esac

@@ -59,11 +59,16 @@ class TileMemory:
 
     def read(self, tensor: Tensor) -> Array:
         contents = np.empty(tensor.shape, tensor.dtype)
-        self._whole(tensor).read(contents)
+        self.whole(tensor).read(contents)
         return contents
 
     def write(self, tensor: Tensor, contents: Array) -> None:
-        self._whole(tensor).write(np.require(np.reshape(contents, tensor.shape), tensor.dtype, "CA"))
+        self.whole(tensor).write(np.require(np.reshape(contents, tensor.shape), tensor.dtype, ["C", "A"]))
+
+    def whole(self, tensor: Tensor) -> _native.Placed:
+        if (placed := self._wholes.get(view := _view(tensor))) is None:
+            placed = self._wholes[view] = self._placed(tensor, Boxes.whole(tensor.shape, 0))
+        return placed
 
     def place(self, blocks: _native.Blocks, sources: Sequence[Leaf | Step], dtype: DType) -> _native.Placed:
         """The blocks at this replica's addresses. A step stands for its exchange buffer."""
@@ -124,11 +129,6 @@ class TileMemory:
 
     def _placed(self, tensor: Tensor, boxes: Boxes) -> _native.Placed:
         return self.place(blocks_of(tensor, boxes, self.tile_count), sources_of(tensor), tensor.dtype)
-
-    def _whole(self, tensor: Tensor) -> _native.Placed:
-        if (placed := self._wholes.get(view := _view(tensor))) is None:
-            placed = self._wholes[view] = self._placed(tensor, Boxes.whole(tensor.shape, 0))
-        return placed
 
 
 def _view(tensor: Tensor) -> Hashable:

@@ -97,7 +97,7 @@ def _bind_kind(
     launches, shifts = [bind(first, stand_ins)], np.zeros_like(vertices)
     if isinstance(launches[0], _native.Launch):
         low = family.operands[0].boxes.low
-        strides = replace(site, corners=family.corners(first)).position(0).strides
+        strides = replace(site, corners=family.corners(first)).position.strides
         shifts = (low[vertices] - low[first]) @ np.array(strides, np.int64)
     else:
         base = memory.ctypes.data

@@ -19,6 +19,7 @@ from ipusim.kernels import _native
 from ipusim.kernels.numerics import Launch, Numerics, Position
 from ipusim.target import Target
 from ipusim.tile.boxes import Boxes
+from ipusim.tile.layout import distinct
 from ipusim.tile.tensor import Tensor
 
 _MOST_CYCLES = 2**48  # of one vertex, so that sums of them stay within 64 bits
@@ -51,13 +52,13 @@ class Site:
     corners: tuple[Shape, ...] = ()  # the index, in the whole operand, of the block's first element
     sharded: bool = False  # the operands are this replica's parts of larger tensors
 
-    def position(self, operand: int) -> Position:
-        shape = self.shapes[operand]
+    @property
+    def position(self) -> Position:
+        """Of the first operand, which is the one that a kernel rounds."""
+        shape = self.shapes[0]
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         start = self.replica * math.prod(shape) if self.sharded else 0
-        return Position(
-            start + sum(map(math.prod, zip(self.corners[operand], strides, strict=True))), strides
-        )
+        return Position(start + sum(map(math.prod, zip(self.corners[0], strides, strict=True))), strides)
 
 
 def in_turn(launches: Sequence[Launch]) -> Launch:
@@ -82,7 +83,8 @@ class Workload:
 
     @cached_property
     def _grouped(self) -> tuple[Ints, Ints]:
-        return np.unique(self.boxes[0].tiles, return_inverse=True)
+        tiles = distinct(self.boxes[0].tiles)
+        return tiles, tiles.searchsorted(self.boxes[0].tiles)
 
     @property
     def tiles(self) -> Ints:

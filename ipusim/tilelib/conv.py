@@ -52,7 +52,7 @@ class ConvPartial(Codelet):
         return in_turn(launches)
 
     def _bind_piece(self, site: Site, piece: int, sums: Array, x: Array, w: Array, tap: Shape) -> Launch:
-        offset, (stride, *strides) = site.position(0)
+        offset, (stride, *strides) = site.position
         offset += piece * stride
         if self.window.kernel:
             window = local_window(self.window, w.shape[3:], site.corners[0][4:], tap, site.corners[1][3:])

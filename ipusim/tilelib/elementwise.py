@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -43,7 +44,7 @@ class Map(Codelet):
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
         inputs = arrays if self.in_place else arrays[1:]
-        launch = bind_map(self.expression, arrays[0], inputs, site.numerics, site.position(0))
+        launch = bind_map(self.expression, arrays[0], inputs, site.numerics, site.position)
         return watched(launch, self.expression, arrays[0].shape, inputs)
 
     def cycles(self, target: Target, work: Workload) -> Array:
@@ -79,7 +80,7 @@ class ScaledAdd(Codelet):
     def bind(self, site: Site, *arrays: Array) -> Launch:
         x, y, *scales = arrays
         a, b = (scales.pop(0) if scale is None else scale for scale in (self.a, self.b))
-        return bind_scaled_add(x, np.broadcast_to(y, x.shape), a, b, site.numerics, site.position(0))
+        return bind_scaled_add(x, np.broadcast_to(y, x.shape), a, b, site.numerics, site.position)
 
     def cycles(self, target: Target, work: Workload) -> Array:
         return scaled_add_cycles(
@@ -186,7 +187,7 @@ def _expression(formula: Formula, operands: Sequence[Tensor]) -> Expr:
 
 def _output_layout(g: Graph, shape: Shape, dtype: DType, operands: Sequence[Tensor]) -> Layout:
     """That of the operand with the least on its fullest tile, then the most tiles, then the fewest cells."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     layouts = [x.reshape(shape).layout for x in operands if x.size == size and not x.has_repeats]
     candidates = [layout for layout in layouts if layout.is_complete]
     if not candidates:

@@ -35,7 +35,7 @@ class Pool(Codelet):
             self.window, kernel, site.corners[0][2:], (0,) * len(kernel), site.corners[1][2:]
         )
         kind, scale = ("sum", 1 / math.prod(kernel)) if self.kind == "average" else (self.kind, 1.0)
-        return bind_pool(kind, out, x, window, site.numerics, site.position(0), scale)
+        return bind_pool(kind, out, x, window, site.numerics, site.position, scale)
 
     def variants(self, *corners: Ints) -> list[Ints]:
         out, x = corners

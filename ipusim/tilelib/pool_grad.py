@@ -37,7 +37,7 @@ class PoolGrad(Codelet):
         dx, dy = arrays[:2]
         total = np.empty(dx.shape, wide_dtype(dx.dtype))
         narrowed = expr.cast(expr.placeholder(0, total.dtype), dx.dtype)
-        store = bind_map(narrowed, dx, [total], site.numerics, site.position(0))
+        store = bind_map(narrowed, dx, [total], site.numerics, site.position)
         taps = self._taps(site, dy.shape, 0, dx.shape)
         searched = self._taps(site, dy.shape, 2, arrays[2].shape) if self.of_max else []
 

@@ -35,7 +35,7 @@ class Reduce(Codelet):
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
         out, x = arrays
-        return bind_reduce(self.op, out, x, site.numerics, site.position(0), self.scale)
+        return bind_reduce(self.op, out, x, site.numerics, site.position, self.scale)
 
     def cycles(self, target: Target, work: Workload) -> Array:
         outputs, elements = work.total(work.boxes[0].sizes), work.total(work.boxes[1].sizes)
