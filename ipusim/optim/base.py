@@ -36,7 +36,9 @@ class _Keywords:
 
 
 def _with_pytorch_keywords(init: Callable[..., None]) -> Callable[..., None]:
-    parameters = inspect.signature(init).parameters
+    """So that a PyTorch optimiser's settings can be passed on, and a faulty call gets a clear error."""
+    signature = inspect.signature(init)
+    parameters = signature.parameters
 
     @functools.wraps(init)
     def checked(self: object, *arguments: Any, **keywords: Any) -> None:
@@ -48,6 +50,10 @@ def _with_pytorch_keywords(init: Callable[..., None]) -> Callable[..., None]:
                 raise unknown(f"{type(self).__name__} keyword", name, list(parameters)[1:])
             elif value != _UNSUPPORTED[name]:
                 raise Error(f"{type(self).__name__}({name}={value!r}) is not supported")
+        try:
+            signature.bind(self, *arguments, **keywords)
+        except TypeError as error:
+            raise Error(f"{type(self).__name__}: {error}") from None
         init(self, *arguments, **keywords)
 
     return init if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else checked

@@ -23,6 +23,8 @@ from tests.support.training import Trainer, mlp
         (lambda: optim.SGD(overrides={"w": {"eps": 1}}), "unknown SGD hyper-parameter 'eps'"),
         (lambda: optim.SGD(overrides={"w": {"lr": -1}}), "lr must be positive"),
         (lambda: optim.SGD(overrides={"w": 0.1}), "given as a dict"),
+        (lambda: optim.Adagrad(0.1, 0.5), "Adagrad: too many positional arguments"),
+        (lambda: optim.Lars(eta=-1), "eta must be at least 0"),
         (lambda: optim.Adam(eps=0), "eps must be positive"),
         (lambda: optim.Adam(betas=(0.9, 1)), "beta2 must be"),
         (lambda: optim.Adam(betas=0.9), "betas must be a pair"),
