@@ -151,7 +151,10 @@ def test_trips_must_name_a_loop_that_data_ends():
 
 def branching(then, otherwise):
     return parse(f"""(float[64, 64] x, bool c) => (float[64, 64] y) {{
-        y = If(c) <then_branch = one () => (a) {{ a = {then} }}, else_branch = other () => (a) {{ a = {otherwise} }}>
+        y = If(c) <
+            then_branch = one () => (a) {{ a = {then} }},
+            else_branch = other () => (a) {{ a = {otherwise} }}
+        >
     }}""")
 
 
@@ -178,7 +181,7 @@ def test_a_billion_trips_are_costed_once():
 
 def test_a_loop_that_constants_end_is_counted_and_its_counter_may_decide_a_shape():
     text = """(float[6] x) => (float[a, b] y) {
-        k, z = Loop("", yes, one, x) <body = step (int64 i, bool go, int64[1] j, float[6] s) => (again, next, t) {
+        k, z = Loop("", yes, one, x) <body = step (i, go, int64[1] j, float[6] s) => (again, next, t) {
             next = Add(j, one)
             t = Add(s, s)
             again = Less(next, three)

@@ -20,7 +20,7 @@ def test_values(seed):
 
 
 def assert_gradients(model, inputs, mode, **options):
-    """A step of SGD at a rate of 1 is the gradient. It is checked along a random direction for each weight."""
+    """A step of SGD at a rate of 1 is the gradient. Each weight is checked in a random direction."""
     trainer = ipusim.compile(model, target=SMALL, loss="loss", optimizer=ipusim.optim.SGD(lr=1), **options)
     batches = options.get("accumulation", 1)
     trainer.run(
