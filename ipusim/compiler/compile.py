@@ -26,6 +26,7 @@ from ipusim.passes.forward import cleanup_passes
 from ipusim.passes.fuse import fuse_elementwise
 from ipusim.passes.inplace import inplace_passes
 from ipusim.passes.manager import Pass, on_every_graph, run_passes
+from ipusim.passes.outline import outline
 from ipusim.passes.prune import prune
 from ipusim.passes.regions.close import close_regions
 from ipusim.passes.regions.hoist import hoist_invariants
@@ -94,6 +95,7 @@ class Compilation:
                 Pass("Schedule", schedule),
             ),
             *inplace_passes(),
+            Pass("Outline", outline, optional=True),
         ]
 
     def run_passes(self, last: str | None = None) -> None:

@@ -1,8 +1,11 @@
-"""Whole-buffer mode: each variable is one array, and each step one kernel launch. Exchanges are skipped."""
+"""Whole-buffer mode: each variable is one array, and each step one kernel launch.
+
+Exchanges are skipped, and so are the copies of a call's weights: its steps read the weights themselves.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +19,7 @@ from ipusim.tile.compute import Access, Family, Site, in_turn
 from ipusim.tile.liveness import Liveness
 from ipusim.tile.moves import move_array
 from ipusim.tile.pertile import PerTile
-from ipusim.tile.program import Copy, Execute
+from ipusim.tile.program import Copy, CopyArguments, Execute
 from ipusim.tile.tensor import Concatenation, Fill, Tensor, Variable
 
 _CACHE_LINE = 64
@@ -25,15 +28,19 @@ _CACHE_LINE = 64
 class Buffers:
     def __init__(self, live: Liveness, loaded: Mapping[Variable, Array]) -> None:
         self._scratch, self._scratch_used = _aligned_bytes(0), 0
-        self._arrays = _arena(live)
+        weights = _copied_weights(live)
+        self._arrays = _arena(live, weights)
         for variable in live.always:
             if variable.initial is None:
                 self._arrays[variable] = np.zeros(_host_shape(variable), variable.dtype)
             else:
                 contents = loaded[variable] if variable in loaded else variable.initial()
                 self._arrays[variable] = contents if variable.constant else np.array(contents, order="C")
+        self._arrays |= {local: self._arrays[weight] for local, weight in weights.items()}
 
     def bind(self, step: Execute | Copy, site: Site) -> Launch:
+        if isinstance(step, CopyArguments):
+            return in_turn([])
         self._scratch_used = 0
         before: list[Launch] = []
         after: list[Launch] = []
@@ -128,13 +135,23 @@ def _copy(to: Array, source: Array) -> Launch:
     return bind_map(expr.placeholder(0, to.dtype), to, [source], Numerics())
 
 
-def _arena(live: Liveness) -> dict[Variable, Array]:
+def _copied_weights(live: Liveness) -> dict[Variable, Variable]:
+    """The weight that each call's local would be a copy of."""
+    copies = (frame.own(code) for code, frame, _ in live.steps if isinstance(code, CopyArguments))
+    pairs = (pair for copy in copies for pair in copy.pairs)
+    return {local: weight for x, y in pairs for weight in x.variables() for local in y.variables()}
+
+
+def _arena(live: Liveness, without: Container[Variable]) -> dict[Variable, Array]:
     """The temporaries share one block of memory, as they do on a tile."""
-    sizes = [PerTile(0, np.array([_host_bytes(_host_shape(v), v.dtype)])) for v in live.temporaries]
+    host_bytes = (0 if v in without else _host_bytes(_host_shape(v), v.dtype) for v in live.temporaries)
+    sizes = [PerTile(0, np.array([each])) for each in host_bytes]
     [(addresses, span)] = allocate(sizes, live.first, live.last, range(1))
     memory = _aligned_bytes(span)
     placed = zip(live.temporaries, addresses.tolist(), strict=True)
-    return {v: np.ndarray(_host_shape(v), v.dtype, memory[address:]) for v, address in placed}
+    return {
+        v: np.ndarray(_host_shape(v), v.dtype, memory[address:]) for v, address in placed if v not in without
+    }
 
 
 def _host_shape(variable: Variable) -> Shape:

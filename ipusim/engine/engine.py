@@ -25,6 +25,7 @@ from ipusim.kernels.numerics import Launch, Numerics, Overflow
 from ipusim.kernels.threads import cores
 from ipusim.tile import program as programs
 from ipusim.tile.compute import Site
+from ipusim.tile.frame import Frame
 from ipusim.tile.graph import Graph
 from ipusim.tile.liveness import Liveness, analyse
 from ipusim.tile.memory import MemoryMap
@@ -33,6 +34,7 @@ from ipusim.tile.program import (
     AllReduce,
     Call,
     Copy,
+    CopyArguments,
     Execute,
     If,
     Program,
@@ -109,7 +111,9 @@ class Engine:
         with self._lock, cores(), np.errstate(all="ignore"):
             self._enter(mode)
             run = _Run(queues, _mixed(self.seed, self.runs))
-            self._execute(self.graph.programs[program], list(range(self.graph.replicas)), run)
+            self._execute(
+                self.graph.programs[program], self.graph.frame, list(range(self.graph.replicas)), run
+            )
             self.runs += program == "main"
         return {stream.name: self._stacked(stream, results) for stream, results in run.results.items()}
 
@@ -209,26 +213,26 @@ class Engine:
             if isinstance(memory, TileMemory):
                 memory.reset_counts()
 
-    def _execute(self, program: Program, replicas: list[int], run: _Run) -> None:
+    def _execute(self, code: Program, frame: Frame, replicas: list[int], run: _Run) -> None:
         memories = self._memories
-        match program:
+        match program := frame.own(code):
             case Execute() | Copy():
                 self._step(program, replicas, run)
             case programs.Sequence():
-                self._sequence(program, replicas, run)
+                self._sequence(program, frame, replicas, run)
             case Repeat(count, body):
                 for _ in range(count):
-                    self._execute(body, replicas, run)
+                    self._execute(body, frame, replicas, run)
             case Call(function):
-                self._execute(function.body, replicas, run)
+                self._execute(function.body, frame.enter(program), replicas, run)
             case If(predicate, then, otherwise):
                 truths = {replica: bool(memories[replica].read(predicate).any()) for replica in replicas}
                 for truth, branch in ((True, then), (False, otherwise)):
                     if takers := [replica for replica in replicas if truths[replica] == truth]:
-                        self._execute(branch, takers, run)
+                        self._execute(branch, frame, takers, run)
             case While(predicate, body):
                 while replicas := [each for each in replicas if memories[each].read(predicate).any()]:
-                    self._execute(body, replicas, run)
+                    self._execute(body, frame, replicas, run)
             case StreamIn(stream, destination):
                 for replica in replicas:
                     memories[replica].write(destination, _next(run, stream, replica))
@@ -256,21 +260,21 @@ class Engine:
                 memory.bind(step, Site(numerics, replica, sharded=sharded))
                 for replica, memory in enumerate(self._memories)
             ]
-        seed = run.next_seed()
+        seed = 0 if isinstance(step, CopyArguments) else run.next_seed()  # outlining changes no rounding
         for replica in replicas:
             if run.traps and isinstance(step, Execute):
                 launch_checked(step, partial(launches[replica], seed), self._memories[replica].read)
             else:
                 launches[replica](seed)
 
-    def _sequence(self, sequence: programs.Sequence, replicas: list[int], run: _Run) -> None:
+    def _sequence(self, sequence: programs.Sequence, frame: Frame, replicas: list[int], run: _Run) -> None:
         if sequence.update is not None:
             run = replace(run, update=sequence.update)
         if sequence.traps:
             run = replace(run, traps=True)
         try:
             for each in sequence.programs:
-                self._execute(each, replicas, run)
+                self._execute(each, frame, replicas, run)
         except Error as error:
             origin = sequence.origin
             raise (Error(f"{origin.type} {origin.name!r}: {error}") if origin else error) from None

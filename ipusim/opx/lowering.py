@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from ipusim import tile
 from ipusim.dtypes import FLOAT, INT32, DType
 from ipusim.errors import Error
-from ipusim.ir import Graph, Node, Op, Role, Value
+from ipusim.ir import Graph, Node, Op, Role, Span, Value
+from ipusim.opx.functions import CallSite, Lowered
 from ipusim.opx.streams import load
 from ipusim.origin import Origin
 from ipusim.target import Target
 from ipusim.tile import Tensor
+from ipusim.tile.frame import instance, origin_in
+from ipusim.tile.graph import NO_ORIGIN
+from ipusim.tile.labels import filled
+from ipusim.tile.mapping import shifted
+from ipusim.tile.program import accesses, leaves
+from ipusim.tile.tensor import Variable
 
 Opx: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 OpxT = TypeVar("OpxT", bound=Opx)
@@ -22,15 +31,16 @@ _OPXS: dict[type, Opx] = {}
 _MOST_UNEVEN = 1.25  # the fullest tile over the mean
 
 
-def opx(*ops: type[Op]) -> Callable[[OpxT], OpxT]:
+def opx(*kinds: type[Op]) -> Callable[[OpxT], OpxT]:
     """Register `function(g, node, op, *inputs)` for these ops and their subclasses. It returns the outputs.
 
     It may write the input that `node.overwrites` names, and no other. Where it does not, it must not return
-    an input, or a view of one, unless the op is a view.
+    an input, or a view of one, unless the op is a view. One run of it serves all the nodes that are alike,
+    so `node` may be a stand-in: it has the op, the types and the settings, but no data and no neighbours.
     """
 
     def register(function: OpxT) -> OpxT:
-        _OPXS.update(dict.fromkeys(ops, function))
+        _OPXS.update(dict.fromkeys(kinds, function))
         return function
 
     return register
@@ -43,6 +53,10 @@ class Defaults:
     partials: DType = FLOAT
     memory_proportion: float | tuple[float, ...] = 0.6  # or one for each IPU
 
+    def on_ipu(self, ipu: int) -> Defaults:
+        share = self.memory_proportion
+        return replace(self, memory_proportion=share[ipu]) if isinstance(share, tuple) else self
+
 
 class Lowering(tile.Graph):
     """A tile graph that knows which tensor stands for each value of the IR."""
@@ -53,10 +67,13 @@ class Lowering(tile.Graph):
         super().__init__(target, ipus=ipus, replicas=replicas, io_tiles=io_tiles)
         self.defaults = defaults
         self.tensors: dict[Value, Tensor] = {}
-        self.functions: dict[Graph, tile.Function] = {}
         self.variable_numbers: dict[Value, int] = {}
         self.counts: dict[int | None, tuple[Tensor, Origin, int]] = {}
         """For a pipeline stage with stashes: the micro-batches it has done, what to charge, and its IPU."""
+        self._functions: dict[Hashable, Lowered] = {}
+        self._versions: Counter[str] = Counter()
+        self._hidden: dict[Value, tuple[tile.Call, Tensor]] = {}  # the values that never leave their calls
+        self._updates: dict[Node, int] = {}  # of stand-ins, whose calls know which variable is meant
 
     def tensor(self, value: Value) -> Tensor:
         """An input or a stored value gets its variable on first use, and its layout from its first reader."""
@@ -68,21 +85,49 @@ class Lowering(tile.Graph):
                     self.tensors[value] = self._variable_for(value)
         return self.tensors[value]
 
+    def variables_of(self, value: Value) -> list[Variable]:
+        """Those that hold a value, even one that is local to a call. For a finished graph."""
+        if value in self._hidden:
+            call, tensor = self._hidden[value]
+            return list(map(self.frame.enter(call).variable, tensor.variables()))
+        return list(self.tensors[value].variables()) if value in self.tensors else []
+
     def grow(self, node: Node) -> None:
-        """Append the node's steps."""
-        grow = next((_OPXS[kind] for kind in type(node.op).__mro__ if kind in _OPXS), None)
-        if grow is None:
-            raise Error(f"{node} cannot be lowered: register an Opx for {node.op.type} with @opx")
-        inputs = [self.tensor(x) for x in node.inputs]
-        with self.working_for(node.origin, node.settings.ipu or 0) as steps:
-            steps.update = self._updated_by(node)
-            results = grow(self, node, node.op, *inputs)
-        for y, tensor in zip(
-            node.outputs, [results] if isinstance(results, Tensor) else results, strict=True
-        ):
-            if (tensor.dtype, tensor.shape) != (y.dtype, y.shape):
-                raise Error(f"the Opx of {node} gave {tensor} for {y}")
-            self.tensors[y] = tensor
+        """Append the node's steps. The first node of a span appends the call that stands for all of it."""
+        if not node.spans:
+            self._apply_opx(node)
+        elif node is (span := node.spans[0]).nodes[0]:
+            inside = set(span.nodes)
+            results = (y for each in span.nodes for y in each.outputs)
+            wanted = [y for y in results if len(inside) == 1 or not inside.issuperset(y.consumers)]
+            self.call(span, [each.origin for each in span.nodes], wanted)
+
+    def call(self, callee: Span | Graph, origins: Sequence[Origin], wanted: Iterable[Value]) -> None:
+        """Append a call, with its nodes charged to `origins`, and give tensors to the results `wanted`."""
+        site = CallSite(callee, self.tensor, self.micro_batch, self.target.tiles)
+        names = site.names(origins)
+        try:
+            lowered = self._function_for(site)
+        except Error as error:
+            raise Error(filled(str(error), names)) from None
+        updating = (each for each in enumerate(site.nodes) if each[1].op.updates is not None)
+        call = tile.Call(
+            lowered.function,
+            dict(zip(lowered.parameters, site.variables, strict=True)),
+            site.shift,
+            names,
+            dict(zip(lowered.origins, origins, strict=True)),
+            {number: self._updated_by(node) for number, node in updating},
+        )
+        for index in lowered.mapped:
+            site.variables[index].layout = shifted(lowered.parameters[index].layout, site.shift)
+        bound = partial(self._bound, call)
+        self.sharded |= {bound(variable): shape for variable, shape in lowered.sharded.items()}
+        results = {y: x for y, x in zip(site.results, lowered.results, strict=True) if x is not None}
+        self.tensors |= {y: results.pop(y).rebound(bound) for y in wanted}
+        self._hidden |= {y: (call, tensor) for y, tensor in results.items()}
+        if lowered.function.variables:  # with none, it can do nothing
+            self.append(call)
 
     def stream_in(self, graph: Graph, x: Value) -> None:
         if x.consumers or graph.is_output(x):
@@ -93,8 +138,9 @@ class Lowering(tile.Graph):
         """The number of the one that the node's pipeline stage is at."""
         if (stage := node.settings.stage) not in self.counts:
             origin = Origin(f"stage {stage} count", "StashIndex", added_by="Pipeline")
-            with self.sequence(origin):
-                self.counts[stage] = self.variable(INT32, (), origin.name), origin, node.settings.ipu or 0
+            with self.on_ipu(node.settings.ipu or 0), self.sequence(origin):
+                count = self.variable(INT32, (), origin.name, layout=self.balanced((), INT32))
+            self.counts[stage] = count, origin, node.settings.ipu or 0
         return self.counts[stage][0]
 
     @contextmanager
@@ -122,10 +168,74 @@ class Lowering(tile.Graph):
         is_even = layout.elements.max() <= _MOST_UNEVEN * weight.type.size / len(self.tiles)
         return layout if is_even else None
 
+    def _apply_opx(self, node: Node) -> None:
+        grow = next((_OPXS[kind] for kind in type(node.op).__mro__ if kind in _OPXS), None)
+        if grow is None:
+            raise Error(f"{node} cannot be lowered: register an Opx for {node.op.type} with @opx")
+        inputs = [self.tensor(x) for x in node.inputs]
+        with self.working_for(node.origin, node.settings.ipu or 0) as steps:
+            steps.update = self._updated_by(node)
+            results = grow(self, node, node.op, *inputs)
+        for y, tensor in zip(
+            node.outputs, [results] if isinstance(results, Tensor) else results, strict=True
+        ):
+            if (tensor.dtype, tensor.shape) != (y.dtype, y.shape):
+                raise Error(f"the Opx of {node} gave {tensor} for {y}")
+            self.tensors[y] = tensor
+
+    def _function_for(self, site: CallSite) -> Lowered:
+        defaults = self.defaults.on_ipu(site.ipu) if isinstance(site.callee, Span) else self.defaults
+        if (lowered := self._functions.get(key := (site.form(), defaults.memory_proportion))) is None:
+            inner = self.for_function()
+            inner.defaults = defaults
+            lowered = self._functions[key] = inner._become_function(site)
+            # It serves just as well where the weights already have the layouts that it would give them.
+            self._functions.setdefault((site.form(lowered.parameters), defaults.memory_proportion), lowered)
+        return lowered
+
+    def _become_function(self, site: CallSite) -> Lowered:
+        """For an empty graph."""
+        (nodes, twins), parameters = site.stand_ins(), site.parameters()
+        given = [x.layout for x in parameters.values()]
+        arguments = [x.rebound(parameters.__getitem__) for x in site.tensors]
+        self.tensors = dict(zip(site.operands, arguments, strict=False))  # regions have no stand-ins
+        self.tensors |= {twins[x]: tensor for x, tensor in self.tensors.items()}
+        self.counts = {None: (arguments[-1], NO_ORIGIN, 0)} if len(arguments) > len(site.operands) else {}
+        self._hidden, self._updates = {}, {node: number for number, node in enumerate(nodes)}
+        for node in nodes:
+            self.grow(node)
+        # Its cost is found once, so no layout can be left for a later reader to choose.
+        for step in leaves(self.program):
+            for tensor, _ in () if isinstance(step, tile.Call) else accesses(step):
+                self.layout(tensor)
+        self.complete_mappings()
+
+        name = site.callee.function if isinstance(site.callee, Span) else site.callee.name
+        self._versions[name] += 1
+        name += f".{self._versions[name]}" if self._versions[name] > 1 else ""
+        return Lowered(
+            tile.Function(name, self.program, [*parameters.values(), *self.variables]),
+            list(parameters.values()),
+            [index for index, x in enumerate(parameters.values()) if x.layout is not given[index]],
+            [self.tensors.get(twins[y]) for y in site.results],
+            [node.origin for node in nodes],
+            self.sharded,
+        )
+
+    def _bound(self, call: tile.Call, inner: Variable) -> Variable:
+        """What the call binds a variable of its function to. A result gets a new variable of the caller's."""
+        if inner not in call.arguments:
+            name, origin = filled(inner.name, call.names), origin_in(call, inner.origin)
+            call.arguments[inner] = instance(inner, name, origin, call.shift)
+            self.variables.append(call.arguments[inner])
+        return call.arguments[inner]
+
     def _updated_by(self, node: Node) -> int | None:
         """The number of the variable that the node writes, perhaps by way of a shard or a loaded copy."""
         if node.op.updates is None:
             return None
+        if node in self._updates:
+            return self._updates[node]
         x = node.inputs[node.op.updates]
         while x.producer and x.producer.inputs:
             x = x.producer.inputs[0]

@@ -79,7 +79,7 @@ class _Stages:
                 count, origin, ipu = g.counts[number]
                 with g.working_for(origin, ipu):
                     tilelib.map_in_place(g, lambda done: done + 1, count, name=count.name)
-        return tile.Call(tile.Function(f"stage {number}", body))
+        return tile.Call(tile.Function(f"stage {number}", body, stage=number))
 
     def copies(self) -> tile.Call:
         """All at once, in every cycle. What an idle stage sends is never read."""

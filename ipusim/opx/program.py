@@ -16,6 +16,7 @@ from ipusim.ir import Context, Graph, Node, Role
 from ipusim.opx.anchors import Anchor, Returned
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.pipeline import UPDATE, lower_pipeline
+from ipusim.tile.arguments import copy_weights_in
 
 OPTIMIZER_FROM_HOST = "optimizer from host"
 
@@ -52,6 +53,7 @@ def lower(
     for anchor in anchors:
         anchor.finish()
     g.complete_mappings()
+    copy_weights_in(g)
 
 
 def _micro_batch(g: Lowering, graph: Graph, nodes: Iterable[Node], anchors: list[Anchor]) -> None:

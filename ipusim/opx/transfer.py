@@ -1,12 +1,14 @@
 """The Opxs that carry tensors between IPUs, stages and subgraphs."""
 
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import partial
 
 from ipusim import ops, tile, tilelib
-from ipusim.ir import Node, Value
+from ipusim.ir import Node
 from ipusim.opx.lowering import Lowering, opx
-from ipusim.tile import Layout, Tensor
-from ipusim.tile.tensor import Fill
+from ipusim.tile import Tensor
+from ipusim.tile.mapping import shifted
+from ipusim.tile.tensor import Fill, Variable
 from ipusim.tilelib.stash import restore, stash
 
 
@@ -30,15 +32,10 @@ def landing(
         return x, []
     sent, layout = x.before_broadcast(), None
     if sent.layout.is_complete and not sent.has_repeats:
-        layout = _shifted(sent.layout, (destination - source) * g.target.tiles)
+        layout = shifted(sent.layout, (destination - source) * g.target.tiles)
     with g.on_ipu(destination):
         received = g.variable(x.dtype, sent.shape, name, layout=layout)
     return received.broadcast(x.shape), [(sent, received)]
-
-
-@lru_cache(1024)
-def _shifted(layout: Layout, tiles: int) -> Layout:
-    return Layout(layout.cuts, layout.tiles + tiles, layout.inner)
 
 
 @opx(ops.Stash)
@@ -53,28 +50,39 @@ def restore_(g: Lowering, node: Node, op: ops.Restore, ring: Tensor) -> Tensor:
 
 @opx(ops.Call)
 def call(g: Lowering, node: Node, op: ops.Call, *arguments: Tensor) -> list[Tensor]:
-    """The code is stored once, so it has one set of variables, and each call copies in and out."""
-    callee = op.callee
-    if callee not in g.functions:
-        with g.sequence() as body:
-            for inner in callee:
-                g.grow(inner)
-        g.functions[callee] = tile.Function(callee.name, body)
-    used = [
-        (x, p) for x, p in zip(arguments, callee.inputs, strict=True) if p.consumers or callee.is_output(p)
+    """A function like those that outlining finds, with its nodes charged under the call's name.
+
+    Each argument is copied, so the subgraph may overwrite it, and sees one layout whoever calls it.
+    """
+    callee, copies = op.callee, []
+    for x, parameter in zip(arguments, callee.inputs, strict=True):
+        layout = g.tensors[parameter].layout if parameter in g.tensors else None  # that of the last call
+        with g.on_ipu(parameter.ipu or 0):
+            g.tensors[parameter] = g.variable(
+                x.dtype, x.shape, f"{node.name}/{parameter.name}", layout=layout
+            )
+        if parameter.consumers or callee.is_output(parameter):
+            copies.append((x, g.tensors[parameter]))
+    origins = [
+        replace(x, name=f"{node.name}/{x.name}", sources=(*node.origin.sources, *x.sources))
+        for x in (each.origin for each in callee)
     ]
-    for x, parameter in used:
-        g.suggest(x, partial(g.layout, g.tensor(parameter)))
-    if used:
-        parameters = [g.tensor(parameter) for _, parameter in used]
-        g.append(tile.Copy([x for x, _ in used], parameters, f"the arguments of {callee.name}"))
-    g.append(tile.Call(g.functions[callee]))
-    return [
-        _result(g, inner, y, callee.name)
-        for inner, y in zip(callee.outputs.values(), node.outputs, strict=True)
-    ]
+    with g.sequence() as calling:
+        g.call(callee, origins, {y: None for y in callee.outputs.values() if y.producer})
+    for x, copy in copies:
+        g.suggest(x, partial(g.layout, copy))
+    if copies:
+        g.append(tile.Copy([x for x, _ in copies], [y for _, y in copies], f"the arguments of {callee.name}"))
+    g.append(calling)
+    return _apart(g, [g.tensor(inner) for inner in callee.outputs.values()], node)
 
 
-def _result(g: Lowering, inner: Value, y: Value, callee: str) -> Tensor:
-    with g.on_ipu(y.ipu or 0):
-        return tilelib.copy(g, g.tensor(inner), y.name, f"a result of {callee}")
+def _apart(g: Lowering, results: list[Tensor], node: Node) -> list[Tensor]:
+    """The caller may overwrite any result, so no two can share storage."""
+    taken: set[Variable] = set()
+    for index, y in enumerate(node.outputs):
+        if not taken.isdisjoint(results[index].variables()):
+            with g.on_ipu(y.ipu or 0):
+                results[index] = tilelib.copy(g, results[index], y.name, "two results share their storage")
+        taken.update(results[index].variables())
+    return results

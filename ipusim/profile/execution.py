@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from itertools import accumulate
 from typing import Any
@@ -20,13 +19,14 @@ from ipusim.tile.compute import Family
 from ipusim.tile.graph import NO_ORIGIN
 from ipusim.tile.memory import MemoryMap
 from ipusim.tile.pertile import PerTile
+from ipusim.tile.tensor import Variable
 from ipusim.tile.work import Work
 from ipusim.tilelib.conv_cycles import Arithmetic
 
-_STAGE = re.compile(r"stage (\d+)")
 _KINDS = {
     program.Execute: "compute",
     program.Copy: "copy",
+    program.CopyArguments: "copy",
     program.StreamIn: "stream in",
     program.StreamOut: "stream out",
     program.AllReduce: "all-reduce",
@@ -69,7 +69,7 @@ def step_name(step: program.Step | program.Test | program.Call) -> str:
 
 def unnamed_origins(memory: MemoryMap) -> dict[object, Origin]:
     """Ops for the steps of a hand-built program that have none. The step `a/b` works for `a`."""
-    steps = [step for step, origin in memory.liveness.steps if origin == NO_ORIGIN]
+    steps = [step for step, _, origin in memory.liveness.steps if origin == NO_ORIGIN]
     ops: dict[str, Origin] = {}
     for step in steps:
         families = step.compute_set.families if isinstance(step, program.Execute) else []
@@ -86,14 +86,15 @@ class _Recorder:
         self.counts = Counts()
         self._main, self._target = main, memory.graph.target
         self._explainer = Explainer(self._target, notes)
-        self._variables = {x.owner: number for number, x in enumerate(memory.always + memory.temporaries)}
+        self._variables = {x.holds: number for number, x in enumerate(memory.always + memory.temporaries)}
         self._origins = unnamed_origins(memory)
         self._numbers: dict[timeline.Block | timeline.TimedStep, int] = {}
-        self._shared: dict[Work, dict[str, Any]] = {}
+        self._code: dict[object, tuple[str, list[Variable]]] = {}
+        self._shared: dict[tuple[Work, int], dict[str, Any]] = {}
 
     def block(self, block: timeline.Block, stage: int | None) -> int:
         if block not in self._numbers:
-            stage = int(match[1]) if (match := _STAGE.fullmatch(block.name)) else stage
+            stage = stage if block.stage is None else block.stage
             events = [
                 Event(None, self.block(each.what, stage), each.count, each.start)
                 if isinstance(each.what, timeline.Block)
@@ -106,15 +107,18 @@ class _Recorder:
 
     def _step(self, timed: timeline.TimedStep, stage: int | None) -> int:
         if timed not in self._numbers:
-            step, origin = timed.step, self._origins.get(timed.step, timed.origin)
-            if timed.work not in self._shared:
+            step, frame, origin = timed.step, timed.frame, self._origins.get(timed.step, timed.origin)
+            if (key := (timed.work, frame.shift)) not in self._shared:
                 families = step.compute_set.families if isinstance(step, program.Execute) else []
-                self._shared[timed.work] = self._work_fields(timed.work, families)
-            touched = (x for tensor, _ in program.accesses(step) for x in tensor.variables())
+                self._shared[key] = self._work_fields(timed.work, frame.shift, families)
+            moves = self._explainer.moves(step, frame, origin, timed.work, timed.cycles)
+            if step not in self._code:
+                self._code[step] = step_name(step), self._explainer.touched(step)
+            name, touched = self._code[step]
             self._numbers[timed] = len(self.steps)
             self.steps.append(
                 Step(
-                    name=step_name(step),
+                    name=frame.name(name),
                     kind=_KINDS[type(step)],
                     origin=origin,
                     stage=stage,
@@ -122,18 +126,24 @@ class _Recorder:
                     executions=self._main.executions[timed],
                     critical_executions=self._main.critical_executions[timed],
                     cycles=timed.cycles,
-                    variables=tuple(dict.fromkeys(self._variables[x] for x in touched)),
-                    moves=self._explainer.moves(step, origin, timed.work, timed.cycles),
-                    **self._shared[timed.work],
+                    variables=tuple([self._variables[frame.variable(x)] for x in touched]),
+                    moves=moves,
+                    **self._shared[key],
                 )
             )
         return self._numbers[timed]
 
-    def _work_fields(self, work: Work, families: list[Family]) -> dict[str, Any]:
+    def _work_fields(self, work: Work, shift: int, families: list[Family]) -> dict[str, Any]:
         links: Counter[tuple[int, int]] = Counter()
         for each in work.traffic:
             links.update({pair: load[0] for pair, load in each.links.items()})
         plans = (str(plan) for each in families if (plan := getattr(each.codelet, "plan", None)))
+        rows = {
+            "compute_row": work.compute_cycles,
+            "external_row": work.host_bytes + work.reduced_bytes,
+            "sent_row": PerTile.sum(each.sent.bytes for each in work.traffic),
+            "received_row": PerTile.sum(each.received.bytes for each in work.traffic),
+        }
         return {
             "flops": work.flops,
             "cycles_at_peak": work.flops / _peak_flops(families[0], self._target) if work.flops else 0.0,
@@ -142,10 +152,7 @@ class _Recorder:
             "links": tuple(Link(*pair, size) for pair, size in sorted(links.items())),
             "host_bytes": work.host_bytes.total(),
             "reduced_bytes": work.reduced_bytes.total(),
-            "compute_row": self.counts.add(work.compute_cycles),
-            "external_row": self.counts.add(work.host_bytes + work.reduced_bytes),
-            "sent_row": self.counts.add(PerTile.sum(each.sent.bytes for each in work.traffic)),
-            "received_row": self.counts.add(PerTile.sum(each.received.bytes for each in work.traffic)),
+            **{name: self.counts.add(row.shifted(shift)) for name, row in rows.items()},
         }
 
 

@@ -15,8 +15,9 @@ from ipusim.profile.records import Cause, Move
 from ipusim.profile.words import named, quoted
 from ipusim.target import Target
 from ipusim.tile.compute import Access, Operand
+from ipusim.tile.frame import Frame
 from ipusim.tile.pertile import NOTHING, PerTile
-from ipusim.tile.program import Copy, Execute, Step, Test, accesses
+from ipusim.tile.program import Copy, CopyArguments, Execute, Step, Test, accesses
 from ipusim.tile.tensor import Tensor, Variable
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work, traffic_of, work_of
@@ -25,7 +26,7 @@ _MULTICAST = 1.5  # bytes received for each byte sent, from which a move is a sp
 
 
 class _Load(NamedTuple):
-    """What one operand adds to an exchange. Steps with the same `Work` have the same loads."""
+    """What one operand adds to an exchange."""
 
     operand: int
     received_bytes: int
@@ -42,47 +43,71 @@ class Explainer:
     def __init__(self, target: Target, notes: Notes) -> None:
         self._target, self._notes = target, notes
         self._writers: dict[Variable, Origin] = {}
-        self._loads: dict[Work, list[_Load]] = {}
+        self._weights: dict[Variable, Variable] = {}  # that each function's local is a copy of
+        self._loads: dict[Execute, list[_Load]] = {}
+        self._written: dict[Step | Test, list[Variable]] = {}
 
-    def moves(self, step: Step | Test, origin: Origin, work: Work, cycles: Cycles) -> tuple[Move, ...]:
+    def moves(
+        self, step: Step | Test, frame: Frame, origin: Origin, work: Work, cycles: Cycles
+    ) -> tuple[Move, ...]:
         moves: tuple[Move, ...] = ()
+        if isinstance(step, CopyArguments):
+            return (self._arguments(step, frame, origin, work, cycles),)
         if isinstance(step, Copy):
-            moves = tuple(self._copy(step, cycles))
+            moves = tuple(self._copy(step, frame, cycles))
         elif isinstance(step, Execute) and cycles.exchange + cycles.link:
-            moves = (*self._execute(step, origin, work), *self._preparation(origin, work, cycles))
-        for tensor, access in accesses(step):
-            if Access.OUTPUT in access:
-                self._writers |= dict.fromkeys(tensor.variables(), origin)
+            moves = (*self._execute(step, frame, origin, work), *self._preparation(origin, work, cycles))
+        if step not in self._written:
+            written = (x for x, access in accesses(step) if access is not Access.INPUT)
+            self._written[step] = [variable for x in written for variable in x.variables()]
+        for variable in self._written[step]:
+            self._writers[frame.variable(variable)] = origin
         return moves
 
-    def _copy(self, step: Copy, cycles: Cycles) -> Iterator[Move]:
+    def touched(self, step: Step | Test) -> list[Variable]:
+        """The variables of a step that has been explained. A weight that it reads through a copy is one."""
+        direct = [variable for x, _ in accesses(step) for variable in x.variables()]
+        return list({each: None for x in direct for each in (self._weights.get(x, x), x)})
+
+    def _arguments(
+        self, step: CopyArguments, frame: Frame, origin: Origin, work: Work, cycles: Cycles
+    ) -> Move:
+        for weight, local in step.pairs:
+            self._weights.update(zip(local.variables(), weight.variables(), strict=True))
+        name = ", ".join(frame.name(weight.name) for weight, _ in step.pairs)
+        reason = f"on each tile, {named(origin)} copies weights to code that it shares with other layers"
+        return Move(name, "preparation", reason, work.copied_bytes.total(), cycles.total)
+
+    def _copy(self, step: Copy, frame: Frame, cycles: Cycles) -> Iterator[Move]:
         """A merged copy lists its reasons, one for each pair, with semicolons between."""
-        reasons = step.reason.split("; ")
-        reasons = reasons if len(reasons) == len(step.pairs) else [step.reason] * len(step.pairs)
+        reasons = frame.name(step.reason).split("; ")
+        reasons = reasons if len(reasons) == len(step.pairs) else ["; ".join(reasons)] * len(step.pairs)
         sizes = [y.size * device_bytes(y.dtype) for _, y in step.pairs]
         for (source, destination), reason, size in zip(step.pairs, reasons, sizes, strict=True):
             if not (size and any(source.variables())):
                 continue  # a fill
+            name, to = frame.name(source.name), quoted(frame.name(destination.name))
             traffic = work_of(Copy(source, destination), self._target).traffic
             if routes := sorted({pair for each in traffic for pair in each.links}):
                 cause: Cause = "link"
                 how = "from " + ", ".join(f"IPU {start} to IPU {end}" for start, end in routes)
             elif any(each.received.bytes or each.reordered_bytes for each in traffic):
-                cause, how = "layout", f"to {quoted(destination.name)}, which has another layout"
+                cause, how = "layout", f"to {to}, which has another layout"
             else:
-                cause, how = "copy", f"to {quoted(destination.name)}, on the same tiles"
-            reason = reason or f"the program copies {quoted(source.name)} {how}"
-            yield Move(source.name, cause, reason, size, cycles.total * size // sum(sizes))
+                cause, how = "copy", f"to {to}, on the same tiles"
+            reason = reason or f"the program copies {quoted(name)} {how}"
+            yield Move(name, cause, reason, size, cycles.total * size // sum(sizes))
 
-    def _execute(self, step: Execute, origin: Origin, work: Work) -> Iterator[Move]:
+    def _execute(self, step: Execute, frame: Frame, origin: Origin, work: Work) -> Iterator[Move]:
         operands = [x for family in step.compute_set.families for x in family.operands]
-        if work not in self._loads:
-            self._loads[work] = list(_loads(operands, _between_tiles(work, self._target), self._target))
+        if step not in self._loads:
+            self._loads[step] = list(_loads(operands, _between_tiles(work, self._target), self._target))
         planned = any(hasattr(family.codelet, "plan") for family in step.compute_set.families)
         reader = named(origin)
-        for load in self._loads[work]:
+        for load in self._loads[step]:
             operand = operands[load.operand]
-            tensor, name = operand.tensor, operand.tensor.name
+            tensor = operand.tensor.rebound(lambda x: frame.variable(self._weights.get(x, x)))
+            name = tensor.name
             if load.crosses_ipus:
                 cause: Cause = "link"
                 reason = f"{reader} runs on another IPU than the one that holds {quoted(name)}"
@@ -113,11 +138,9 @@ class Explainer:
         """The rest of the exchange phase, in which each tile copies for itself."""
         if (rest := cycles.exchange + cycles.link - _between_tiles(work, self._target)) > 0:
             copied = work.copied_bytes.total()
-            joined = sum(each.copied_bytes.total() for each in work.traffic)
             jobs = {
                 "pads or repeats operands": bool(work.preparing_cycles),
-                "copies weights to code that it shares with other layers": copied > joined,
-                "joins the parts of operands that it holds to those that arrive": joined > 0,
+                "joins the parts of operands that it holds to those that arrive": copied > 0,
             }
             what = "; ".join(job for job, done in jobs.items() if done) or "prepares its operands"
             yield Move("", "preparation", f"on each tile, {named(origin)} {what}", copied, rest)

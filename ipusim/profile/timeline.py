@@ -1,6 +1,7 @@
 """When each step runs. IPUs go side by side, and wait for each other at a step that they share.
 
-A loop, a call, a branch or a phase is timed once, as a block that all its IPUs enter together.
+A loop, a stage, a branch or a phase is timed once, as a block that all its IPUs enter together. A function
+with variables of its own is costed once, and its steps take their places at each call.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Literal, TypeAlias
 from ipusim.origin import Origin
 from ipusim.profile import streams
 from ipusim.profile.phases import Cycles, added, barrier, step_cycles
+from ipusim.tile.frame import Frame
 from ipusim.tile.graph import NO_ORIGIN
 from ipusim.tile.memory import MemoryMap
 from ipusim.tile.program import (
@@ -35,9 +37,10 @@ from ipusim.tile.work import Work
 Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class TimedStep:
     step: Step | Test
+    frame: Frame
     origin: Origin
     work: Work
     ipus: list[int]
@@ -45,10 +48,10 @@ class TimedStep:
 
     @property
     def duration(self) -> int:
-        return self.cycles.total
+        return sum(self.cycles)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Event:
     what: TimedStep | Block
     count: int
@@ -65,6 +68,7 @@ class Block:
     name: str
     events: list[Event]
     kind: Kind
+    stage: int | None = None
 
     @cached_property
     def ipus(self) -> list[int]:
@@ -119,7 +123,9 @@ def timeline(memory: MemoryMap) -> Block:
     """Transfers on I/O tiles stay in their place, and last only as long as the other tiles wait for them."""
 
     def timed(exposed: float) -> Block:
-        return _Timer(memory, exposed).block("main", "main", memory.graph.program, NO_ORIGIN)
+        return _Timer(memory, exposed).block(
+            "main", "main", memory.graph.program, memory.graph.frame, NO_ORIGIN
+        )
 
     main = timed(1)
     if not memory.graph.io_tiles:
@@ -137,11 +143,12 @@ class _Timer:
         self._graph, self._work, self._exposed = memory.graph, memory.work, exposed
         self._functions: dict[Function, Block] = {}
         self._ipus = memory.ipus
+        self._cycles: dict[tuple[Work, int], Cycles] = {}
 
-    def block(self, kind: Kind, name: str, program: Program, origin: Origin) -> Block:
+    def block(self, kind: Kind, name: str, program: Program, frame: Frame, origin: Origin) -> Block:
         latest: dict[int, Event] = {}
         events = []
-        for what, count in self._parts(program, origin):
+        for what, count in self._parts(program, frame, origin):
             if what.ipus:
                 before = max((latest[ipu] for ipu in what.ipus if ipu in latest), key=_end, default=None)
                 if before and isinstance(what, TimedStep) and self._continues(what, before.what):
@@ -158,54 +165,73 @@ class _Timer:
             and not streams.is_in_background(step.work, self._graph)
         )
 
-    def _parts(self, program: Program, origin: Origin) -> Iterator[tuple[TimedStep | Block, int]]:
+    def _parts(
+        self, program: Program, frame: Frame, origin: Origin
+    ) -> Iterator[tuple[TimedStep | Block, int]]:
         graph = self._graph
         match program:
             case Sequence(programs, own, str(phase)):
-                yield self.block("phase", phase, Sequence(programs, own), origin), 1
+                yield self.block("phase", phase, Sequence(programs, own), frame, origin), 1
             case Sequence(programs):
+                origin = frame.origin(program.origin) if program.origin else origin
                 for each in programs:
-                    yield from self._parts(each, program.origin or origin)
+                    yield from self._parts(each, frame, origin)
+            case Call(function) if frame.has_own_variables(program):
+                yield from self._parts(function.body, frame.enter(program), origin)
             case Repeat(count, body):
                 if count == 1:
-                    yield from self._parts(body, origin)
+                    yield from self._parts(body, frame, origin)
                 elif count:
-                    yield self.block("loop", "repeat", body, origin), count
+                    yield self.block("loop", "repeat", body, frame, origin), count
             case Call(function):
                 if function not in self._functions:
-                    self._functions[function] = self.block("call", function.name, function.body, origin)
+                    block = self.block("call", function.name, function.body, frame, origin)
+                    self._functions[function] = replace(block, stage=function.stage)
                 yield self._functions[function], 1
             case If(then=then, otherwise=otherwise):
                 branches = (
-                    self.block("branch", "then", then, origin),
-                    self.block("branch", "else", otherwise, origin),
+                    self.block("branch", "then", then, frame, origin),
+                    self.block("branch", "else", otherwise, frame, origin),
                 )
-                yield self._test(program, origin, *branches), 1
+                yield self._test(program, frame, origin, *branches), 1
                 yield max(branches, key=lambda branch: branch.duration), 1
             case While(body=body, trips=trips):
-                trip = self.block("loop", "while", body, origin)
-                test = self._test(program, origin, trip)
+                trip = self.block("loop", "while", body, frame, origin)
+                test = self._test(program, frame, origin, trip)
                 last = max(trip.events, key=_end, default=None)
                 yield test, 1
                 if trips:
                     yield replace(trip, events=[*trip.events, Event(test, 1, trip.duration, last)]), trips
             case Sync():
                 cycles = barrier(graph.target, graph.ipus * graph.replicas)
-                yield TimedStep(program, origin, self._work[program], list(range(graph.ipus)), cycles), 1
+                yield (
+                    TimedStep(program, frame, origin, self._work[program], list(range(graph.ipus)), cycles),
+                    1,
+                )
             case _:
                 work = self._work[program]
-                cycles = step_cycles(work, graph.target, graph.ipus, graph.replicas)
-                if graph.io_tiles and streams.is_in_background(work, graph):
-                    cycles = streams.overlapped(cycles, self._exposed)
-                yield TimedStep(program, origin, work, self._ipus[work], cycles), 1
+                cycles = self._cycles_of(work, frame.shift)
+                yield TimedStep(program, frame, origin, work, self._ipus(program, frame), cycles), 1
 
-    def _test(self, test: Test, origin: Origin, *bodies: Block) -> TimedStep:
+    def _cycles_of(self, work: Work, shift: int) -> Cycles:
+        """They are the same on every IPU, except that each has its own links to the other replicas."""
+        if (cycles := self._cycles.get((work, shift))) is None:
+            graph, placed = self._graph, work
+            if shift and work.reduced_bytes:
+                placed = replace(work, reduced_bytes=work.reduced_bytes.shifted(shift))
+            cycles = step_cycles(placed, graph.target, graph.ipus, graph.replicas)
+            if graph.io_tiles and streams.is_in_background(work, graph):
+                cycles = streams.overlapped(cycles, self._exposed)
+            self._cycles[work, shift] = cycles
+        return cycles
+
+    def _test(self, test: Test, frame: Frame, origin: Origin, *bodies: Block) -> TimedStep:
         """Every IPU that has work in a body must learn the predicate."""
         target = self._graph.target
-        holders = test.predicate.layout.elements.tiles() // target.tiles
+        holders = (test.predicate.layout.elements.tiles() + frame.shift) // target.tiles
         ipus = sorted({*holders.tolist(), *(ipu for body in bodies for ipu in body.ipus)})
         cycles = added(barrier(target, len(ipus)), Cycles(exchange=target.exchange_latency_cycles))
-        return TimedStep(test, origin, self._work[test], ipus, cycles)
+        return TimedStep(test, frame, origin, self._work[test], ipus, cycles)
 
 
 def _end(event: Event) -> int:

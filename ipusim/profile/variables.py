@@ -16,7 +16,7 @@ from ipusim.profile.notes import Notes
 from ipusim.profile.records import Memory, Placement, Variable
 from ipusim.tile import tensor
 from ipusim.tile.graph import NO_ORIGIN
-from ipusim.tile.memory import Buffer, MemoryMap
+from ipusim.tile.memory import Buffer, MemoryMap, stacked
 from ipusim.tile.pertile import PerTile
 from ipusim.tile.program import Call
 
@@ -61,16 +61,17 @@ class TileMemory:
 
 def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
     counts, steps, unnamed = Counts(), memory.liveness.steps, unnamed_origins(memory)
+    moments = [frame.name(step_name(code)) for code, frame, _ in steps]
 
     def variable(buffer: Buffer, always: bool) -> Variable:
-        step, origin = steps[buffer.first] if steps else (None, NO_ORIGIN)
+        step, _, origin = steps[buffer.first] if steps else (None, None, NO_ORIGIN)
         origin = unnamed.get(step, origin)
-        if isinstance(owner := buffer.owner, tensor.Variable):
+        if isinstance(owner := buffer.holds, tensor.Variable):
             name, type = owner.name, describe(owner.dtype, owner.shape)
             category = notes.category(owner) or _category(owner, always)
             origin = owner.origin if owner.origin.name or always else origin
         else:
-            name, type, category = f"exchange buffer of {step_name(owner)}", "", records.EXCHANGE_BUFFERS
+            name, type, category = f"exchange buffer of {moments[buffer.first]}", "", records.EXCHANGE_BUFFERS
         of_an_op = origin.name and category not in (records.STASHES, records.OPTIMIZER_STATE)
         cause = f"{category} of {origin.type}" if of_an_op else category
         cause += f", added by {origin.added_by}" if origin.added_by else ""
@@ -79,7 +80,7 @@ def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
 
     return Memory(
         [variable(x, True) for x in memory.always] + [variable(x, False) for x in memory.temporaries],
-        [step_name(step) for step, _ in steps] or ["start"],
+        moments or ["start"],
         _moments_by_ipu(memory),
         {category: counts.add(PerTile(0, size)) for category, size in memory.reserved.items()},
         counts,
@@ -89,8 +90,8 @@ def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
 def _moments_by_ipu(memory: MemoryMap) -> list[list[int]]:
     """Those of its steps, and those at which it gains a variable. The first concerns all."""
     target, moments = memory.graph.target, [{0} for _ in range(memory.graph.ipus)]
-    for moment, (step, _) in enumerate(memory.liveness.steps):
-        for ipu in () if isinstance(step, Call) else memory.ipus[memory.work[step]]:
+    for moment, (step, frame, _) in enumerate(memory.liveness.steps):
+        for ipu in () if isinstance(step, Call) else memory.ipus(step, frame):
             moments[ipu].add(moment)
     for x in memory.temporaries:
         for ipu in range(x.bytes.first // target.tiles, -(-x.bytes.end // target.tiles)):
@@ -106,15 +107,14 @@ def _category(variable: tensor.Variable, always: bool) -> str:
 
 def record_placement(memory: MemoryMap) -> Placement:
     """An IPU at a time, since a buffer seldom reaches beyond one."""
-    per_ipu, always = memory.graph.target.tiles, len(memory.always)
+    per_ipu = memory.graph.target.tiles
     parts: list[list[PerTile]] = [[] for _ in memory.temporaries]
     shared: dict[tuple[int, bytes], PerTile] = {}
     for start in range(0, memory.graph.tile_count, per_ipu):
         stop = start + per_ipu
         here = [n for n, x in enumerate(memory.temporaries) if x.bytes.first < stop and start < x.bytes.end]
-        columns = np.array(here, np.int64) + always
-        offsets = np.array([each[columns] for each in memory.addresses(range(start, stop))])
-        offsets -= memory.always_live_bytes[start:stop, None]
+        columns = np.array(here, np.int64)
+        offsets = np.array([each[columns] for each, _ in memory.offsets(range(start, stop))])
         for number, row in zip(here, offsets.T, strict=True):
             size = memory.temporaries[number].bytes
             low, high = max(start, size.first), min(stop, size.end)
@@ -162,6 +162,6 @@ def addresses_on(memory: Memory, placement: Placement, tile: int) -> Ints:
     column = memory.counts.on_tile(tile)
     sizes = column[[x.bytes_row for x in memory.variables]]
     always = len(sizes) - len(placement.offset_rows)
-    stacked = np.cumsum([column[list(memory.reserved_rows.values())].sum(), *sizes[:always]])
+    reserved = column[list(memory.reserved_rows.values())].sum()
     offsets = placement.counts.on_tile(tile)[placement.offset_rows]
-    return np.where(sizes > 0, np.concatenate([stacked[:-1], stacked[-1] + offsets]), -1)
+    return np.where(sizes > 0, stacked(reserved, sizes[:always], offsets), -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 import os
@@ -9,6 +10,7 @@ from collections import abc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,6 +21,7 @@ from ipusim.origin import Origin
 from ipusim.target import Target
 from ipusim.tile import mapping
 from ipusim.tile.compute import Codelet, ComputeSet, Operand
+from ipusim.tile.frame import Frame
 from ipusim.tile.layout import EVERYWHERE, UNMAPPED, Layout
 from ipusim.tile.program import Execute, Program, Sequence, Stream
 from ipusim.tile.tensor import Tensor, Variable, view_of
@@ -65,6 +68,8 @@ class Graph:
         """Further entry points may be added here. They share the variables, and are not profiled."""
         self.tiles = range(self.target.tiles - io_tiles)
         """Where new work and automatic mappings go: the first IPU, unless inside `on_tiles` or `on_ipu`."""
+        self.frame = Frame()
+        """That of the programs themselves. The frames of all calls descend from it."""
         self.origin = NO_ORIGIN
         self._open = self.program
         self._next_tile: dict[range, int] = {}
@@ -72,6 +77,13 @@ class Graph:
     @property
     def tile_count(self) -> int:
         return self.ipus * self.target.tiles
+
+    def for_function(self) -> Self:
+        """An empty graph on the same tiles, whose `program` and `variables` are to be a function's."""
+        inner = copy.copy(self)
+        inner.variables, inner.sharded, inner.origin = [], {}, NO_ORIGIN
+        inner.program = inner._open = Sequence()
+        return inner
 
     def variable(
         self,

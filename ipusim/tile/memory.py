@@ -3,55 +3,60 @@
     0                                                                                      peak
     | stack | code | vertex state | always-live variables | temporaries and exchange buffers |
 
-Steps that differ only in their variables, as those of repeated layers do, share their code and vertex state.
-Shared code has fixed addresses, so each such step first copies its own weights to where the code reads them.
+Each step of the program has code and vertex state of its own. A function's steps have theirs once on each IPU
+that calls it, and each call adds the addresses of its arguments.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ipusim.dtypes import Ints, device_bytes
 from ipusim.errors import Error
 from ipusim.tile.allocator import allocate
-from ipusim.tile.compute import Access
+from ipusim.tile.frame import Frame
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
-from ipusim.tile.liveness import analyse
-from ipusim.tile.mapping import LEAST_BYTES
+from ipusim.tile.liveness import Moment, analyse
 from ipusim.tile.pertile import PerTile
-from ipusim.tile.program import Call, Execute, Step, Test, accesses
-from ipusim.tile.tensor import Tensor, Variable, view_of
-from ipusim.tile.work import Work, mapped, work_of
+from ipusim.tile.program import Call, Function, Step, Test
+from ipusim.tile.tensor import Variable, view_of
+from ipusim.tile.work import POINTER_BYTES, mapped, work_of
 
 
-@dataclass(frozen=True, slots=True)
-class Buffer:
+class Buffer(NamedTuple):
     """A variable, or the exchange buffer of a step, with the steps in which it is live."""
 
-    owner: Variable | Step | Test
+    holds: Variable | Moment
     bytes: PerTile
     first: int
     last: int
+
+    @property
+    def owner(self) -> Variable | Step | Test | Call:
+        return self.holds if isinstance(self.holds, Variable) else self.holds.frame.own(self.holds.code)
 
 
 class MemoryMap:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.liveness = live = analyse(graph)
-        self.work = {
-            step: work_of(step, graph.target) for step, _ in live.steps if not isinstance(step, Call)
+        self._stored = {
+            (code, frame.shift): None for code, frame, _ in live.steps if not isinstance(code, Call)
         }
-        for work in set(self.work.values()):
+        """Each step's code, with the shift of each IPU that holds it."""
+        codes = dict.fromkeys(code for code, _ in self._stored)
+        self.work = {code: work_of(code, graph.target) for code in codes}
+        """On the tiles where the code is laid out, so before its frame's shift."""
+        for work in self.work.values():
             if work.compute_cycles.first < 0 or work.compute_cycles.end > graph.tile_count:
                 raise Error(f"a vertex is on a tile outside 0 to {graph.tile_count - 1}")
-        self._calls = self._outline()
-        self.ipus = {work: work.ipus(graph.target) for work in set(self.work.values())}
-        """Those that take part in each step's work."""
+        self._ipus = {work: work.ipus(graph.target) for work in set(self.work.values())}
         end = max(len(live.steps) - 1, 0)
         self.always = [Buffer(v, self._bytes(v), 0, end) for v in live.always]
         lives = zip(live.temporaries, live.first.tolist(), live.last.tolist(), strict=True)
@@ -65,22 +70,23 @@ class MemoryMap:
     @cached_property
     def peak_bytes(self) -> Ints:
         """The highest address in use on each tile."""
-        spans = [span for _, span in self._allocations(range(self.graph.tile_count))]
+        spans = [span for _, span in self.offsets(range(self.graph.tile_count))]
         return self.always_live_bytes + np.array(spans, np.int64)
+
+    def ipus(self, code: Step | Test, frame: Frame) -> list[int]:
+        """Those that take part in a step."""
+        ipus, further = self._ipus[self.work[code]], frame.shift // self.graph.target.tiles
+        return [ipu + further for ipu in ipus] if further else ipus
 
     def addresses(self, tiles: range) -> Iterator[Ints]:
         """For each of `tiles`, the address of every buffer of `always`, then of `temporaries`."""
         sizes = np.array([buffer.bytes.dense(tiles.start, tiles.stop) for buffer in self.always], np.int64)
-        sizes = sizes.reshape(-1, len(tiles))
-        stacked = self.reserved_bytes[tiles.start : tiles.stop] + np.cumsum(sizes, axis=0) - sizes
-        for column, (placed, _) in enumerate(self._allocations(tiles)):
-            yield np.concatenate([stacked[:, column], self.always_live_bytes[tiles[column]] + placed])
+        columns = sizes.reshape(-1, len(tiles)).T
+        for tile, always, (offsets, _) in zip(tiles, columns, self.offsets(tiles), strict=True):
+            yield stacked(self.reserved_bytes[tile], always, offsets)
 
-    def dense(self, terms: Iterable[PerTile]) -> Ints:
-        """The sum, on every tile."""
-        return PerTile.sum(terms).dense(0, self.graph.tile_count)
-
-    def _allocations(self, tiles: range) -> Iterator[tuple[Ints, int]]:
+    def offsets(self, tiles: range) -> Iterator[tuple[Ints, int]]:
+        """For each of `tiles`, how far each temporary lies above the always-live bytes, and their span."""
         sizes = [buffer.bytes for buffer in self.temporaries]
         first, last = np.array([(b.first, b.last) for b in self.temporaries], np.int64).reshape(-1, 2).T
         per_ipu = self.graph.target.tiles
@@ -89,64 +95,59 @@ class MemoryMap:
                 sizes, first, last, range(max(start, tiles.start), min(start + per_ipu, tiles.stop))
             )
 
+    def dense(self, terms: Iterable[PerTile]) -> Ints:
+        """The sum, on every tile."""
+        return self._total((term, 0) for term in terms)
+
+    def _total(self, terms: Iterable[tuple[PerTile, int]]) -> Ints:
+        """Each term has a shift."""
+        total = np.zeros(self.graph.tile_count, np.int64)
+        for (term, shift), times in Counter(terms).items():
+            total[term.first + shift : term.end + shift] += term.counts * times if times > 1 else term.counts
+        return total
+
     def _bytes(self, variable: Variable) -> PerTile:
-        layout = mapped(view_of(variable))
+        layout = variable.layout if variable.layout.is_complete else mapped(view_of(variable))
         return _footprint(layout, device_bytes(variable.dtype), self.graph.target.vector_bytes)
-
-    def _outline(self) -> list[Work]:
-        """Charge the copies of weights to the steps that share code. Returns the work of each such step."""
-        sharing: dict[Work, list[Execute]] = {}
-        for step, work in self.work.items():
-            if isinstance(step, Execute):
-                sharing.setdefault(work, []).append(step)
-        calls = []
-        for work, steps in sharing.items():
-            if len(steps) > 1 and (weights := self._weights(steps[0])):
-                copied = PerTile.sum(x.layout.elements * device_bytes(x.dtype) for x in weights)
-                keys = {x.key for x in weights}
-                differ = any(keys != {x.key for x in self._weights(step)} for step in steps[1:])
-                if differ and copied.max() > LEAST_BYTES:  # smaller ones are cheaper to point at
-                    outlined = replace(
-                        work, copied_bytes=work.copied_bytes + copied, buffer_bytes=work.buffer_bytes + copied
-                    )
-                    self.work |= dict.fromkeys(steps, outlined)
-                    calls += [outlined] * len(steps)
-        return calls
-
-    def _weights(self, step: Execute) -> list[Tensor]:
-        read = (x.before_broadcast() for x, access in accesses(step) if access is Access.INPUT)
-        return [x for x in read if isinstance(x.source, Variable) and x.source.initial]
 
     def _exchange_buffers(self) -> list[Buffer]:
         """A step that stands in the program twice has one buffer, which lasts from the first to the last."""
-        times: dict[Step | Test, list[int]] = {}
-        for time, (step, _) in enumerate(self.liveness.steps):
-            if not isinstance(step, Call):
-                times.setdefault(step, []).append(time)
-        sizes = {w: w.buffer_bytes.aligned(self.graph.target.vector_bytes) for w in set(self.work.values())}
-        needed = {work for work, size in sizes.items() if size}
-        return [
-            Buffer(s, sizes[self.work[s]], t[0], t[-1]) for s, t in times.items() if self.work[s] in needed
-        ]
+        alignment = self.graph.target.vector_bytes
+        aligned = {work: work.buffer_bytes.aligned(alignment) for work in self._ipus if work.buffer_bytes}
+        needed = {(self.work[code], shift) for code, shift in self._stored if self.work[code] in aligned}
+        moved = {(work, shift): aligned[work].shifted(shift) for work, shift in needed}
+        sizes: dict[tuple[object, int], PerTile | None] = {
+            (code, shift): moved.get((self.work[code], shift)) for code, shift in self._stored
+        }
+        buffers: dict[tuple[object, Frame], Buffer] = {}
+        for time, moment in enumerate(self.liveness.steps):
+            if (size := sizes.get((moment.code, moment.frame.shift))) is not None:
+                earlier = buffers.get(key := (moment.code, moment.frame))
+                buffers[key] = Buffer(moment, size, earlier.first if earlier else time, time)
+        return list(buffers.values())
 
     def _reserved(self) -> dict[str, Ints]:
         target = self.graph.target
-        works: list[Work] = list(dict.fromkeys(self.work.values()))
+        stored = [(self.work[code], shift) for code, shift in self._stored]
         codelets: dict[Hashable, Ints] = {}
-        for work in works:
+        for work, shift in dict.fromkeys(stored):
             for key, size in work.code.items():
-                codelets[key] = np.maximum(codelets.get(key, 0), self.dense([size]))
+                if key not in codelets:
+                    codelets[key] = np.zeros(self.graph.tile_count, np.int64)
+                held = codelets[key][size.first + shift : size.end + shift]
+                np.maximum(held, size.counts, out=held)
         steps_on_ipu = np.bincount(
-            [ipu for w in works + self._calls for ipu in self.ipus[w]], minlength=self.graph.ipus
+            [ipu + shift // target.tiles for work, shift in stored for ipu in self._ipus[work]],
+            minlength=self.graph.ipus,
         )
-        ports = (port for work in works for each in work.traffic for port in (each.sent, each.received))
+        control = target.startup_code_bytes + steps_on_ipu * target.step_code_bytes
         bytes_by_category: dict[str, Ints | int] = {
             "stack": target.stack_bytes,
-            "control code": target.startup_code_bytes
-            + steps_on_ipu.repeat(target.tiles) * target.step_code_bytes,
+            "control code": control.repeat(target.tiles) + self._call_words() * POINTER_BYTES,
             "vertex code": sum(codelets.values()),
-            "exchange code": self.dense(port.messages for port in ports) * target.message_code_bytes,
-            "vertex state": self.dense(work.state_bytes for work in works),
+            "exchange code": self._total((w.messages, shift) for w, shift in stored)
+            * target.message_code_bytes,
+            "vertex state": self._total((work.state_bytes, shift) for work, shift in stored),
         }
         everywhere = np.zeros(self.graph.tile_count, np.int64)
         return {
@@ -154,7 +155,36 @@ class MemoryMap:
             for category, size in bytes_by_category.items()
         }
 
+    def _call_words(self) -> Ints:
+        """A branch for each call, and an address for each argument that varies, on the tiles that hold it.
+
+        A function with one call on an IPU stands in that call's place, at no cost.
+        """
+        sites: dict[tuple[Function, int], dict[Call, None]] = {}
+        for call, caller in self.liveness.calls:
+            sites.setdefault((call.function, caller.shift + call.shift), {})[call] = None
+        tiles = self.graph.target.tiles
+        everywhere = PerTile(0, np.ones(tiles, np.int64))
+        words: list[tuple[PerTile, int]] = []
+        for (_, shift), calls in sites.items():
+            if len(calls) > 1:
+                first, *others = (call.arguments for call in calls)
+                varying = (x for x in first if any(each.get(x) is not first[x] for each in others))
+                words += [(everywhere, shift), *((_holders(x.layout), shift) for x in varying)] * len(calls)
+        return self._total(words)
+
+
+def stacked(reserved: int, always: Ints, offsets: Ints) -> Ints:
+    """On one tile, the addresses of always-live variables of these sizes, and of temporaries above them."""
+    starts = reserved + np.cumsum(np.append(0, always))
+    return np.concatenate([starts[:-1], starts[-1] + offsets])
+
 
 @lru_cache(4096)
 def _footprint(layout: Layout, item_bytes: int, alignment: int) -> PerTile:
     return (layout.elements * item_bytes).aligned(alignment)
+
+
+@lru_cache(4096)
+def _holders(layout: Layout) -> PerTile:
+    return PerTile(layout.elements.first, np.sign(layout.elements.counts))

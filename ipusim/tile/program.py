@@ -1,4 +1,4 @@
-"""Programs: steps, which move and compute data, and the control flow round them."""
+"""Programs: steps, which move and compute data, the control flow round them, and their text."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Literal, TypeAlias
 
-from ipusim.dtypes import DType, Shape
+from ipusim.dtypes import DType, Shape, describe
 from ipusim.errors import Error
 from ipusim.origin import Origin
-from ipusim.tile.compute import Access, ComputeSet
+from ipusim.tile.compute import Access, ComputeSet, Family
+from ipusim.tile.labels import filled
 from ipusim.tile.tensor import Tensor, Variable
 
 
@@ -50,6 +51,10 @@ class Copy:
         object.__setattr__(self, "reason", reason)
         for pair in self.pairs:
             _check_copy(*pair)
+
+
+class CopyArguments(Copy):
+    """Bring a call's weights to where its function reads them. Neither side changes before it returns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,9 +138,15 @@ class Sequence:
     """A step inside it that overflows, divides by zero or is invalid stops the run."""
 
     def __str__(self) -> str:
-        from ipusim.tile.printer import print_program
-
-        return print_program(self)
+        """Each function follows once, with the names that its first call gives it."""
+        functions: dict[Function, abc.Sequence[str]] = {}
+        lines = list(_lines(self, (), functions))
+        printed = 0
+        while printed < len(functions):  # they grow in number as their bodies are printed
+            function, names = list(functions.items())[printed]
+            lines += _block(f"function {function.name}:", function.body, names, functions)
+            printed += 1
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,11 +165,24 @@ class Function:
 
     name: str
     body: Program
+    variables: list[Variable] = field(default_factory=list)
+    """Its parameters and locals, which are not the graph's: see `Frame`. With none, it uses the graph's."""
+    stage: int | None = None
+    """The stage of a pipeline that it is."""
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     function: Function
+    arguments: dict[Variable, Variable] = field(default_factory=dict)
+    """For variables of the function, the caller's. Those left out are the call's own locals."""
+    shift: int = 0
+    """The tiles, in whole IPUs, from where the function is laid out to where this call runs."""
+    names: abc.Sequence[str] = ()
+    """What fills the blanks in the function's names."""
+    origins: abc.Mapping[Origin, Origin] = field(default_factory=dict)
+    updates: abc.Mapping[int, int | None] = field(default_factory=dict)
+    """For each `origin` and `update` of the function's sequences, what this call works for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,6 +242,22 @@ def accesses(step: Step | Test) -> list[tuple[Tensor, Access]]:
     )
 
 
+def leaves(program: Program) -> abc.Iterator[Step | Test | Call]:
+    """Its steps, tests and calls in order, but not those inside the functions."""
+    match program:
+        case Sequence(programs):
+            for each in programs:
+                yield from leaves(each)
+        case Repeat(body=body):
+            yield from leaves(body)
+        case If(then=then, otherwise=otherwise):
+            yield from (program, *leaves(then), *leaves(otherwise))
+        case While(body=body):
+            yield from (program, *leaves(body))
+        case _:
+            yield program
+
+
 def _check_predicate(predicate: Tensor) -> None:
     if predicate.size != 1:
         raise Error(f"a predicate has one element, unlike {predicate}")
@@ -228,3 +268,78 @@ def _check_copy(source: Tensor | Stream, destination: Tensor | Stream) -> None:
         raise Error(f"cannot copy {source} to {destination}: dtypes and shapes must agree")
     if isinstance(destination, Tensor) and destination.size and not destination.is_writable:
         raise Error(f"cannot write {destination}: it is constant, or shows an element twice")
+
+
+def _lines(
+    program: Program, names: abc.Sequence[str], functions: dict[Function, abc.Sequence[str]]
+) -> abc.Iterator[str]:
+    match program:
+        case Sequence(programs, origin, str(phase)):
+            yield from _block(f"{phase}:", Sequence(programs, origin), names, functions)
+        case Sequence(programs, origin):
+            inner = [line for each in programs for line in _lines(each, names, functions)]
+            if origin and inner:
+                yield f"{origin.type} {filled(origin.name, names)}:"
+            yield from (f"  {line}" if origin else line for line in inner)
+        case Repeat(count, body):
+            yield from _block(f"repeat {count}:", body, names, functions)
+        case If(predicate, then, otherwise):
+            yield from _block(f"if {_tensor(predicate)}:", then, names, functions)
+            if len(branch := _block("else:", otherwise, names, functions)) > 1:
+                yield from branch
+        case While(predicate, body, trips):
+            heading = f"while {_tensor(predicate)}:  # charged as {trips} trips"
+            yield from _block(heading, body, names, functions)
+        case Call(function, arguments):
+            functions.setdefault(function, [filled(name, names) for name in program.names])
+            passed = ", ".join(filled(x.name, names) for x in arguments.values())
+            yield f"call {function.name}" + (f"({passed})" if passed else "")
+        case _:
+            yield from (filled(line, names) for line in _step_lines(program))
+
+
+def _block(
+    heading: str, body: Program, names: abc.Sequence[str], functions: dict[Function, abc.Sequence[str]]
+) -> list[str]:
+    return [filled(heading, names), *(f"  {line}" for line in _lines(body, names, functions))]
+
+
+def _step_lines(step: Step) -> abc.Iterator[str]:
+    match step:
+        case Execute(compute_set):
+            families = [_family(family) for family in compute_set.families]
+            if len(families) == 1:
+                yield f"execute {compute_set.name}: {families[0]}"
+            else:
+                yield from (f"execute {compute_set.name}:", *(f"  {family}" for family in families))
+        case Copy(pairs=pairs, reason=reason):
+            copies = ", ".join(f"{_tensor(x)} -> {_tensor(y)}" for x, y in pairs)
+            yield f"copy {copies}" + (f"  # {reason}" if reason else "")
+        case StreamIn(stream, destination):
+            yield f"stream in {stream.name} -> {_tensor(destination)}"
+        case StreamOut(source, stream):
+            yield f"stream out {_tensor(source)} -> {stream.name}"
+        case AllReduce(tensor, op):
+            yield f"all-reduce {op} {_tensor(tensor)}"
+        case ReduceScatter(whole, shard, op):
+            yield f"reduce-scatter {op} {_tensor(whole)} -> {_tensor(shard)}"
+        case AllGather(shard, whole):
+            yield f"all-gather {_tensor(shard)} -> {_tensor(whole)}"
+        case RemoteLoad(remote, tensor):
+            yield f"remote load {remote.name} -> {_tensor(tensor)}"
+        case RemoteStore(tensor, remote):
+            yield f"remote store {_tensor(tensor)} -> {remote.name}"
+        case Sync():
+            yield "sync"
+
+
+def _family(family: Family) -> str:
+    reads, writes = (
+        ", ".join(_tensor(x.tensor) for x in family.operands if access in x.access)
+        for access in (Access.INPUT, Access.OUTPUT)
+    )
+    return f"{family.codelet.describe()} on {len(family.workload.tiles)} tiles ({reads}) -> {writes}"
+
+
+def _tensor(tensor: Tensor) -> str:
+    return f"{tensor.name} {describe(tensor.dtype, tensor.shape)}"

@@ -1,10 +1,10 @@
-"""What a step asks of each tile. Steps that differ only in their variables' names share one `Work`."""
+"""What a step asks of each tile. The caches here only save time: nothing asks whether two are one object."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from ipusim.errors import Error
 from ipusim.target import Target
 from ipusim.tile.boxes import Boxes, holdings, joined, projected
 from ipusim.tile.compute import Access, Codelet, Operand, Vertex, Workload
-from ipusim.tile.layout import Layout
+from ipusim.tile.layout import Layout, distinct
 from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.program import (
     AllGather,
@@ -35,7 +35,7 @@ from ipusim.tile.program import (
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tile.traffic import Traffic, fetch
 
-_POINTER_BYTES = 4
+POINTER_BYTES = 4
 _Need: TypeAlias = tuple[Layout, Boxes, int]  # the arguments of `fetch`
 
 
@@ -59,6 +59,11 @@ class Work:
     @property
     def traffic(self) -> tuple[Traffic, ...]:
         return self.inbound + self.outbound
+
+    @cached_property
+    def messages(self) -> PerTile:
+        """Those sent and those received."""
+        return PerTile.sum(port.messages for each in self.traffic for port in (each.sent, each.received))
 
     def ipus(self, target: Target) -> list[int]:
         """Those that take part."""
@@ -151,7 +156,7 @@ def _execute(
     code: dict[Hashable, PerTile] = {}
     for codelet, work in families:
         key, size = codelet.code(work)
-        tiles = np.union1d(work.tiles, code.get(key, NOTHING).tiles())
+        tiles = distinct(work.tiles, code.get(key, NOTHING).tiles())
         code[key] = PerTile.tally(tiles, size)
     prepared = [(work.tiles, *codelet.preparation(target, work)) for codelet, work in families]
     scratch = PerTile.sum(PerTile.tally(tiles, size) for tiles, _, size in prepared if np.any(size))
@@ -163,7 +168,7 @@ def _execute(
         copied_bytes=PerTile.sum(each.copied_bytes for each in inbound + outbound),
         buffer_bytes=PerTile.sum(each.staged_bytes + each.reordered_bytes for each in staged) + scratch,
         state_bytes=PerTile.sum(
-            PerTile.tally(work.boxes[0].tiles, _POINTER_BYTES * (len(work.boxes) + 1)) for _, work in families
+            PerTile.tally(work.boxes[0].tiles, POINTER_BYTES * (len(work.boxes) + 1)) for _, work in families
         ),
         code=code,
         preparing_cycles=PerTile.sum(PerTile.tally(t, cycles) for t, cycles, _ in prepared if np.any(cycles)),

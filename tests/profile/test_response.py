@@ -5,6 +5,7 @@ import pytest
 
 import ipusim
 from ipusim import Profile, Target, bench, tile, tilelib
+from tests.support.networks import Net
 
 SMALL = Target.load("gc200", tiles=64)
 
@@ -90,16 +91,16 @@ def test_transfers_in_a_row_wait_for_the_host_once():
 
 def test_layers_that_share_code_copy_their_weights_to_it():
     def layers(count):
-        g = tile.Graph(SMALL)
-        x = g.variable(np.float16, [64, 512], "x")
-        for index in range(count):
-            tilelib.matmul(g, x, g.variable(np.float16, [512, 512], f"w{index}", initial=0))
-        return profiled(g)
+        net = Net(rows=64, width=512)
+        x = net.input()
+        products = [net("MatMul", f"y{index}", x, net.weight(f"w{index}")) for index in range(count)]
+        profile = ipusim.compile(net.model(*products), target=SMALL, precision="half").profile()
+        return profile.op(products[-1]).cycles.total, profile.reserved_tiles("vertex code").max()
 
-    one, four = layers(1), layers(4)
+    (alone, code), (shared, shared_code) = layers(1), layers(4)
     copying = 512 * 512 * 2 / 64 / 8
-    assert copying <= four.cycles.total / 4 - one.cycles.total <= copying + 200
-    assert four.worst_tile.categories["vertex code"] == one.worst_tile.categories["vertex code"]
+    assert copying <= shared - alone <= copying + 200
+    assert shared_code == code
 
 
 def test_a_profile_names_the_guesses_that_it_rests_on_and_no_others():

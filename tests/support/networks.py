@@ -210,8 +210,8 @@ class Placed:
 
 def assert_only_copies_cross(g):
     """No step but a copy with a reason touches two IPUs. Both engines would quietly serve any other."""
-    for step, origin in analyse(g).steps:
-        if not isinstance(step, tile.Call | tile.If):
+    for code, frame, origin in analyse(g).steps:
+        if not isinstance(step := frame.own(code), tile.Call | tile.If):
             held = (x.layout.elements.tiles() // g.target.tiles for x, _ in accesses(step))
             if len({int(ipu) for ipus in held for ipu in ipus}) > 1:
                 assert isinstance(step, tile.Copy) and step.reason, origin

@@ -97,12 +97,13 @@ def chain(layers):
     return MemoryMap(g)
 
 
-def test_repeated_layers_share_their_code_and_their_temporaries():
+def test_steps_that_are_written_out_have_their_own_code_and_share_their_temporaries():
     few, many = chain(3), chain(9)
-    calls = 6 * many.graph.target.step_code_bytes  # each further layer copies its weights to the shared code
-    np.testing.assert_array_equal(many.reserved_bytes, few.reserved_bytes + calls)
     assert all(size.max() > 0 for size in few.reserved.values())
-    assert (many.always_live_bytes - few.always_live_bytes - calls).sum() == 6 * 64 * 64 * 4
+    assert many.reserved["exchange code"].sum() > 2 * few.reserved["exchange code"].sum()
+    np.testing.assert_array_equal(many.reserved["vertex code"], few.reserved["vertex code"])
+    further_code = many.reserved_bytes - few.reserved_bytes
+    assert (many.always_live_bytes - few.always_live_bytes - further_code).sum() == 6 * 64 * 64 * 4
     assert (many.peak_bytes - many.always_live_bytes).max() <= 1.2 * (
         few.peak_bytes - few.always_live_bytes
     ).max()

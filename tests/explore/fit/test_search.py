@@ -70,7 +70,7 @@ def test_another_micro_batch_keeps_the_samples_of_an_update():
 
 
 def test_when_nothing_fits_it_says_how_many_ipus_would_do():
-    model, target = uneven([64] * 5, rows=2), ipusim.Target.load("gc200", tiles=1, tile_bytes=40_000)
+    model, target = uneven([64] * 5, rows=2), ipusim.Target.load("gc200", tiles=1, tile_bytes=36_000)
     options = {"target": target, "memory_proportion": 0.6}
     plan = ipusim.fit(model, **options)
     assert not plan.fits and "4 IPUs would do" in plan.notes[1]

@@ -1,0 +1,157 @@
+"""Find what repeats in the scheduled graph, and mark each repeat as a call of one function.
+
+Nodes are compared by structure alone. There are two sizes of function, and the larger calls the smaller:
+
+    q k s v c o n e f n   q k s v c o n e f n   q k s v c o n e f n   h
+    `------layer0-----'   `------layer0-----'   `------layer0-----'       runs that follow one another
+    q, k, v, o: MatMul0                                                   an op, wherever it comes again
+
+A layer's call stands for all the calls inside it, and an op's function serves the part of a layer that a
+pipeline's cut leaves over, and recomputation. The nodes stay in the graph, as each call's provenance.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from ipusim import ops
+from ipusim.dtypes import Ints
+from ipusim.ir import Graph, Node, Span, Value
+
+_LEAST_CALLS = 3  # in a layer; with fewer, passing its arguments takes as much code as the calls would
+_PERIODS_TRIED = 32
+
+
+def outline(graph: Graph) -> None:
+    graphs = [*graph.subgraphs(), graph]
+    kinds = _kinds(graph.all_nodes())
+    counts = Counter(kinds.values())
+    repeated = {node: kind for node, kind in kinds.items() if counts[kind] > 1}
+    names = _Names()
+    for each in graphs:
+        sections = [_odd_scalars_first(list(nodes), repeated) for _, nodes in groupby(each, _section)]
+        each.arrange([node for section in sections for node in section])
+        # An anchor is recorded straight after its producer, so no layer can hold that.
+        enclosable = (repeated.keys() & each) - {y.producer for y in each.outputs.values()}
+        for section in sections:
+            for node in section:
+                node.spans = ()
+            for is_inside, nodes in groupby(section, enclosable.__contains__):
+                if is_inside:
+                    _mark_layers(list(nodes), repeated, names)
+    for node, kind in repeated.items():
+        if not node.op.is_view:
+            node.spans += (Span(names.of(node.op.type, kind), (node,)),)
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._names: dict[Hashable, str] = {}
+        self._taken: Counter[str] = Counter()
+
+    def of(self, stem: str, structure: Hashable) -> str:
+        if structure not in self._names:
+            self._names[structure] = f"{stem}_{self._taken[stem]}"
+            self._taken[stem] += 1
+        return self._names[structure]
+
+
+def _kinds(nodes: Sequence[Node]) -> dict[Node, int]:
+    """A number for each node that a function can hold. Nodes with one number lower alike."""
+    numbers: dict[Hashable, int] = {}
+    kinds = {}
+    for node in nodes:
+        if isinstance(node.op, ops.IpuCopy) or node.op.regions():
+            continue
+        operands = [(x.type, node.inputs.index(x), x.is_remote and bool(x.mapped_like)) for x in node.inputs]
+        own = node.overwrites, node.settings.partials, node.settings.memory_proportion, node.origin.type
+        try:
+            kinds[node] = numbers.setdefault((_exact(node.op), own, *operands), len(numbers))
+        except TypeError:  # a user's op may hold an array, which has no hash
+            continue
+    return kinds
+
+
+def _exact(attribute: object) -> object:
+    """Unlike ==, it tells 0.0 from -0.0, and 1 from 1.0."""
+    if isinstance(attribute, (float, np.generic)):
+        return type(attribute), repr(attribute)
+    if isinstance(attribute, tuple):
+        parts: Sequence[object] = attribute
+    elif (fields := getattr(attribute, "__dataclass_fields__", None)) is not None:
+        parts = [getattr(attribute, name, None) for name in fields]
+    else:
+        return attribute
+    return type(attribute), *[x if type(x) is int else _exact(x) for x in parts]
+
+
+def _section(node: Node) -> Hashable:
+    """A call stays within one."""
+    return node.settings.context, node.settings.stage, node.settings.ipu
+
+
+def _odd_scalars_first(nodes: list[Node], repeated: dict[Node, int]) -> list[Node]:
+    """A scalar that each layer makes in its own way, such as a dropout's key, is made before them all."""
+    later = set(nodes)
+    first = []
+    for node in nodes:
+        is_scalar = all(not x.shape for x in (*node.inputs, *node.outputs))
+        is_odd = is_scalar and node not in repeated and isinstance(node.op, ops.Elementwise)
+        if is_odd and node.overwrites is None and later.isdisjoint(node.predecessors()):
+            later.remove(node)
+            first.append(node)
+    return first + [node for node in nodes if node in later]
+
+
+def _mark_layers(nodes: list[Node], kinds: dict[Node, int], names: _Names) -> None:
+    tokens = np.array([kinds[node] for node in nodes])
+    for start, period, count in _tandem_repeats(tokens, np.array([not node.op.is_view for node in nodes])):
+        for first in range(start, start + count * period, period):
+            layer = tuple(nodes[first : first + period])
+            structure = tuple(kinds[node] for node in layer), _wiring(layer)
+            span = Span(names.of("layer", structure), layer)
+            for node in layer:
+                node.spans = (span,)
+
+
+def _wiring(nodes: Sequence[Node]) -> tuple[int, ...]:
+    """Which value each operand and result is, counting the values in the order in which they appear."""
+    numbers: dict[Value, int] = {}
+    return tuple([numbers.setdefault(x, len(numbers)) for node in nodes for x in node.inputs + node.outputs])
+
+
+def _tandem_repeats(tokens: Ints, is_call: Ints) -> Iterator[tuple[int, int, int]]:
+    """The start, period and count of each. The one that saves most calls goes first, and splits the rest."""
+    pending = [(0, len(tokens))]
+    while pending:
+        low, high = pending.pop()
+        if high - low >= 2 * _LEAST_CALLS and (best := _best_repeat(tokens[low:high], is_call[low:high])):
+            start, period, count = best
+            yield low + start, period, count
+            pending += [(low, low + start), (low + start + period * count, high)]
+
+
+def _best_repeat(tokens: Ints, is_call: Ints) -> tuple[int, int, int] | None:
+    calls_before = np.append(0, np.cumsum(is_call))
+    best, most = None, 0
+    for period in _likely_periods(tokens):
+        breaks = np.flatnonzero(np.concatenate([[True], tokens[period:] != tokens[:-period], [True]]))
+        starts, further = breaks[:-1], (np.diff(breaks) - 1) // period
+        calls = calls_before[starts + period] - calls_before[starts]
+        saved = further * calls * (calls >= _LEAST_CALLS)
+        if saved[run := saved.argmax()] > most:
+            best, most = (int(starts[run]), period, int(further[run]) + 1), saved[run]
+    return best
+
+
+def _likely_periods(tokens: Ints) -> list[int]:
+    """The commonest distances from a token to its next appearance, shortest first."""
+    order = np.argsort(tokens, kind="stable")
+    distances = np.diff(order)[np.diff(tokens[order]) == 0]
+    counts = np.bincount(distances[(distances >= _LEAST_CALLS) & (2 * distances <= len(tokens))])
+    commonest = np.argsort(-counts, kind="stable")[:_PERIODS_TRIED]
+    return sorted(commonest[counts[commonest] > 0].tolist())
