@@ -1,31 +1,43 @@
-"""What a user's own file needs to add an op, its Opx, an ONNX operator and a pattern.
+"""What a user's own file needs to add to the compiler: ops, ONNX operators, passes, optimisers and models.
 
 The built-in ones are defined with the same functions. docs/extending.md explains each name.
 """
 
 from ipusim import ops
-from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.compiler.model import Model
+from ipusim.ir import Builder, Graph, Kind, Node, Op, ShapeError, Type, Value, op
 from ipusim.onnx_io import converters  # noqa: F401  (ours register first, so that a user's replace them)
 from ipusim.onnx_io.registry import converts
 from ipusim.ops.elementwise import mapped
+from ipusim.optim import Optimizer, Step, hyper, optimizer
 from ipusim.opx import Lowering, opx
 from ipusim.passes.matching import operands_of
-from ipusim.passes.rewrite import pattern, register
+from ipusim.passes.registry import graph_pass, register
+from ipusim.passes.rewrite import pattern, rewrite
 
 __all__ = [
     "Builder",
+    "Graph",
+    "Kind",
     "Lowering",
+    "Model",
     "Node",
     "Op",
+    "Optimizer",
     "ShapeError",
+    "Step",
     "Type",
     "Value",
     "converts",
+    "graph_pass",
+    "hyper",
     "mapped",
     "op",
     "operands_of",
     "ops",
+    "optimizer",
     "opx",
     "pattern",
     "register",
+    "rewrite",
 ]

@@ -22,7 +22,7 @@ def model(monkeypatch):
         ("ir.registry", "_REGISTRY"),
         ("opx.lowering", "_OPXS"),
         ("onnx_io.registry", "CONVERTERS"),
-        ("passes.rewrite", "_REGISTERED"),
+        ("passes.registry", "_REGISTERED"),
     ]:
         owner = sys.modules[f"ipusim.{module}"]
         monkeypatch.setattr(owner, name, getattr(owner, name).copy())

@@ -8,11 +8,11 @@ from ipusim.accuracy.vit import Sizes, store_weights_in_fp8, vit
 from ipusim.accuracy.workload import Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.compile import Compilation
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.errors import Error, unknown
 from ipusim.examples import NAMES
-from ipusim.passes.manager import Pass
 
 _ALIASES = {"resnet-50": "resnet50", "resnet-50v1.5": "resnet50", "bert": "bert-base"}
 _PRECISIONS = {"fp32": "float", "float32": "float", "fp16": "half", "float16": "half", "quarter": "fp8"}
@@ -101,11 +101,12 @@ def _vit(w: Workload) -> Outcome:
     if sizes.layers > 1000:
         raise Error(f"a ViT is limited to 1,000 layers, not {sizes.layers}")
     options = _shared_options(w)
-    if options["precision"] == _FP8_WEIGHTS:
-        job: Compilation = _WideningCompilation(vit(sizes), Options.of(options | {"precision": "half"}))
-    else:
-        job = Compilation(vit(sizes), Options.of(options))
-    job.run_passes()
+    stores_fp8 = options["precision"] == _FP8_WEIGHTS
+    model = Model(vit(sizes).graph, name="example:vit")
+    job = Compilation(model, Options.of(options | {"precision": "half"} if stores_fp8 else options))
+    if stores_fp8:
+        job.run_passes(last="SetPrecision")
+        store_weights_in_fp8(job.graph)
     profile = job.lower().profile()
     code = profile.reserved_tiles("exchange code")
     readings = {
@@ -114,15 +115,6 @@ def _vit(w: Workload) -> Outcome:
         "max_tile_exchange_code": code.max(),
     }
     return Outcome(profile, profile.cycles.total, {"samples": image[0]}, readings)
-
-
-class _WideningCompilation(Compilation):
-    def passes(self) -> list[Pass]:
-        passes = super().passes()
-        passes.insert(
-            [each.name for each in passes].index("SetPrecision") + 1, Pass("StoreFP8", store_weights_in_fp8)
-        )
-        return passes
 
 
 def _shared_options(w: Workload) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from ipusim.compiler.examples import Model
+from ipusim.compiler.sources import Opened
 from ipusim.errors import Error
 from ipusim.target import builtin_names
 
@@ -27,7 +27,7 @@ def refuse_overwriting(reads: Iterable[File], writes: Iterable[File]) -> None:
         outputs[identity] = path
 
 
-def model_files(model: Model) -> Sequence[Path]:
+def model_files(model: Opened) -> Sequence[Path]:
     """With those of its external data."""
     return () if isinstance(model, str) else [file.path for file in model.storage.files]
 

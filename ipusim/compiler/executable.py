@@ -14,18 +14,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.compiler import checkpoints
-from ipusim.compiler.examples import Model, as_onnx
+from ipusim.compiler.distribution import Partition
+from ipusim.compiler.model import Model
 from ipusim.compiler.notes import ModelNotes
+from ipusim.compiler.optimizing import Hyperparameters
 from ipusim.compiler.options import Options
 from ipusim.compiler.signature import Signature
-from ipusim.compiler.training import Training
+from ipusim.compiler.sources import as_onnx
+from ipusim.compiler.training import current_weights
 from ipusim.dtypes import Array
 from ipusim.engine import Engine, Mode
 from ipusim.errors import Error, SimulationWarning, within_memory
-from ipusim.ir import Graph, Role, Type
+from ipusim.ir import Role, Type
 from ipusim.opx import Lowering
 from ipusim.opx.program import OPTIMIZER_FROM_HOST
-from ipusim.passes.multi.placement import Placement
 from ipusim.passes.training.random_setup import RANDOM_COUNT
 from ipusim.profile import Profile
 from ipusim.tile import Sequence
@@ -36,26 +38,18 @@ _CHEAP_BYTES = 2**24  # reading this much takes less time than the passes do
 class Executable:
     """What `ipusim.compile` returns. Large weights are read by the first run, and never by `profile`."""
 
-    def __init__(
-        self,
-        source: Model,
-        options: Options,
-        graph: Graph,
-        lowered: Lowering,
-        signature: Signature,
-        training: Training,
-        placement: Placement | None,
-    ) -> None:
-        self.graph = graph
+    def __init__(self, model: Model, options: Options, lowered: Lowering) -> None:
+        self.graph = model.graph
         """The IR after all passes."""
-        self.placement = placement
+        self.placement = self.graph.facts(Partition).placement
         """The `split` and `stage_ipus` given or chosen. None for one IPU or the file's own placement."""
-        self._source, self._lowered, self._signature, self._training = source, lowered, signature, training
-        self._options = options
+        self._model, self._options, self._lowered = model, options, lowered
+        self._signature = Signature(model, options)
+        self._hyperparameters = Hyperparameters(self.graph, options)
         self._engine = Engine(
             lowered, overflow=options.overflow, stochastic_rounding=options.stochastic_rounding
         )
-        self._engine.seed, self._engine.runs = training.rounding_start
+        self._engine.seed, self._engine.runs = checkpoints.rounding_start(self.graph, options)
         self._hyperparameters_sent = False
         self._hold_source(_CHEAP_BYTES)
 
@@ -71,12 +65,12 @@ class Executable:
 
     @within_memory()
     def sample_inputs(self, seed: int = 0) -> dict[str, Array]:
-        return self._signature.sample(self.graph, _checked_seed(seed))
+        return self._signature.sample(_checked_seed(seed))
 
     @within_memory()
     def run(self, inputs: Mapping[str, ArrayLike], *, mode: Mode = "buffers") -> dict[str, Array]:
         """The outputs and anchors by name. Mode `tiles` simulates every tile's memory, far more slowly."""
-        feeds = self._signature.feeds(self.graph, inputs)
+        feeds = self._signature.feeds(inputs)
         if not (profile := self.profile()).fits:
             needed, available = profile.worst_tile.peak_bytes, profile.target.tile_bytes
             message = f"the model would not fit a real IPU: a tile needs {needed:,} of {available:,} bytes"
@@ -96,12 +90,14 @@ class Executable:
 
     def weights(self) -> dict[str, Array]:
         """By initialiser name."""
+        if not self._options.optimizer:
+            raise Error("this model was compiled without an optimizer, so its weights are those of its file")
         self._hold_source()
-        return self._training.weights(self.read)
+        return current_weights(self.graph, self.read)
 
     def set_hyperparameters(self, **changes: Any) -> None:
         """Change those that were given as `Tunable`."""
-        for name, contents in self._training.hyperparameters(**changes).items():
+        for name, contents in self._hyperparameters.set(**changes).items():
             self.write(name, contents)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -110,9 +106,9 @@ class Executable:
 
         if not isinstance(path, str | os.PathLike):
             raise Error(f"save takes the path of a file, not {path!r}")
-        self._hold_source()
-        tensors = self._training.checkpoint(self.read, self._engine.seed, self._engine.runs)
-        save_checkpoint(as_onnx(self._source), path, tensors, stale=checkpoints.stale(self.graph))
+        tensors, engine = self.weights(), self._engine
+        tensors |= checkpoints.state_tensors(self.graph, self._options, self.read, engine.seed, engine.runs)
+        save_checkpoint(as_onnx(self._model), path, tensors, stale=checkpoints.stale(self.graph))
 
     def read(self, name: str) -> Array:
         """The contents of a variable, such as a weight or the optimiser's state."""
@@ -144,15 +140,16 @@ class Executable:
 
     def _hold_source(self, most_bytes: float = math.inf) -> None:
         """Make `save` independent of the model's files, before there is any training to lose."""
-        if self._options.optimizer and not isinstance(self._source, str):
-            storage = self._source.storage
+        if self._options.optimizer and self._model.file:
+            storage = self._model.file.storage
             if sum(file.size for file in storage.files) <= most_bytes:
                 storage.hold()
 
     @cached_property
     def _profile(self) -> Profile:
-        name = self._source if isinstance(self._source, str) else self._source.path
-        return Profile.of(self._lowered, ModelNotes(name, self._options, self.graph, self._lowered))
+        return Profile.of(
+            self._lowered, ModelNotes(self._model.title, self._options, self.graph, self._lowered)
+        )
 
 
 def _checked_seed(seed: object) -> int:

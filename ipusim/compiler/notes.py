@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields
 from functools import cached_property
-from pathlib import Path
 
 from ipusim import ops
 from ipusim.compiler.options import Options
@@ -21,8 +19,7 @@ from ipusim.tile.tensor import Variable
 
 
 class ModelNotes(Notes):
-    def __init__(self, model: object, options: Options, graph: Graph, lowered: Lowering) -> None:
-        name = Path(model).name if isinstance(model, str | os.PathLike) else graph.name
+    def __init__(self, name: str, options: Options, graph: Graph, lowered: Lowering) -> None:
         self._name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
         self._options, self._graph, self._tensors = options, graph, lowered.tensors
         self._tiles_per_ipu = lowered.target.tiles

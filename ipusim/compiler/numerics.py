@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.compiler.compile import Compilation
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import with_plan
 from ipusim.dtypes import DOUBLE, Array, is_float
@@ -24,7 +25,6 @@ from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Graph, Node, Value
 from ipusim.onnx_io import Source
 from ipusim.origin import Origin
-from ipusim.passes.manager import Pass
 from ipusim.profile import Finding
 from ipusim.profile.words import named
 
@@ -102,7 +102,7 @@ class NumericsReport:
 
 
 def check_numerics(
-    model: Source, inputs: Mapping[str, ArrayLike] | None = None, **options: Any
+    model: Source | Model, inputs: Mapping[str, ArrayLike] | None = None, **options: Any
 ) -> NumericsReport:
     """Takes the options of `compile`; the precision is half unless given. Inputs default to seeded ones."""
     options = with_plan(options)
@@ -129,30 +129,21 @@ def check_numerics(
     return NumericsReport(overflows, inaccuracies, flushes)
 
 
-class _Probed(Compilation):
-    """Returns every floating-point tensor that is streamed in or computed."""
-
-    def passes(self) -> list[Pass]:
-        passes = super().passes()
-        after = [each.name for each in passes].index("AddLateAnchors") + 1
-        return [*passes[:after], Pass("Probe", self._probe), *passes[after:]]
-
-    def _probe(self, graph: Graph) -> None:
+def _run(
+    model: Source | Model, options: Options, inputs: Mapping[str, ArrayLike] | None
+) -> tuple[Graph, dict[Value, Array]]:
+    """Every floating-point tensor that is streamed in or computed."""
+    with warnings.catch_warnings(action="ignore", category=SimulationWarning):  # the probes take memory
+        job = Compilation(model, options)
+        job.run_passes(last="AddLateAnchors")
+        graph = job.graph
         computed = (y for node in graph for y in node.outputs if not _only_feeds_views(y))
         values = [x for x in (*graph.inputs, *computed) if x.consumers or graph.is_output(x)]
-        self.probes = {f"probe/{x.name}": x for x in values if is_float(x.dtype) and x.type.size}
-        graph.outputs.update(self.probes)
-
-
-def _run(
-    model: Source, options: Options, inputs: Mapping[str, ArrayLike] | None
-) -> tuple[Graph, dict[Value, Array]]:
-    with warnings.catch_warnings(action="ignore", category=SimulationWarning):  # the probes take memory
-        job = _Probed(model, options)
-        job.run_passes()
+        probes = {f"probe/{x.name}": x for x in values if is_float(x.dtype) and x.type.size}
+        graph.outputs.update(probes)
         executable = job.lower()
         results = executable.run(executable.sample_inputs(options.seed) if inputs is None else inputs)
-    return job.graph, {value: results[name] for name, value in job.probes.items()}
+    return graph, {value: results[name] for name, value in probes.items()}
 
 
 def _key(value: Value) -> tuple[object, ...]:
@@ -160,7 +151,9 @@ def _key(value: Value) -> tuple[object, ...]:
 
 
 class _Comparison:
-    def __init__(self, model: Source, options: Options, inputs: Mapping[str, ArrayLike] | None) -> None:
+    def __init__(
+        self, model: Source | Model, options: Options, inputs: Mapping[str, ArrayLike] | None
+    ) -> None:
         wide = replace(options, precision="float", keep_float=(), stochastic_rounding=False)
         exact = {_key(value): array for value, array in _run(model, wide, inputs)[1].items()}
         self.graph, self._got = _run(model, options, inputs)

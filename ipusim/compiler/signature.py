@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim import kernels, ops
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.dtypes import BOOL, HALF, Array, DType, Shape, is_float
 from ipusim.engine.arrays import as_dtype
@@ -17,49 +19,70 @@ from ipusim.kernels.expr import integer_range
 from ipusim.kernels.indexing import checked_labels
 from ipusim.ops.loss import LabelledOp
 from ipusim.passes.narrowing import warn_if_too_wide
-from ipusim.passes.uint8_inputs import Sampler
+from ipusim.passes.uint8_inputs import with_random_bytes
+
+
+@dataclass
+class _Declared:
+    """A graph's facts: its interface before the precision changed."""
+
+    inputs: dict[str, Type] = field(default_factory=dict)
+    output_dtypes: dict[str, DType] = field(default_factory=dict)
+    stored: set[str] = field(default_factory=set)
+    labels: list[tuple[str, int, int | None]] = field(default_factory=list)  # input, classes, ignored label
+
+
+def add_anchors(graph: Graph, anchors: Collection[str]) -> None:
+    """Those of the model's own tensors, which the passes must now keep."""
+    for name in anchors:
+        if name in graph.values:
+            graph.outputs.setdefault(name, graph.values[name])
+    declared = graph.facts(_Declared)
+    declared.inputs = {x.name: x.type for x in graph.inputs if not x.host_formula}
+    declared.output_dtypes = {name: y.dtype for name, y in graph.outputs.items()}
+    declared.stored = {name for name, x in graph.values.items() if x.initializer}
+    declared.labels = [
+        (x.name, node.inputs[0].shape[-1], node.op.ignore_index)
+        for node in graph
+        if isinstance(node.op, LabelledOp) and (x := _before_rearranging(node.inputs[1])).role is Role.INPUT
+    ]
+
+
+def add_late_anchors(graph: Graph, anchors: Collection[str]) -> None:
+    """Those of the tensors that the passes have made."""
+    for name in anchors:
+        if name not in graph.outputs:
+            graph.outputs[name] = graph.value(name)
 
 
 class Signature:
-    def __init__(self, options: Options, sampler: Sampler | None) -> None:
-        self._options, self._sampler = options, sampler
-        self.inputs: dict[str, Type] = {}
-        self._output_dtypes: dict[str, DType] = {}
-        self._labels: list[tuple[str, int, int | None]] = []  # an input, its classes, and the ignored label
-        self.checks_labels = True  # else one out of range matches no class, as in PopART
-        self._stored: set[str] = set()
+    def __init__(self, model: Model, options: Options) -> None:
+        self._model, self._options = model, options
+        self._declared = model.graph.facts(_Declared)
         self._factors = _without_ones(options.iterations, options.accumulation, options.replicas)
+        self.inputs = {
+            name: type.with_shape((*self._factors, *type.shape))
+            for name, type in self._declared.inputs.items()
+        }
 
-    def record(self, graph: Graph) -> None:
-        """Note the types before the precision changes."""
-        fed = (x for x in graph.inputs if not x.host_formula)
-        self.inputs = {x.name: x.type.with_shape((*self._factors, *x.shape)) for x in fed}
-        self._output_dtypes = {name: y.dtype for name, y in graph.outputs.items()}
-        self._stored = {name for name, x in graph.values.items() if x.initializer}
-        self._labels = [
-            (x.name, node.inputs[0].shape[-1], node.op.ignore_index)
-            for node in graph
-            if isinstance(node.op, LabelledOp)
-            and (x := _before_rearranging(node.inputs[1])).role is Role.INPUT
-        ]
-
-    def feeds(self, graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    def feeds(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The inputs checked, and narrowed to the dtypes that the device takes."""
         if not isinstance(given, Mapping):
             raise Error(f"give the inputs as a dict by name; they are {listed(self.inputs)}")
         for name in given:
             if name in self._options.fixed:
                 raise Error(f"{name!r} is fixed, so it is compiled in and cannot be fed")
-            if name in self._stored:
+            if name in self._declared.stored:
                 raise Error(f"{name!r} has an initialiser, so it is compiled in and cannot be fed")
             if name not in self.inputs:
                 raise unknown("input", name, self.inputs)
+        graph = self._model.graph
         needed = [x for x in graph.inputs if x.consumers or graph.is_output(x)]
         absent = [x.name for x in needed if x.name in self.inputs and x.name not in given]
         if missing := [f"{name!r} ({self.inputs[name]})" for name in absent]:
             raise Error(f"missing the input {listed(missing)}")
         checked = {name: self._checked(name, contents) for name, contents in given.items()}
-        for name, classes, ignored in self._labels if self.checks_labels else ():
+        for name, classes, ignored in self._declared.labels if self._model.strict else ():
             try:
                 checked_labels(np.asarray(checked.get(name, ())), classes, ignored)
             except Error as error:
@@ -75,13 +98,15 @@ class Signature:
         loops = () if returned in ("final", "sum") else (iterations, 1 if outer else options.accumulation)
         array = streamed.reshape((*_without_ones(*loops, options.replicas), *value.shape))
         warn_if_too_wide(f"the output {name!r}", array)
-        return self._converted(array, self._output_dtypes.get(name, value.dtype))
+        return self._converted(array, self._declared.output_dtypes.get(name, value.dtype))
 
-    def sample(self, graph: Graph, seed: int) -> dict[str, Array]:
+    def sample(self, seed: int) -> dict[str, Array]:
         """Random inputs that the model will accept."""
-        random = np.random.default_rng(seed)
-        if self._sampler:
-            batches = [self._sampler(random) for _ in np.ndindex(self._factors)]
+        random, graph, sampler = np.random.default_rng(seed), self._model.graph, self._model.sampler
+        if self._options.uint8_inputs:
+            sampler = with_random_bytes(sampler, graph, self._options.uint8_inputs)
+        if sampler:
+            batches = [sampler(random) for _ in np.ndindex(self._factors)]
             known = {name: np.stack([each[name] for each in batches]) for name in batches[0]}
         else:
             known = {}

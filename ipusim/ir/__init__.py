@@ -2,6 +2,7 @@
 
 from ipusim.ir import aliases
 from ipusim.ir.builder import Builder
+from ipusim.ir.copying import copied
 from ipusim.ir.data import Data
 from ipusim.ir.graph import Graph, Node, Op, Span, Tag, Value
 from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
@@ -29,6 +30,7 @@ __all__ = [
     "Type",
     "Value",
     "aliases",
+    "copied",
     "op",
     "registered_ops",
     "verify",

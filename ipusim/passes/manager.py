@@ -1,55 +1,64 @@
 """A named pass, and the runner of a list of them."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
 
 from ipusim.errors import Error, unknown
 from ipusim.ir import Graph, verify
 
 
-@dataclass(frozen=True)
 class Pass:
-    name: str
-    run: Callable[[Graph], object]
-    optional: bool = False  # leaving it out changes the cost, but not what the model computes
+    """`function(graph, *arguments)`, under a name."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., object],
+        *arguments: object,
+        when: bool = True,  # the options call for it
+        everywhere: bool = False,  # it runs on each region too, before the graph that holds it
+        optional: bool = False,  # it may be disabled; for ours, that changes the cost but not the results
+        verified: bool = False,  # the graph is verified after it, even if it is after no other
+    ) -> None:
+        self.name, self._function, self._arguments = name, function, arguments
+        self.when, self.everywhere, self.optional, self.verified = when, everywhere, optional, verified
+
+    def run(self, graph: Graph) -> None:
+        for each in (*graph.subgraphs(), graph) if self.everywhere else (graph,):
+            self._function(each, *self._arguments)
 
 
-def on_every_graph(*passes: Pass) -> list[Pass]:
-    """The same passes, which now run on each subgraph as well."""
+class PassRunner:
+    """Takes one graph through a list of passes, in one go or in several."""
 
-    def run(each: Pass, graph: Graph) -> None:
-        for one in (*graph.subgraphs(), graph):
-            each.run(one)
+    def __init__(
+        self, graph: Graph, passes: Sequence[Pass], disabled: Collection[str] = (), verify_each: bool = False
+    ) -> None:
+        by_name = {each.name: each for each in passes}
+        for name in disabled:
+            if name not in by_name:
+                raise unknown("pass", name, by_name)
+            if not by_name[name].optional:
+                optional = ", ".join(name for name, each in by_name.items() if each.optional)
+                raise Error(f"the pass {name} cannot be left out; the optional ones are {optional}")
+        self._graph, self._remaining = graph, deque(passes)
+        self._disabled, self._verify_each = disabled, verify_each
 
-    return [replace(each, run=partial(run, each)) for each in passes]
-
-
-def run_passes(
-    graph: Graph,
-    passes: Sequence[Pass],
-    *,
-    disabled: Collection[str] = (),
-    last: str | None = None,
-    verify_each: bool = False,
-) -> None:
-    """Stop after the first pass named `last`, if given."""
-    by_name = {each.name: each for each in passes}
-    for name in (*disabled, *filter(None, [last])):
-        if name not in by_name:
-            raise unknown("pass", name, by_name)
-    if required := [name for name in disabled if not by_name[name].optional]:
-        optional = ", ".join(name for name, each in by_name.items() if each.optional)
-        raise Error(f"the pass {required[0]} cannot be left out; the optional ones are {optional}")
-    verified = None
-    for each in passes:
-        if each.name not in disabled:
-            each.run(graph)
-            if verify_each and (current := _snapshot(graph)) != verified:  # most passes change nothing
-                _verify_after(graph, each)
-                verified = current
-        if each.name == last:
-            return
+    def run(self, last: str | None = None) -> None:
+        """Stop after the next pass named `last`, if given."""
+        if last is not None and last not in (names := [each.name for each in self._remaining]):
+            raise unknown("pass", last, dict.fromkeys(names))
+        verified = None
+        while self._remaining:
+            each = self._remaining.popleft()
+            if each.when and each.name not in self._disabled:
+                each.run(self._graph)
+                # Most passes change nothing.
+                if (self._verify_each or each.verified) and (current := _snapshot(self._graph)) != verified:
+                    _verify_after(self._graph, each)
+                    verified = current
+            if each.name == last:
+                return
 
 
 def _snapshot(graph: Graph) -> list[object]:

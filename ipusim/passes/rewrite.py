@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeAlias
 
 from ipusim.ir import Builder, Graph, Node, Op, Role, Value
-from ipusim.passes.manager import Pass
 from ipusim.passes.prune import erase_dead
 
 Rewrite: TypeAlias = Callable[[Builder, Node], Value | Sequence[Value] | None]
@@ -27,22 +25,6 @@ def pattern(*roots: type[Op], name: str | None = None) -> Callable[[Rewrite], Pa
     out for anchors: a node stays as long as one of its outputs is wanted.
     """
     return lambda function: Pattern(name or function.__name__, roots, function)
-
-
-_REGISTERED: dict[str, Pattern] = {}
-
-
-def register(pattern: Pattern) -> Pattern:
-    """Have every later compilation apply the pattern to its forward graph, as an optional pass."""
-    _REGISTERED[pattern.name] = pattern
-    return pattern
-
-
-def registered_passes() -> list[Pass]:
-    return [
-        Pass(name, partial(rewrite, patterns=[each], added_by=name), optional=True)
-        for name, each in _REGISTERED.items()
-    ]
 
 
 def rewrite(graph: Graph, patterns: Iterable[Pattern], added_by: str | None = None) -> bool:

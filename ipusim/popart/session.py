@@ -12,6 +12,7 @@ import numpy as np
 
 from ipusim.compiler import Executable
 from ipusim.compiler.compile import Compilation
+from ipusim.compiler.distribution import Partition
 from ipusim.compiler.options import Options
 from ipusim.dtypes import INT32, INT64, Array, is_float
 from ipusim.errors import Error, SimulationWarning, listed, unknown
@@ -69,21 +70,21 @@ class Session:
         wanted = [*flow.anchors(), *([training["loss"]] if training else [])]
         translation.prepare_model(compiled, wanted, options, shapes or InputShapeInfo())
         keywords["serialize"] = translation.take_serializations(compiled)
-        self._job = Compilation(compiled, Options.of(keywords))
-        self._graph = self._job.graph
-        self._types = {name: x.type for name, x in self._graph.values.items()}
         self._stored = [each.name for each in compiled.graph.initializer]
-        self._job.training.declare_variables(self._stored if training or not options.constantWeights else ())
-        self._job.signature.checks_labels = False  # in PopART a label out of range matches no class
-        translation.synthesize_inputs(self._graph, options.syntheticDataMode)
+        compile_options = Options.of(keywords)
+        declared = translation.as_model(compiled, compile_options, options)
+        self._types = {name: x.type for name, x in declared.graph.values.items()}
+        translation.synthesize_inputs(declared.graph, options.syntheticDataMode)
+        self._job = Compilation(declared, compile_options)
         self._job.run_passes()
+        self._graph = self._job.graph
 
         self._executable: Executable | None = None
         self._prepared = False
         self._host = HostWeights(self._graph, self._stored)
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
-        device, ipus, replicas = self._device, self._job.distribution.ipus, self._job.options.replicas
+        device, ipus, replicas = self._device, self._graph.facts(Partition).ipus, self._job.options.replicas
         if ipus * replicas > device.numIpus:
             each = f" ({replicas} replicas of {ipus})" if replicas > 1 else ""
             raise Error(f"the model needs {ipus * replicas} IPUs{each}, but the device has {device.numIpus}")

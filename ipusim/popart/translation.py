@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ipusim.compiler.model import Model
+from ipusim.compiler.options import Options
 from ipusim.compiler.signature import random_input
 from ipusim.dtypes import is_float
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Data, Graph, Role
+from ipusim.onnx_io import load_model
 from ipusim.onnx_io.nodes import at_any_depth, uniquely_named
 from ipusim.optim.batching import Averaging
 from ipusim.passes.training.loss_scaling import AutomaticScaling
@@ -89,6 +92,17 @@ def take_serializations(model: onnx.ModelProto) -> dict[str, int]:
         for each in own.values():
             node.attribute.remove(each)
     return pieces
+
+
+def as_model(model: onnx.ModelProto, options: Options, session: SessionOptions) -> Model:
+    """In PopART every initialiser is a weight, only anchors come back, and a label may match no class."""
+    training = options.optimizer is not None
+    graph = load_model(model, dims={}, shapes={}, training=training)
+    stored = (
+        [each.name for each in model.graph.initializer] if training or not session.constantWeights else []
+    )
+    weights = [name for name in stored if name in graph.values and graph.values[name].initializer]
+    return Model(graph, parameters=weights, writable=True, returns_loss=False, strict=False)
 
 
 def synthesize_inputs(graph: Graph, mode: SyntheticDataMode) -> None:

@@ -8,15 +8,17 @@ from ipusim.compiler import Executable
 from ipusim.compiler.signature import checked_array
 from ipusim.dtypes import Array
 from ipusim.errors import Error, unknown
-from ipusim.ir import Data, Graph, Role, Type, Value
-from ipusim.passes.training import names
+from ipusim.ir import Data, Graph, Kind, Role, Type, Value, aliases
+from ipusim.passes.training.random_setup import RANDOM_COUNT
 
 
 class HostWeights:
     def __init__(self, graph: Graph, initializers: Collection[str]) -> None:
         self._initializers = set(initializers)
         self._variables = {x.name: x for x in graph.with_role(Role.VARIABLE)}
-        self.names = [name for name in self._variables if name in self._initializers or self._is_state(name)]
+        self.names = [
+            name for name, x in self._variables.items() if name in self._initializers or _is_state(x)
+        ]
         """Those that travel together. The optimiser's scalars and the seed have calls of their own."""
         self._changed: dict[str, Array] = {}
 
@@ -44,15 +46,7 @@ class HostWeights:
 
     def saved(self) -> dict[str, Array]:
         """Accumulators are empty between runs, so they are left out."""
-        kept = (*names.SAVED_STATE, names.LOSS_SCALE)
-        return {
-            name: self[name] for name in self.names if name in self._initializers or name.startswith(kept)
-        }
-
-    def _is_state(self, name: str) -> bool:
-        if name.startswith(names.LOSS_SCALE):  # an automatic one, which counts its updates, is state
-            return names.STEP + name in self._variables
-        return names.is_state(name) and name != names.RANDOM_COUNT
+        return {name: self[name] for name in self.names if self._variables[name].kind is not Kind.ACCUMULATOR}
 
     def _variable(self, name: str) -> Value:
         if name in self._variables:
@@ -68,3 +62,9 @@ class HostWeights:
         if np.size(contents) != x.type.size:
             raise Error(f"the weight {name!r} is {x.type}, but its array has {np.size(contents):,} elements")
         return checked_array(name, contents, x.dtype).reshape(x.shape).copy()
+
+
+def _is_state(x: Value) -> bool:
+    if x.kind is Kind.LOSS_SCALE:
+        return bool(aliases.writers(x))  # an automatic one
+    return x.kind in (Kind.STATE, Kind.ACCUMULATOR) and x.tag != RANDOM_COUNT

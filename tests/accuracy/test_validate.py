@@ -174,7 +174,9 @@ def test_the_command_prints_a_table_json_and_a_plot(tmp_path):
     file.write_text("\n".join(["id,target,kind,workload,metric,value,unit", *lines]))
 
     def printed(*flags):
-        return CliRunner().invoke(application(), ["validate", str(file), *flags], catch_exceptions=False).stdout
+        return (
+            CliRunner().invoke(application(), ["validate", str(file), *flags], catch_exceptions=False).stdout
+        )
 
     first, second = json.loads(printed("--json"))["rows"]
     assert (first["id"], first["measured"], second["predicted"]) == ("[bold]", 50000, None)

@@ -14,7 +14,7 @@ from tests.support.networks import chain
 
 TRAIN = "--loss mse --optimizer sgd --set tiles=3"
 PIPELINE = f"{TRAIN} --split l1 --split l2 --stage-ipus 0,1,0 --pipeline --recompute --accumulation 5"
-PASSES = list(dict.fromkeys(each.name for each in Compilation(chain(), Options()).passes()))
+PASSES = list(dict.fromkeys(each.name for each in Compilation(chain(), Options()).passes))
 
 
 @pytest.fixture

@@ -5,9 +5,7 @@ import pytest
 
 import ipusim
 from ipusim import ops
-from ipusim.compiler.compile import Compilation
-from ipusim.compiler.options import Options
-from ipusim.examples import Example
+from ipusim.compiler.model import Model
 from ipusim.ir import Builder, Graph, ShapeError, Type
 from tests.support.interpreter import interpret
 from tests.support.networks import TINY, Net, assert_only_copies_cross, assert_same_run, lines
@@ -39,9 +37,7 @@ def network(calls=True, layers=3):
 
 
 def compiled(graph, **options):
-    job = Compilation(Example(graph, None, None), Options.of({"target": TINY, **options}))
-    job.run_passes()
-    return job.lower()
+    return ipusim.compile(Model.as_marked(graph), target=TINY, **options)
 
 
 def test_a_subgraph_is_lowered_once():

@@ -3,13 +3,18 @@ import pytest
 from ipusim import Error, ops
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.ir import Builder, Graph, Role, Type
-from ipusim.passes.manager import Pass, run_passes
+from ipusim.passes.manager import Pass, PassRunner
+
+
+def run_passes(graph, passes, last=None, **options):
+    PassRunner(graph, passes, **options).run(last)
 
 
 def run(**options):
     ran = []
     passes = [
-        Pass(name, lambda _, name=name: ran.append(name), name == "Two") for name in ("One", "Two", "Three")
+        Pass(name, lambda _, name: ran.append(name), name, optional=name == "Two")
+        for name in ("One", "Two", "Three")
     ]
     run_passes(Graph(), passes, **options)
     return ran

@@ -9,11 +9,9 @@ from ipusim.engine import Engine
 from ipusim.ir import Builder, Type
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import OPTIMIZER_FROM_HOST, lower
-from ipusim.passes.inplace import inplace_passes
-from ipusim.passes.manager import Pass, on_every_graph, run_passes
-from ipusim.passes.schedule import schedule
 from ipusim.target import Target
 from tests.support.interpreter import interpret
+from tests.support.passes import run_stretch
 
 SQUARE = Type(FLOAT, (4, 4))
 
@@ -32,8 +30,7 @@ def in_placed(graph, disabled=(), ipus=1):
     random = np.random.default_rng(0)
     inputs = {x.name: random.uniform(0, 1, x.shape).astype(x.dtype) for x in graph.inputs}
     expected = interpret(graph, inputs)
-    passes = [*on_every_graph(Pass("Schedule", schedule)), *inplace_passes()]
-    run_passes(graph, passes, disabled=disabled, verify_each=True)
+    run_stretch(graph, "Schedule", "InPlace", disabled)
     g = Lowering(Target.load("gc200", tiles=4), ipus, 1, Defaults())
     lower(g, graph, {}, iterations=1, accumulation=1)
     engine = Engine(g)

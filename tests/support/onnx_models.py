@@ -10,8 +10,7 @@ from onnx import helper, numpy_helper
 
 from ipusim import Target
 from ipusim.onnx_io import load_model
-from ipusim.passes.forward import cleanup_passes
-from ipusim.passes.manager import run_passes
+from tests.support.passes import run_stretch
 
 SMALL = Target.load("gc200", tiles=8)
 
@@ -62,7 +61,7 @@ def load(model, dims=None, shapes=None, training=False):
 
 
 def cleaned(graph):
-    run_passes(graph, cleanup_passes(), verify_each=True)
+    run_stretch(graph, "ConstantFolding", "Prune")
     return graph
 
 

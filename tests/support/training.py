@@ -4,18 +4,20 @@ import re
 from dataclasses import replace
 
 import numpy as np
+from ipusim.compiler.optimizing import Hyperparameters
 
 from ipusim import ops
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
-from ipusim.compiler.training import Training
+from ipusim.compiler.training import current_weights
 from ipusim.engine import Engine
 from ipusim.ir import Builder, Context, Role, Type
 from ipusim.optim.losses import CrossEntropy
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
-from ipusim.passes.manager import run_passes
 from ipusim.passes.schedule import schedule
 from ipusim.target import Target
+from tests.support.passes import run_stretch
 
 
 class Machine:
@@ -76,16 +78,17 @@ class Trainer(Machine):
 
     def __init__(self, graph, last=None, disabled=(), **options):
         self.options = Options(**options)
-        self.training = Training(self.options)
-        passes = [*self.training.prepare(), *self.training.passes()]
-        run_passes(graph, passes, last=last, disabled=disabled, verify_each=True)
+        model = Model.as_marked(graph)
+        run_stretch(graph, "AddLoss", "SelectWeights", (), self.options, model)
+        run_stretch(graph, "RandomSetup", last or "UpdateOrdering", disabled, self.options, model)
+        self.hyperparameters = Hyperparameters(graph, self.options)
         super().__init__(graph, self.options.replicas)
 
     def weights(self):
-        return self.training.weights(self.read)
+        return current_weights(self.graph, self.read)
 
     def set(self, **changes):
-        self.write(self.training.hyperparameters(**changes))
+        self.write(self.hyperparameters.set(**changes))
 
     def update(self, batch):
         """One update from arrays whose first axis is dealt out to the micro-batches and replicas."""

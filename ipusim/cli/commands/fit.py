@@ -13,8 +13,8 @@ from typer import Exit, Option
 from ipusim.cli.flags import Model, with_keywords_and_files
 from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
-from ipusim.compiler.examples import open_model
 from ipusim.compiler.plan import Plan
+from ipusim.compiler.sources import open_model
 from ipusim.errors import Error
 from ipusim.explore.fit import fit
 from ipusim.profile import Profile

@@ -13,7 +13,7 @@ from ipusim.cli.suggestions import print_suggestions
 from ipusim.cli.summary import print_summary
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
-from ipusim.compiler.examples import open_model
+from ipusim.compiler.sources import open_model
 from ipusim.profile import Profile
 
 

@@ -11,8 +11,8 @@ from ipusim.cli.overwriting import File, model_files, refuse_overwriting
 from ipusim.cli.summary import print_facts, print_numerics
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
-from ipusim.compiler.examples import open_model
 from ipusim.compiler.numerics import check_numerics
+from ipusim.compiler.sources import open_model
 from ipusim.errors import Error
 
 

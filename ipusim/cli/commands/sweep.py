@@ -15,7 +15,7 @@ from ipusim.cli.flags import Model, Typed, from_compile_flags, load_scripts, wit
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.cli.vary import grid_files, grid_of
-from ipusim.compiler.examples import open_model
+from ipusim.compiler.sources import open_model
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import text
 from ipusim.explore.sweep.parcel import Parcel

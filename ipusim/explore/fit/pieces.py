@@ -7,6 +7,7 @@ from typing import Any
 
 from ipusim import ops
 from ipusim.compiler.compile import Compilation
+from ipusim.compiler.distribution import Partition, estimator
 from ipusim.compiler.options import Options
 from ipusim.ir import Node, Role
 from ipusim.onnx_io import Source
@@ -20,10 +21,10 @@ class Pieces:
     def __init__(self, model: Source, keywords: Mapping[str, Any]) -> None:
         job = Compilation(model, Options.of(keywords))
         job.run_passes(last="SetPrecision")
-        graph, positions = job.graph, job.distribution.positions
-        self.options, self.estimator = job.options, job.distribution.estimator()
+        graph, positions = job.graph, job.graph.facts(Partition).positions
+        self.options, self.estimator = job.options, estimator(job.options, job.target)
         by_attributes = max((node.settings.ipu or 0 for node in graph), default=0) + 1
-        self.ipus = job.options.ipus or max(job.distribution.ipus, by_attributes)
+        self.ipus = job.options.ipus or max(graph.facts(Partition).ipus, by_attributes)
 
         if split := tuple(self.options.split):  # which refuses a bad one
             place_by_split(graph, Placement(split, (0,) * (len(split) + 1)), positions)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-from ipusim.compiler.examples import open_model
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
+from ipusim.compiler.sources import open_model
 from ipusim.errors import Error, unknown
 from ipusim.examples import default_dims
 from ipusim.explore.fit.pieces import Pieces

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ipusim.compiler.examples import open_model
+from ipusim.compiler.sources import open_model
 from ipusim.errors import Error
 from ipusim.examples import default_dims
 from ipusim.onnx_io import Source

@@ -14,7 +14,7 @@ from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.errors import Error, SimulationWarning
 from ipusim.explore.sweep.parcel import Parcel
-from ipusim.passes.rewrite import registered_passes
+from ipusim.passes.registry import registered_passes
 from ipusim.target import Target
 
 COLUMNS = ("fits", "cycles", "seconds", "peak_tile_bytes", "bottleneck", "error")

@@ -23,21 +23,19 @@ _GROUP_NORMS = (ops.GroupNormalization, ops.LayerNormalization)  # one op in Pop
 
 def update_inplace_priorities_for_ipu(graph: Graph) -> None:
     """Changes priorities only. One that is set already, by the user or by an earlier run, stands."""
-    for each in (graph, *graph.subgraphs()):
-        fed = _matmul_fed(each)
-        for node in each:
-            if "UpdateInplacePrioritiesForIpu" in node.settings.excluded_patterns:
-                continue
-            if not (summands := _summands(node)):
-                continue
-            priorities = {
-                node.variant(index): DEFAULT_PRIORITY + BONUS * (node.inputs[index] in fed)
-                for index in offered(node)
-                if index in summands
-            }
-            if priorities:
-                priorities.update(node.settings.inplace_priorities)
-                node.settings = node.settings.but(inplace_priorities=tuple(priorities.items()))
+    fed = _matmul_fed(graph)
+    for node in graph:
+        summands = _summands(node)
+        if not summands or "UpdateInplacePrioritiesForIpu" in node.settings.excluded_patterns:
+            continue
+        priorities = {
+            node.variant(index): DEFAULT_PRIORITY + BONUS * (node.inputs[index] in fed)
+            for index in offered(node)
+            if index in summands
+        }
+        if priorities:
+            priorities.update(node.settings.inplace_priorities)
+            node.settings = node.settings.but(inplace_priorities=tuple(priorities.items()))
 
 
 def _matmul_fed(graph: Graph) -> set[Value]:

@@ -6,14 +6,14 @@ Otherwise the early part, as large as the weight, would wait in a stash for the 
 from collections.abc import Collection
 
 from ipusim import ops
-from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ir import Builder, Graph, Node
 from ipusim.ops.state import Accumulation
 from ipusim.ops.views import zeros
 from ipusim.passes.multi.stages import stage_of
 
 
-def accumulate_tied_gradients(graph: Graph, anchored: Collection[Value] = ()) -> None:
-    returned = {*graph.outputs.values(), *anchored}
+def accumulate_tied_gradients(graph: Graph, anchored: Collection[str] = ()) -> None:
+    returned = {*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)}
     waiting = [node for node in graph if _adds_gradient(node)]
     while waiting:
         late = waiting.pop()

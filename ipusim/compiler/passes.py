@@ -1,0 +1,85 @@
+"""Every pass, in order. docs/options.md says what each does."""
+
+from ipusim.compiler import distribution, optimizing, signature, training
+from ipusim.compiler.model import Model
+from ipusim.compiler.options import Options
+from ipusim.compiler.precision import apply_precision
+from ipusim.passes.calls import inline_calls
+from ipusim.passes.fold import fold_constants
+from ipusim.passes.fuse import fuse_elementwise
+from ipusim.passes.inplace.in_place import in_place
+from ipusim.passes.inplace.update_priorities import update_inplace_priorities_for_ipu
+from ipusim.passes.manager import Pass
+from ipusim.passes.multi.merge_copies import merge_copies
+from ipusim.passes.multi.pipeline import pipeline
+from ipusim.passes.multi.stages import backward_stages
+from ipusim.passes.multi.tied import accumulate_tied_gradients
+from ipusim.passes.prune import prune
+from ipusim.passes.recognize import recognize
+from ipusim.passes.regions.close import close_regions
+from ipusim.passes.regions.hoist import hoist_invariants
+from ipusim.passes.regions.trips import assume_trips
+from ipusim.passes.schedule import schedule
+from ipusim.passes.serialize import serialize
+from ipusim.passes.simplify import merge_common_subexpressions, simplify
+from ipusim.passes.training.random_setup import set_up_randomness
+from ipusim.passes.training.softmax_grad_direct import nlll_with_softmax_grad_direct, softmax_grad_direct
+from ipusim.passes.uint8_inputs import take_as_uint8
+from ipusim.target import Target
+
+
+def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
+    """Each function gets the graph and the arguments that follow it, and leaves its results in the graph."""
+    trains = o.optimizer is not None
+    sums_stages = o.pipeline and o.accumulation > 1
+    return [
+        # What is fed, minimised, trained and returned, before anything folds
+        Pass("InlineCalls", inline_calls, when=trains or bool(o.precision) or o.pipeline),
+        Pass("Uint8Inputs", take_as_uint8, o.uint8_inputs),
+        Pass("AddLoss", training.add_loss, model, o),
+        Pass("SelectWeights", training.select_weights, model, o),
+        Pass("AddAnchors", signature.add_anchors, o.returns),
+        Pass("ReadPlacement", distribution.read_placement, o),
+        # The forward graph
+        Pass("ConstantFolding", fold_constants, everywhere=True),
+        Pass("Simplify", simplify, everywhere=True, optional=True),
+        Pass("ConstantFolding", fold_constants, everywhere=True),  # what Simplify took from under a broadcast
+        Pass("MergeCommonSubexpressions", merge_common_subexpressions, everywhere=True, optional=True),
+        Pass("Recognize", recognize, everywhere=True, optional=True),
+        Pass("Prune", prune, everywhere=True),
+        Pass("SetPrecision", apply_precision, o, target),
+        Pass("AssumeTrips", assume_trips, o.trips),
+        Pass("Place", distribution.place, o, target),
+        Pass("HoistInvariants", hoist_invariants, optional=True),
+        Pass("CloseRegions", close_regions),
+        Pass("RandomSetup", set_up_randomness, o.seed),
+        # Gradients and updates
+        Pass("Autodiff", training.autodiff, model, o),
+        Pass("BackwardStages", backward_stages, when=trains and o.pipeline),
+        Pass("SoftmaxGradDirect", softmax_grad_direct, optional=True),
+        Pass("NlllWithSoftmaxGradDirect", nlll_with_softmax_grad_direct, optional=True),
+        Pass("AutomaticLossScale", optimizing.scale_loss, o),
+        Pass("ClipWeightGradientsByNorm", optimizing.clip, o),
+        *optimizing.DECOMPOSITIONS,  # SGD0Decompose and its like
+        Pass("ShardState", optimizing.shard, o),
+        Pass("OffloadState", optimizing.offload, o),
+        Pass("UpdateOrdering", training.finish_updates),
+        # Memory, and several IPUs
+        Pass("Recompute", distribution.recompute_as_asked, o, when=trains),
+        Pass(
+            "AccumulateTiedGradients", accumulate_tied_gradients, o.returns, when=sums_stages, optional=True
+        ),
+        Pass("InterIpuCopy", distribution.copy_between_ipus, o),
+        Pass("MergeCopies", merge_copies, when=not o.pipeline, everywhere=True, optional=True),
+        Pass("Pipeline", pipeline, when=o.pipeline),
+        Pass("Serialize", serialize, o.serialize, o.returns),
+        Pass("AddLateAnchors", signature.add_late_anchors, o.returns),
+        # The order in which nodes run, and where they write
+        Pass("FuseElementwise", fuse_elementwise, everywhere=True, optional=True),
+        Pass("Prune", prune, everywhere=True),
+        Pass("Schedule", schedule, everywhere=True),
+        Pass(
+            "UpdateInplacePrioritiesForIpu", update_inplace_priorities_for_ipu, everywhere=True, optional=True
+        ),
+        Pass("InPlace", in_place, optional=True),
+    ]
