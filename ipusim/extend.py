@@ -9,13 +9,14 @@ from ipusim.ir import Builder, Graph, Kind, Node, Op, ShapeError, Type, Value, o
 from ipusim.onnx_io import converters  # noqa: F401  (ours register first, so that a user's replace them)
 from ipusim.onnx_io.registry import converts
 from ipusim.ops.elementwise import mapped
-from ipusim.optim import Optimizer, Step, hyper, optimizer
+from ipusim.optim import Bounds, Optimizer, Step, hyper, optimizer
 from ipusim.opx import Lowering, opx
 from ipusim.passes.matching import operands_of
 from ipusim.passes.registry import graph_pass, register
 from ipusim.passes.rewrite import pattern, rewrite
 
 __all__ = [
+    "Bounds",
     "Builder",
     "Graph",
     "Kind",

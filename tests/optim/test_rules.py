@@ -139,7 +139,7 @@ def test_sgd1_scalars_and_successive_velocities():
     optimizer = SGDRule(**{name: Tunable(x) for name, x in hypers.items()}, separate_accumulator=False)
     trainer = train(optimizer, 4, 2, HALF, loss_scaling=16)
     scalars = {
-        name.removesuffix("___default___FLOAT16"): x for name, x in trainer.training.hyperparameters().items()
+        name.removesuffix("___default___FLOAT16"): x for name, x in trainer.hyperparameters.set().items()
     }
     assert {name: (x.dtype, x.item()) for name, x in scalars.items()} == {
         "scaledWeightDecay1": (FLOAT, 0.5 * 0.25 * 8),

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 import numpy as np
-from ipusim.compiler.optimizing import Hyperparameters
 
 from ipusim import ops
 from ipusim.compiler.model import Model
+from ipusim.compiler.optimizing import Hyperparameters
 from ipusim.compiler.options import Options
 from ipusim.compiler.training import current_weights
 from ipusim.engine import Engine
