@@ -11,13 +11,13 @@ from copy import deepcopy
 import onnx
 from onnx import TensorProto
 
+from ipusim.compiler.checkpoints import is_state
 from ipusim.errors import Error
 from ipusim.onnx_io import importer  # noqa: F401  (imported once here, rather than by every forked worker)
 from ipusim.onnx_io.nodes import REARRANGERS, at_any_depth, subgraphs
 from ipusim.onnx_io.reader import LARGE_BYTES, OnnxModel
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import bits, element_type, raw_bytes, read_tensor
-from ipusim.passes.training.names import is_state
 
 DATA_FILE = "tensors"
 _NO_FILE = "the weights that a sweep does not send"
@@ -31,13 +31,15 @@ def without_weights(source: OnnxModel) -> tuple[onnx.ModelProto, bytes]:
     """The model, and the contents of `DATA_FILE`, which goes beside it."""
     model, storage = deepcopy(source.proto), source.storage
     weights, data = _weights(model), bytearray()
+    stored = {tensor.name for tensor in model.graph.initializer}
     for name, tensor in _tensors(model):
         try:
             size = math.prod(tensor.dims) * bits(element_type(tensor.data_type)) // 8
         except Error:  # the importer will say what is wrong
             continue
         may_be_mask = tensor.data_type in _MASK_TYPES and name not in weights and model.graph.node
-        if size > LARGE_BYTES and (is_state(name) or not (may_be_mask or tensor.data_type in _SHAPE_TYPES)):
+        may_matter = (may_be_mask or tensor.data_type in _SHAPE_TYPES) and not is_state(name, stored)
+        if size > LARGE_BYTES and not may_matter:
             _move(tensor, _NO_FILE)
         elif tensor.data_location == TensorProto.EXTERNAL:
             if (contents := _contents(tensor, storage)) is None:
