@@ -14,9 +14,11 @@ from ipusim.passes.multi.merge_copies import merge_copies
 from ipusim.passes.multi.pipeline import pipeline
 from ipusim.passes.multi.stages import backward_stages
 from ipusim.passes.multi.tied import accumulate_tied_gradients
+from ipusim.passes.outline import outline
 from ipusim.passes.prune import prune
 from ipusim.passes.recognize import recognize
 from ipusim.passes.regions.close import close_regions
+from ipusim.passes.regions.divide import divide_branches
 from ipusim.passes.regions.hoist import hoist_invariants
 from ipusim.passes.regions.trips import assume_trips
 from ipusim.passes.schedule import schedule
@@ -50,6 +52,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("SetPrecision", apply_precision, o, target),
         Pass("AssumeTrips", assume_trips, o.trips),
         Pass("Place", distribution.place, o, target),
+        Pass("DivideBranches", divide_branches),
         Pass("HoistInvariants", hoist_invariants, optional=True),
         Pass("CloseRegions", close_regions),
         Pass("RandomSetup", set_up_randomness, o.seed),
@@ -82,4 +85,5 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
             "UpdateInplacePrioritiesForIpu", update_inplace_priorities_for_ipu, everywhere=True, optional=True
         ),
         Pass("InPlace", in_place, optional=True),
+        Pass("Outline", outline, optional=True),
     ]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx
@@ -22,12 +22,26 @@ from ipusim.onnx_io.functions import has_standard_body
 from ipusim.onnx_io.registry import CONVERTERS, find_converter
 from ipusim.popart.tensors import data_type
 
-if TYPE_CHECKING:
-    from ipusim.popart.builder import Builder
-
 MANY = 2**31 - 1
 _RESERVED_WORDS = ("And", "If", "Not", "Or", "Xor")
 _SPARSE = "is_value_sparse"
+
+
+class NodeWriter(Protocol):
+    """What an operator needs of a `Builder`."""
+
+    @property
+    def aiOnnx(self) -> Opset: ...
+
+    def add_node(
+        self,
+        domain: str,
+        type: str,
+        inputs: Sequence[str],
+        outputs: int,
+        attributes: Sequence[AttributeProto],
+        name: str,
+    ) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,7 @@ class Operator:
     adapt: Callable[[dict[str, Any]], None] | None = field(default=None, compare=False)
     """Rewrites the arguments, where they are not simply the node's inputs and attributes."""
 
-    def __call__(self, builder: Builder, /, *positional: Any, **keywords: Any) -> Any:
+    def __call__(self, builder: NodeWriter, /, *positional: Any, **keywords: Any) -> Any:
         given = self._bind(list(positional), keywords)
         if self.adapt:
             self.adapt(given)
@@ -98,7 +112,9 @@ class Operator:
 class Opset:
     """The operators of one domain and version, as methods."""
 
-    def __init__(self, builder: Builder, name: str, version: int, operators: Mapping[str, Operator]) -> None:
+    def __init__(
+        self, builder: NodeWriter, name: str, version: int, operators: Mapping[str, Operator]
+    ) -> None:
         self._builder, self._name, self.version, self._operators = builder, name, version, operators
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

@@ -62,11 +62,11 @@ def test_by_name_and_pickling():
 
 
 def test_only_tunable_values_change_and_a_refused_change_leaves_no_trace():
-    training = Trainer(
+    settings = Trainer(
         mlp(), loss=CrossEntropy(), optimizer=optim.Adam(Tunable(0.5), (Tunable(0.5), 0.9))
-    ).training
+    ).hyperparameters
     first = {"learningRate___default___FLOAT": 0.5, "adamBeta1___default___FLOAT": 0.25}
-    assert training.hyperparameters(betas=(0.25, 0.9)) == first
+    assert settings.set(betas=(0.25, 0.9)) == first
     for changes, message in (
         ({"lr": 0.25, "eps": 1e-3}, "eps is baked into the program"),
         ({"lr": 0.25, "loss_scaling": 2}, "loss_scaling is baked into the program"),
@@ -76,5 +76,5 @@ def test_only_tunable_values_change_and_a_refused_change_leaves_no_trace():
         ({"overrides": {"w1": {"lr": 1}}}, "unknown override"),
     ):
         with pytest.raises(Error, match=message):
-            training.hyperparameters(**changes)
-    assert training.hyperparameters() == first
+            settings.set(**changes)
+    assert settings.set() == first
