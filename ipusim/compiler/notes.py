@@ -21,7 +21,7 @@ from ipusim.tile.tensor import Variable
 class ModelNotes(Notes):
     def __init__(self, name: str, options: Options, graph: Graph, lowered: Lowering) -> None:
         self._name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
-        self._options, self._graph, self._tensors = options, graph, lowered.tensors
+        self._options, self._graph, self._lowered = options, graph, lowered
         self._tiles_per_ipu = lowered.target.tiles
         self._compute_tiles = lowered.target.tiles - lowered.io_tiles
 
@@ -53,10 +53,8 @@ class ModelNotes(Notes):
 
     @cached_property
     def _categories(self) -> dict[Variable, str]:
-        known = ((tensor, _category(x)) for x, tensor in self._tensors.items())
-        return {
-            variable: category for tensor, category in known if category for variable in tensor.variables()
-        }
+        known = ((x, _category(x)) for x in self._graph.values.values())
+        return {each: category for x, category in known if category for each in self._lowered.variables_of(x)}
 
     @cached_property
     def _views(self) -> dict[tuple[Origin, Variable], Origin]:
@@ -65,7 +63,7 @@ class ModelNotes(Notes):
         for node in self._graph.sorted():
             upstream = [(x, arrangers[x]) for x in node.inputs if x in arrangers]
             for x, arranger in upstream:
-                for variable in self._tensors[x].variables() if x in self._tensors else ():
+                for variable in self._lowered.variables_of(x):
                     views[node.origin, variable] = arranger.origin
             if isinstance(node.op, ops.Transpose | ops.Slice | ops.Concat):
                 arrangers[node.output] = node

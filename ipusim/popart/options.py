@@ -156,7 +156,7 @@ class SessionOptions:
     numIOTiles: int = 0
     optimizerStateTensorLocationSettings: TensorLocationSettings = _field(TensorLocationSettings())
 
-    enableOutlining: bool = _idle(True)
+    enableOutlining: bool = True
     outlineThreshold: float = _idle(1.0)
     outlineSequenceBreakCost: float = _idle(10000.0)
     enableOutliningCopyCostPruning: bool = _idle(True)

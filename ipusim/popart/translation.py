@@ -150,7 +150,7 @@ def keywords(
         "iterations": flow.batchesPerStep(),
         "io_tiles": options.numIOTiles,
         "stochastic_rounding": bool(options.enableStochasticRounding),
-        "disable_passes": sorted(disabled),
+        "disable_passes": sorted(disabled) + ([] if options.enableOutlining else ["Outline"]),
     }
 
 

@@ -138,16 +138,19 @@ def named(model, **names):
 def test_an_intermediate_with_just_a_derived_name_is_what_its_anchor_returns():
     options = {"optimizer": optim.Adam(), "accumulation": 2}
     plain = trainer(chain(), anchors=["l0", "l0_out"], **options)
-    names = {"l0": "Gradient___l1_w", "l0_out": "Accl1___l1_w"}
+    names = {"l0": "Gradient___l1_w", "l0_out": "Accum___l1_w"}
     other = trainer(named(chain(), **names), anchors=list(names.values()), **options)
     inputs = plain.sample_inputs()
     np.testing.assert_equal(
         other.run(inputs), {names.get(name, name): y for name, y in plain.run(inputs).items()}
     )
-    np.testing.assert_equal(other.read("Accl1___l1_w"), plain.read("Accl1___l1_w"))
+    np.testing.assert_equal(other.weights(), plain.weights())
 
 
-@pytest.mark.parametrize("tensor", ["x", "l0_w"])
-def test_an_input_or_weight_with_just_the_name_of_some_state_is_refused(tensor):
-    with pytest.raises(ipusim.Error, match="needs the name 'Accl1___l1_w'"):
-        trainer(named(chain(), **{tensor: "Accl1___l1_w"}), optimizer=optim.Adam())
+@pytest.mark.parametrize(
+    ("tensor", "name"), [("x", "Accum___l1_w"), ("l0_w", "Accum___l1_w"), ("l0", "Accl1___l1_w")]
+)
+def test_a_true_clash_with_a_variable_is_refused(tensor, name):
+    """The host knows inputs and weights by name, and a checkpoint puts the state beside all of the model."""
+    with pytest.raises(ipusim.Error, match=f"needs the name '{name}'"):
+        trainer(named(chain(), **{tensor: name}), optimizer=optim.Adam(), accumulation=2)
