@@ -16,7 +16,7 @@ from ipusim.dtypes import Array, Ints, Shape
 from ipusim.engine import shards
 from ipusim.engine.arrays import as_dtype
 from ipusim.engine.buffers import Buffers
-from ipusim.engine.collectives import run_collective
+from ipusim.engine.collectives import BoundCollective
 from ipusim.engine.memory import Memory
 from ipusim.engine.tiles import TileMemory
 from ipusim.engine.traps import launch_checked
@@ -33,6 +33,7 @@ from ipusim.tile.program import (
     AllGather,
     AllReduce,
     Call,
+    Collective,
     Copy,
     CopyArguments,
     Execute,
@@ -98,6 +99,7 @@ class Engine:
         self._mode: Mode | None = None
         self._memories: list[Memory] = []
         self._launches: dict[Execute | Copy, list[Launch]] = {}
+        self._collectives: dict[Collective, BoundCollective] = {}
         self._remote: dict[Variable, list[Array]] = {}  # by replica; an array is replaced, never changed
         self._lock = threading.RLock()
 
@@ -208,7 +210,7 @@ class Engine:
             for old, new in zip(self._memories, memories, strict=False):
                 for tensor in (view_of(v) for v in self._liveness.always if not v.constant):
                     new.write(tensor, old.read(tensor))
-            self._mode, self._memories, self._launches = mode, memories, {}
+            self._mode, self._memories, self._launches, self._collectives = mode, memories, {}, {}
         for memory in self._memories:
             if isinstance(memory, TileMemory):
                 memory.reset_counts()
@@ -250,7 +252,9 @@ class Engine:
                 if len(replicas) < len(memories):
                     source, _ = programs.accesses(program)[0]
                     raise Error(f"only the replicas {replicas} reach the all-reduce of {source}")
-                run_collective(program, memories, self._numerics, run.next_seed, run.traps)
+                if program not in self._collectives:
+                    self._collectives[program] = BoundCollective(program, memories, self._numerics)
+                self._collectives[program].run(run.next_seed, run.traps)
 
     def _step(self, step: Execute | Copy, replicas: list[int], run: _Run) -> None:
         if (launches := self._launches.get(step)) is None:

@@ -1,7 +1,4 @@
-"""Which elements are in which replica's shard.
-
-On the device each tile divides its own elements. No value depends on that choice, so here a shard is a run.
-"""
+"""Which elements are in which replica's shard. A shard is a run, in row-major order."""
 
 import math
 from collections.abc import Sequence

@@ -15,6 +15,7 @@ from ipusim.profile.reasons import Explainer
 from ipusim.profile.records import Block, Event, Execution, Link, Step
 from ipusim.target import Target
 from ipusim.tile import program
+from ipusim.tile.collective_traffic import between_replicas
 from ipusim.tile.compute import Family
 from ipusim.tile.graph import NO_ORIGIN
 from ipusim.tile.memory import MemoryMap
@@ -84,7 +85,7 @@ class _Recorder:
         self.steps: list[Step] = []
         self.blocks: list[Block] = []
         self.counts = Counts()
-        self._main, self._target = main, memory.graph.target
+        self._main, self._target, self._replicas = main, memory.graph.target, memory.graph.replicas
         self._explainer = Explainer(self._target, notes)
         self._variables = {x.holds: number for number, x in enumerate(memory.always + memory.temporaries)}
         self._origins = unnamed_origins(memory)
@@ -109,8 +110,7 @@ class _Recorder:
         if timed not in self._numbers:
             step, frame, origin = timed.step, timed.frame, self._origins.get(timed.step, timed.origin)
             if (key := (timed.work, frame.shift)) not in self._shared:
-                families = step.compute_set.families if isinstance(step, program.Execute) else []
-                self._shared[key] = self._work_fields(timed.work, frame.shift, families)
+                self._shared[key] = self._work_fields(step, timed.work, frame.shift)
             moves = self._explainer.moves(step, frame, origin, timed.work, timed.cycles)
             if step not in self._code:
                 self._code[step] = step_name(step), self._explainer.touched(step)
@@ -133,16 +133,18 @@ class _Recorder:
             )
         return self._numbers[timed]
 
-    def _work_fields(self, work: Work, shift: int, families: list[Family]) -> dict[str, Any]:
+    def _work_fields(self, step: program.Step | program.Test, work: Work, shift: int) -> dict[str, Any]:
+        families = step.compute_set.families if isinstance(step, program.Execute) else []
+        sent, received = between_replicas(step, self._replicas)
         links: Counter[tuple[int, int]] = Counter()
         for each in work.traffic:
             links.update({pair: load[0] for pair, load in each.links.items()})
         plans = (str(plan) for each in families if (plan := getattr(each.codelet, "plan", None)))
         rows = {
             "compute_row": work.compute_cycles,
-            "external_row": work.host_bytes + work.reduced_bytes,
-            "sent_row": PerTile.sum(each.sent.bytes for each in work.traffic),
-            "received_row": PerTile.sum(each.received.bytes for each in work.traffic),
+            "external_row": work.host_bytes,
+            "sent_row": PerTile.sum(each.sent.bytes for each in work.traffic) + sent,
+            "received_row": PerTile.sum(each.received.bytes for each in work.traffic) + received,
         }
         return {
             "flops": work.flops,

@@ -99,7 +99,7 @@ class Step:
     compute_row: int
     sent_row: int
     received_row: int
-    external_row: int  # bytes to or from the host, or all-reduced
+    external_row: int  # bytes to or from the host; in the files of 0.1.0, those of collectives too
 
 
 class Event(NamedTuple):

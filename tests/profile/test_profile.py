@@ -58,7 +58,7 @@ def test_all_leads_back_to_a_node_or_a_pass(profile):
     for each in (*profile.steps, *profile.variables):
         assert each.origin.sources or each.origin.added_by or each.origin.type in ("HostLoad", "HostStore")
     for step in profile.steps:
-        if profile.step_tiles(step).received_bytes.any():
+        if profile.step_tiles(step).received_bytes.any() and not step.reduced_bytes:
             assert step.moves and all(move.reason for move in step.moves)
         if step.kind == "compute":
             explained = sum(move.cycles for move in step.moves)
