@@ -186,7 +186,7 @@ def test_an_optimiser_is_made_again_from_its_name_and_keywords(kind):
 
 SIGNUM = """
 import numpy as np
-from ipusim.optim import Optimizer, hyper, optimizer
+from ipusim.extend import Optimizer, hyper, optimizer
 
 @optimizer
 class Signum(Optimizer):
