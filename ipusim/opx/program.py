@@ -17,6 +17,7 @@ from ipusim.opx.anchors import Anchor, Returned
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.pipeline import UPDATE, lower_pipeline
 from ipusim.tile.arguments import copy_weights_in
+from ipusim.tile.routines import share_routines
 
 OPTIMIZER_FROM_HOST = "optimizer from host"
 
@@ -54,6 +55,7 @@ def lower(
         anchor.finish()
     g.complete_mappings()
     copy_weights_in(g)
+    share_routines(g)
 
 
 def _micro_batch(g: Lowering, graph: Graph, nodes: Iterable[Node], anchors: list[Anchor]) -> None:

@@ -24,7 +24,7 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.liveness import Moment, analyse
 from ipusim.tile.pertile import PerTile
-from ipusim.tile.program import Call, Function, Step, Test
+from ipusim.tile.program import Call, Execute, Function, Step, Test, accesses
 from ipusim.tile.tensor import Variable, view_of
 from ipusim.tile.work import POINTER_BYTES, mapped, work_of
 
@@ -128,7 +128,8 @@ class MemoryMap:
 
     def _reserved(self) -> dict[str, Ints]:
         target = self.graph.target
-        stored = [(self.work[code], shift) for code, shift in self._stored]
+        once = {(_routine_of(code) or code, shift): self.work[code] for code, shift in self._stored}
+        stored = [(work, shift) for (_, shift), work in once.items()]
         codelets: dict[Hashable, Ints] = {}
         for work, shift in dict.fromkeys(stored):
             for key, size in work.code.items():
@@ -160,18 +161,27 @@ class MemoryMap:
 
         A function with one call on an IPU stands in that call's place, at no cost.
         """
-        sites: dict[tuple[Function, int], dict[Call, None]] = {}
+        calls: dict[tuple[Function, int], dict[Call, dict[Variable, Variable]]] = {}
         for call, caller in self.liveness.calls:
-            sites.setdefault((call.function, caller.shift + call.shift), {})[call] = None
+            calls.setdefault((call.function, caller.shift + call.shift), {})[call] = call.arguments
         tiles = self.graph.target.tiles
         everywhere = PerTile(0, np.ones(tiles, np.int64))
         words: list[tuple[PerTile, int]] = []
-        for (_, shift), calls in sites.items():
-            if len(calls) > 1:
-                first, *others = (call.arguments for call in calls)
+        for (_, shift), sites in calls.items():
+            if len(sites) > 1:
+                first, *others = sites.values()
                 varying = (x for x in first if any(each.get(x) is not first[x] for each in others))
-                words += [(everywhere, shift), *((_holders(x.layout), shift) for x in varying)] * len(calls)
+                words += [(everywhere, shift), *((_holders(x.layout), shift) for x in varying)] * len(sites)
+        callers = Counter((_routine_of(code), shift) for code, shift in self._stored)
+        for code, shift in self._stored:
+            if (routine := _routine_of(code)) and callers[routine, shift] > 1:
+                words += [(everywhere, shift + ipu * tiles) for ipu in self._ipus[self.work[code]]]
+                words += [(_holders(x.layout), shift) for x, _ in accesses(code)]
         return self._total(words)
+
+
+def _routine_of(step: Step | Test) -> Function | None:
+    return step.routine if isinstance(step, Execute) else None
 
 
 def stacked(reserved: int, always: Ints, offsets: Ints) -> Ints:

@@ -24,11 +24,13 @@ class Stream:
     shape: Shape
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Execute:
     """Fetch what each vertex lacks, run the vertices, and deliver outputs that live on other tiles."""
 
     compute_set: ComputeSet
+    routine: Function | None = None
+    """If it has no code of its own: the function of one like step, which it calls on its own operands."""
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -308,10 +310,11 @@ def _step_lines(step: Step) -> abc.Iterator[str]:
     match step:
         case Execute(compute_set):
             families = [_family(family) for family in compute_set.families]
+            call = f"  # calls {step.routine.name}" if step.routine else ""
             if len(families) == 1:
-                yield f"execute {compute_set.name}: {families[0]}"
+                yield f"execute {compute_set.name}: {families[0]}{call}"
             else:
-                yield from (f"execute {compute_set.name}:", *(f"  {family}" for family in families))
+                yield from (f"execute {compute_set.name}:{call}", *(f"  {family}" for family in families))
         case Copy(pairs=pairs, reason=reason):
             copies = ", ".join(f"{_tensor(x)} -> {_tensor(y)}" for x, y in pairs)
             yield f"copy {copies}" + (f"  # {reason}" if reason else "")

@@ -37,6 +37,8 @@ from ipusim.tile.traffic import Traffic, fetch
 
 POINTER_BYTES = 4
 _Need: TypeAlias = tuple[Layout, Boxes, int]  # the arguments of `fetch`
+_Needs: TypeAlias = tuple[_Need, ...]
+_Structure: TypeAlias = tuple[tuple[tuple[Codelet, Workload], ...], _Needs, _Needs, _Needs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,18 +78,8 @@ class Work:
 
 def work_of(step: Step | Test, target: Target) -> Work:
     match step:
-        case Execute(compute_set):
-            operands = [x for family in compute_set.families for x in family.operands]
-            families = tuple((family.codelet, family.workload) for family in compute_set.families)
-            reads, writes, fresh = (
-                _needs(x for x in operands if x.access in accesses)
-                for accesses in (
-                    (Access.INPUT, Access.INOUT),
-                    (Access.OUTPUT, Access.INOUT),
-                    (Access.OUTPUT,),
-                )
-            )
-            return _execute(families, reads, writes, fresh, target)
+        case Execute():
+            return _execute(*structure_of(step), target)
         case Copy(pairs=pairs):
             return _copy(_needs(Operand(x, holdings(mapped(y))) for x, y in pairs), _written(pairs), target)
         case StreamIn(destination=tensor) | StreamOut(source=tensor):
@@ -108,6 +100,18 @@ def work_of(step: Step | Test, target: Target) -> Work:
 
 
 _IDLE = Work()
+
+
+def structure_of(step: Execute) -> _Structure:
+    """All that its code depends on: the vertices, and the layouts that it reads, writes, and only writes."""
+    families = step.compute_set.families
+    operands = [x for family in families for x in family.operands]
+    return (
+        tuple((family.codelet, family.workload) for family in families),
+        _needs(x for x in operands if x.access is not Access.OUTPUT),
+        _needs(x for x in operands if x.access is not Access.INPUT),
+        _needs(x for x in operands if x.access is Access.OUTPUT),
+    )
 
 
 def as_stored(operand: Operand) -> Operand:

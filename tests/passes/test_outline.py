@@ -150,7 +150,7 @@ def test_more_layers_add_calls_and_no_code():
         np.testing.assert_array_equal(*(x.profile().reserved_tiles(category) for x in (few, many)))
     plain = small_bert(12, **WITHOUT).profile()
     assert (
-        plain.reserved_tiles("exchange code").sum() > 5 * many.profile().reserved_tiles("exchange code").sum()
+        plain.reserved_tiles("exchange code").sum() > 2 * many.profile().reserved_tiles("exchange code").sum()
     )
 
 
@@ -219,6 +219,19 @@ def test_a_weight_that_all_calls_share_is_not_copied():
         x = net.layer(f"l{index}", x, w)
     program = str(ipusim.compile(net.model(x), target=TINY).program)
     assert "call MatMul_0" in program and "copy" not in program
+
+
+def test_like_steps_inside_one_op_call_one_routine():
+    net = Net(rows=1, width=4096)
+    norm = net("LayerNormalization", "y", net.input(), net.weight("scale", 4096), net.weight("bias", 4096))
+    model = ipusim.compile(net.model(norm), target=ipusim.Target.load("gc200", tiles=64))
+    routines = re.findall(r"execute y/(\w+)\b.*# calls (\w+)", str(model.program))
+    assert ("mean", "routine_0") in routines and ("variance", "routine_0") in routines
+    shared = model.profile().reserved_tiles("exchange code").sum()
+    for code, _, _ in analyse(model._lowered).steps:
+        if isinstance(code, ipusim.tile.Execute):
+            code.routine = None
+    assert ipusim.Profile.of(model._lowered).reserved_tiles("exchange code").sum() > shared
 
 
 def test_an_error_at_run_time_names_the_layer_that_failed():
