@@ -12,6 +12,7 @@ import msgspec
 
 from ipusim.errors import Error
 from ipusim.profile.counts import Counts
+from ipusim.profile.findings import Finding
 from ipusim.profile.ops import critical_cycles
 from ipusim.profile.records import Execution, Memory, Placement, Setup
 from ipusim.target import Target
@@ -40,6 +41,7 @@ class Stored:
     target: Target
     replicas: int
     cycles: dict[str, int]
+    findings: list[Finding]
     tiles: _Tiles
     detail: Detail
 

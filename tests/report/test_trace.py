@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import ipusim
-from ipusim.report import trace
+from ipusim.profile.report import trace
 from tests.support import faults
 
 

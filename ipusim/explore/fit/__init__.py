@@ -2,8 +2,7 @@
 
 pieces    the model as the partitioner's chain of what cannot be split (passes/multi/balance.py)
 measure   what one profile says of each piece, from which the partitioner predicts any other split
-remedies  the options that trade time for memory, with a guess of each
-search    profile the most promising idea, learn from it, and repeat
+search    profile the most promising split or remedy (compiler/remedies.py), learn from it, and repeat
 run       `fit`: a search for each batch size, precision and number of IPUs that is allowed
 """
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
+from ipusim.compiler.remedies import batch_size
 from ipusim.compiler.sources import open_model
 from ipusim.errors import Error, unknown
-from ipusim.examples import default_dims
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.search import Clock, Search, Trial
 from ipusim.explore.fit.shortfall import shortfall
@@ -150,11 +150,6 @@ class _Fit:
                 )
                 for size in series
             )
-
-
-def batch_size(model: Source, dims: Mapping[str, int], name: str) -> int | None:
-    is_example = isinstance(model, str) and model.startswith("example:")
-    return {**(default_dims(str(model).removeprefix("example:")) if is_example else {}), **dims}.get(name)
 
 
 def _limits(outcome: _Outcome) -> Iterator[str]:

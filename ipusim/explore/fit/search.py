@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
+from ipusim.compiler.remedies import Remedy, more_room, relaxations, savings
 from ipusim.errors import Error
 from ipusim.explore.fit.measure import measured_costs
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.explore.fit.remedies import STATE_OPTIONS, Remedy, more_room, relaxations, remedies
 from ipusim.onnx_io import Source
 from ipusim.passes.multi.candidates import Candidates
 from ipusim.passes.multi.chain import Split
 from ipusim.passes.multi.costs import Costs
 from ipusim.profile import Profile
+from ipusim.profile.records import OPTIMIZER_STATE
 
 _LEAST_TRIALS, _MOST_TRIALS = 16, 120
 _NODE_TRIALS = 2400  # trials times nodes: a small model's profiles are cheap, so it gets more
@@ -211,12 +212,12 @@ class Search:
         if found := candidates.best(tried=history.tried):
             doubt = (1.3 if found.overflow else 1.003) ** (count - 1)
             self._ideas[_key(trial.recipe)] = _Idea(trial.recipe, *found, doubt)
-        cures = list(remedies(profile, options, self.pieces.serializable))
+        cures = list(savings(profile, options, profile.worst_tile, self.pieces.serializable))
         if (
             trial.costs.pieces.stored.sum() > profile.ipus * profile.target.tile_bytes
         ):  # no other cure can be enough
-            cures = [each for each in cures if each.changes.keys() <= STATE_OPTIONS - self._given.keys()]
-        for remedy in (*cures, *relaxations(profile, options)):
+            cures = [each for each in cures if OPTIMIZER_STATE in each.relieves]
+        for remedy in (*cures, *relaxations(options)):
             if found := candidates.best(remedy.saved_bytes):
                 self._propose(trial, remedy, *found)
         if trial is self._best and profile.fits:

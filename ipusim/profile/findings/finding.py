@@ -14,6 +14,7 @@ from ipusim.profile.words import counted, named, percent
 from ipusim.target import Target
 
 LITTLE_ROOM = 0.8  # of a tile; beyond it, a remedy that takes memory may not fit
+SERIAL_SLICES, PARTIAL_SUMS, LAYOUTS, LARGE_INPUT = "serial slices", "partial sums", "layouts", "large input"
 _NOTICEABLE = 0.005  # of the time on the chip
 _DWARFED = 20  # times its cycles, spent on host transfers
 _FEW_OPS = 16
@@ -29,6 +30,8 @@ class Finding:
     cycles: int = 0  # at stake in one run
     bytes: int = 0  # at stake on one tile
     ops: tuple[str, ...] = ()  # the most affected first
+    causes: tuple[str, ...] = ()  # categories of memory, the chief one first, or the constants above
+    ipu: int | None = None  # whose memory it concerns
 
     def __str__(self) -> str:
         return f"{self.title}. {self.evidence} {self.remedy}"
@@ -50,7 +53,7 @@ class Evidence:
 
     @property
     def is_model(self) -> bool:
-        """Compiled from a model, so that remedies may name options, and not built by hand."""
+        """Compiled from a model, and not built by hand."""
         return self.setup.samples is not None
 
     @property

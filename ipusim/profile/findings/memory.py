@@ -14,6 +14,7 @@ from ipusim.profile.words import named, percent, quoted, size
 
 _NEARLY_FULL = 0.9
 _SUBSTANTIAL = 0.1  # of a tile
+_REMEDY = "Spread the variables over more IPUs, or work on a part of them at a time."
 
 
 def overflow(e: Evidence) -> Iterator[Finding]:
@@ -57,14 +58,10 @@ def _overflow(e: Evidence, tile: TileMemory) -> tuple[str, Finding]:
     title = f"IPU {tile.ipu} is out of memory, because of its {category}"
     if category != records.GAPS and (gaps := tile.categories[records.GAPS]) >= over:
         contents += f" Gaps between variables add {size(gaps)}."
-    remedy = _remedy(e, category)
-    if (
-        e.is_model
-        and category != records.EXCHANGE_BUFFERS
-        and tile.categories.get(records.EXCHANGE_BUFFERS, 0) > over
-    ):
-        remedy += " A lower --memory-proportion may be enough, since it shrinks the exchange buffers."
-    return category, Finding(kind, "blocker", title, f"{evidence} {contents}", remedy, 0, over, ops)
+    also = [records.EXCHANGE_BUFFERS] * (tile.categories.get(records.EXCHANGE_BUFFERS, 0) > over)
+    causes = tuple(dict.fromkeys([category, *also]))
+    evidence = f"{evidence} {contents}"
+    return category, Finding(kind, "blocker", title, evidence, _REMEDY, 0, over, ops, causes, tile.ipu)
 
 
 def little_headroom(e: Evidence) -> Iterator[Finding]:
@@ -77,9 +74,11 @@ def little_headroom(e: Evidence) -> Iterator[Finding]:
             "cost",
             f"Tile {tile.tile} of IPU {tile.ipu} is {percent(peak, limit)} full",
             f"Only {size(limit - peak)} is free, and the sizes of code are estimates. {contents}",
-            _remedy(e, category),
+            _REMEDY,
             bytes=int(peak - _NEARLY_FULL * limit),
             ops=ops,
+            causes=(category,),
+            ipu=tile.ipu,
         )
 
 
@@ -106,25 +105,3 @@ def _contents(e: Evidence, tile: TileMemory, category: str) -> tuple[str, tuple[
     if category in (records.TEMPORARIES, records.EXCHANGE_BUFFERS):
         text += f" The peak comes at the step {quoted(e.memory.moments[tile.peak_moment])}."
     return text, op_names(x.origin for x in members[:10])
-
-
-def _remedy(e: Evidence, category: str) -> str:
-    if not e.is_model:
-        return "Spread the variables over more IPUs, or work on a part of them at a time."
-    options = e.setup.options
-    half = [] if "precision" in options and options["precision"] != "float" else ["--precision half"]
-    spread = ["more IPUs (--ipus)"]
-    if len(e.peak_bytes) > 1 and e.peak_bytes.max(axis=1).min() < _NEARLY_FULL * e.target.tile_bytes:
-        spread.insert(0, "a --split that leaves this IPU fewer layers")
-    recompute = ["--recompute"] if "optimizer" in options and "recompute" not in options else []
-    made_up = ", with --accumulation to make up for it" * ("optimizer" in options)
-    moves = {"shard_state": e.replicas > 1, "offload_state": e.target.streaming_bytes > 0}
-    state = [f"--{name.replace('_', '-')}" for name, can in moves.items() if can and name not in options]
-    choices = {
-        records.WEIGHTS: [*half, *spread],
-        records.OPTIMIZER_STATE: [*state, *spread, "an optimiser with less state", *half],
-        records.STASHES: [*recompute, "a smaller micro-batch", "fewer layers in the early stages (--split)"],
-        records.TEMPORARIES: [f"a smaller batch{made_up}", *recompute, *half],
-        records.EXCHANGE_BUFFERS: ["a lower --memory-proportion", "--serialize", "a smaller batch", *half],
-    }.get(category, spread)
-    return f"Try {', or '.join(choices)}."

@@ -8,7 +8,15 @@ from collections.abc import Iterator
 
 from ipusim.origin import Origin
 from ipusim.profile.findings.balance import is_crowded
-from ipusim.profile.findings.finding import LITTLE_ROOM, Evidence, Finding, op_names, several
+from ipusim.profile.findings.finding import (
+    LAYOUTS,
+    PARTIAL_SUMS,
+    SERIAL_SLICES,
+    Evidence,
+    Finding,
+    op_names,
+    several,
+)
 from ipusim.profile.ops import critical_cycles
 from ipusim.profile.records import Move, Step
 from ipusim.profile.words import counted, named, percent, quoted, size
@@ -44,6 +52,7 @@ def rearrangements(e: Evidence) -> Iterator[Finding]:
             _rearrangement_remedy(e, step, move),
             cycles,
             ops=op_names(origins),
+            causes=(LAYOUTS,) * (move.cause != "view"),
         )
 
 
@@ -57,9 +66,7 @@ def _rearrangement_remedy(e: Evidence, step: Step, move: Move) -> str:
     if move.cause == "view":
         return "Remove that view if the model allows, or apply it to the weights, whose layout costs nothing."
     if e.is_model:
-        return (
-            "The two ops prefer different layouts. Another batch size or --memory-proportion may align them."
-        )
+        return "The two ops prefer different layouts."
     if step.kind == "copy":
         return "Drop the copy and read the original: a vertex fetches what it lacks by itself."
     return "Map the tensor as its reader wants it, or leave it unmapped until then."
@@ -75,16 +82,8 @@ def matmuls(e: Evidence) -> Iterator[Finding]:
     for step in steps:
         for move in step.moves:
             moving[move.cause] += step.critical_executions * move.cycles
-    origins, options = _dearest_first(steps), e.setup.options
-    remedies = ["a larger batch, which uses each weight for more rows"]
-    if e.is_model and any("serial" in step.plan for step in steps):
-        remedies.insert(0, "a higher --memory-proportion, since some are cut into serial slices")
-    if e.is_model and options.get("precision", "float") == "float":
-        remedies.insert(0, "--precision half")
-    elif e.is_model and "partials" not in options and moving["partials"]:
-        remedies.append("--partials half, which halves the partial sums")
-    full = e.peak_bytes.max() / e.target.tile_bytes
-    start = "Once it fits, try" if full > 1 else "If memory allows, try" if full > LITTLE_ROOM else "Try"
+    origins = _dearest_first(steps)
+    causes = {SERIAL_SLICES: any("serial" in step.plan for step in steps), PARTIAL_SUMS: moving["partials"]}
     what = "Convolutions" if "conv" in origins[0].type.lower() else "Matmuls"
     yield Finding(
         "utilisation",
@@ -94,9 +93,10 @@ def matmuls(e: Evidence) -> Iterator[Finding]:
         f"{percent(cycles.compute, cycles.total)} of it "
         f"computing, {percent(moving['operand'] + moving['preparation'], cycles.total)} "
         f"fetching operands and {percent(moving['partials'], cycles.total)} gathering partial sums.",
-        f"{start} {', or '.join(remedies)}.",
+        "If memory allows, try a larger batch, which uses each weight for more rows.",
         int(cycles.total - ideal),
         ops=op_names(origins),
+        causes=tuple(cause for cause, applies in causes.items() if applies),
     )
 
 

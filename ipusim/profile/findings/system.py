@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ipusim.profile.findings.finding import LITTLE_ROOM, Evidence, Finding, op_names
+from ipusim.profile.findings.finding import LARGE_INPUT, LITTLE_ROOM, Evidence, Finding, op_names
 from ipusim.profile.records import Step
 from ipusim.profile.words import counted, named, percent, quoted, size
 
@@ -44,12 +44,10 @@ def host(e: Evidence) -> Iterator[Finding]:
         remedy = (
             "Return less: reduce or slice it on the device." if is_output else "Send it in a narrower type."
         )
-        remedy += " An image can go as bytes (--uint8-input)." * (e.is_model and not is_output)
-    if e.is_model and "io_tiles" not in e.setup.options:
-        remedy += " With --iterations, --io-tiles overlaps transfers with compute."
     # Inputs have to come, but an output far larger than them is seldom all needed.
     severity = "fault" if bound and is_output and returned > 2 * sent and not mostly_latency else "cost"
-    yield Finding("host", severity, title, evidence, remedy, cycles, ops=op_names(s.origin for s in streams))
+    ops, causes = op_names(s.origin for s in streams), (LARGE_INPUT,) * (not is_output and not mostly_latency)
+    yield Finding("host", severity, title, evidence, remedy, cycles, ops=ops, causes=causes)
 
 
 def streaming_memory(e: Evidence) -> Iterator[Finding]:
@@ -63,8 +61,7 @@ def streaming_memory(e: Evidence) -> Iterator[Finding]:
             f"Offloaded optimiser state takes {percent(cycles, e.cycles.total)} of the run",
             f"Each update loads it from streaming memory and stores it back: {size(moved)} a replica, "
             f"in {cycles:,} cycles. The largest part is {quoted(transfers[0].name)}.",
-            "Update less often, with a higher --accumulation"
-            + (", or add --shard-state." if e.replicas > 1 and "shard_state" not in e.setup.options else "."),
+            "Update less often.",
             cycles,
             ops=op_names(step.origin for step in transfers[:10]),
         )
@@ -78,14 +75,13 @@ def uneven_ipus(e: Evidence) -> Iterator[Finding]:
     pipelined = bool(e.execution.pipeline_cycles)
     if not pipelined and (e.is_model or all(s.executions == s.critical_executions for s in own)):
         cycles = sum(s.critical_executions * s.cycles.total for s in own) - max(_busy(own, ipus))
-        batches = "--accumulation" if e.setup.trained else "--iterations"
         yield Finding(
             "serial IPUs",
             "cost",
             f"The {ipus} IPUs take turns",
             f"Each waits for the results of the one before. "
             f"Working side by side would save {e.of_run(cycles)}.",
-            f"Try --pipeline, with {batches}." if e.is_model else "Pipeline the work.",
+            "Pipeline the work.",
             cycles,
         )
         return
@@ -100,7 +96,7 @@ def uneven_ipus(e: Evidence) -> Iterator[Finding]:
     for step in there:
         by_op[step.origin] += step.executions * step.cycles.total
     origins = [origin for origin, _ in by_op.most_common(10)]
-    remedy = f"Move work from IPU {slowest} towards IPU {fastest}" + (" with --split." if e.is_model else ".")
+    remedy = f"Move work from IPU {slowest} towards IPU {fastest}."
     if no_room := (held := e.peak_bytes[fastest].max()) > LITTLE_ROOM * e.target.tile_bytes:
         remedy += f" Make room there first: its fullest tile is {percent(held, e.target.tile_bytes)} full."
     yield Finding(
@@ -135,8 +131,7 @@ def fill_and_drain(e: Evidence) -> Iterator[Finding]:
         "cost",
         f"The pipeline fills or drains for {percent(ramps, e.cycles.total)} of the run",
         f"Some stages have no micro-batch then, and even the busiest IPU waits {e.of_run(max(cycles, 0))}.",
-        f"Raise --{'accumulation' if 'optimizer' in e.setup.options else 'iterations'}, "
-        "to lengthen the steady state.",
+        "Lengthen the steady state, with more micro-batches.",
         max(cycles, 0),
     )
 
@@ -166,7 +161,7 @@ def links(e: Evidence) -> Iterator[Finding]:
             "cost",
             f"All-reduces take {percent(cycles, e.cycles.total)} of the run",
             f"They add up {size(moved)} over {e.replicas} replicas, in {cycles:,} cycles.",
-            "Reduce less often" + (", with a higher --accumulation." if e.is_model else "."),
+            "Reduce less often.",
             cycles,
             ops=op_names(step.origin for step in reductions[:10]),
         )

@@ -9,7 +9,9 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ipusim.profile import Profile, words
+from ipusim.profile import words
+from ipusim.profile.figures import Figures
+from ipusim.profile.findings import Finding
 from ipusim.profile.ops import ops_csv
 
 _SCRIPTS = (
@@ -27,12 +29,13 @@ _SCRIPTS = (
 )
 
 
-def page(profile: Profile, as_json: bytes) -> bytes:
+def page(profile: Figures, findings: list[Finding], as_json: bytes) -> bytes:
     return (
         _templates()
         .get_template("report.html")
         .render(
             profile=profile,
+            findings=findings,
             style=_asset("summary.css") + _asset("report.css"),
             script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
             packed_profile=_packed(as_json),
@@ -42,13 +45,14 @@ def page(profile: Profile, as_json: bytes) -> bytes:
     )
 
 
-def notebook_summary(profile: Profile) -> str:
-    return _templates().get_template("notebook.html").render(profile=profile, style=_asset("summary.css"))
+def notebook_summary(profile: Figures, findings: list[Finding]) -> str:
+    template = _templates().get_template("notebook.html")
+    return template.render(profile=profile, findings=findings, style=_asset("summary.css"))
 
 
 @cache
 def _templates() -> Environment:
-    loader = PackageLoader("ipusim.report", "assets")
+    loader = PackageLoader("ipusim.profile.report", "assets")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.globals["words"] = words
     environment.filters["commas"] = "{:,}".format
@@ -56,7 +60,7 @@ def _templates() -> Environment:
 
 
 def _asset(name: str) -> str:
-    return (files("ipusim.report") / "assets" / name).read_text(encoding="utf-8")
+    return (files("ipusim.profile.report") / "assets" / name).read_text(encoding="utf-8")
 
 
 def _packed(contents: bytes) -> str:

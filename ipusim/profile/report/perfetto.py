@@ -13,14 +13,14 @@ from typing import Any
 
 import msgspec
 
-from ipusim.profile import Profile, Step
-from ipusim.profile.records import Block, Event
+from ipusim.profile.figures import Figures
+from ipusim.profile.records import Block, Event, Step
 
 _MOST_EVENTS = 30_000  # steps and calls; each step is about four slices
 _IN_TIME_ORDER = ("sync", "host", "link", "exchange", "compute")
 
 
-def trace(profile: Profile) -> bytes:
+def trace(profile: Figures) -> bytes:
     events: list[dict[str, Any]] = []
     for ipu in range(profile.ipus):
         track = {"ph": "M", "pid": ipu + 1, "tid": ipu + 1}
@@ -32,7 +32,7 @@ def trace(profile: Profile) -> bytes:
 
 
 class _Writer:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Figures) -> None:
         self._steps, self._blocks = profile.steps, profile.blocks
         self._nanoseconds = 1e9 / profile.target.clock_hz
         self._allowed = _times_spelt_out(self._blocks)

@@ -1,0 +1,74 @@
+"""The remedies of a model's findings, in terms of its options. The profiler gives the causes."""
+
+from collections.abc import Iterator
+
+from ipusim.compiler.options import Options
+from ipusim.compiler.remedies import compromises, savings
+from ipusim.profile import Finding
+from ipusim.profile.figures import Figures
+from ipusim.profile.findings.finding import LARGE_INPUT, LAYOUTS, LITTLE_ROOM, PARTIAL_SUMS, SERIAL_SLICES
+from ipusim.profile.records import EXCHANGE_BUFFERS, OPTIMIZER_STATE, STASHES, TEMPORARIES
+
+_ROOMY = 0.9  # of a tile; an IPU below it can take more layers
+
+
+def advice(options: Options, profile: Figures, finding: Finding) -> str:
+    if finding.ipu is not None:
+        choices = list(_for_memory(options, profile, finding.ipu, finding.causes))
+        return f"Try {', or '.join(choices)}." if choices else finding.remedy
+    if finding.kind == "utilisation":
+        full = profile.peak_bytes.max() / profile.target.tile_bytes
+        start = "Once it fits, try" if full > 1 else "If memory allows, try" if full > LITTLE_ROOM else "Try"
+        return f"{start} {', or '.join(_for_products(options, finding.causes))}."
+    return " ".join([finding.remedy, *_options_for(options, finding)])
+
+
+def _for_memory(options: Options, profile: Figures, ipu: int, causes: tuple[str, ...]) -> Iterator[str]:
+    """The first remedy for each option, and then in words what has no value to offer."""
+    peaks = profile.peak_bytes
+    tile = profile.tile(ipu, int(peaks[ipu].argmax()))
+    changed: set[str] = set()
+    for remedy in (*savings(profile, options, tile, {}), *compromises(profile, options)):
+        is_barred = remedy.is_by_ipu or ("ipus" in remedy.changes and (options.split or options.stage_ipus))
+        if set(causes).intersection(remedy.relieves) and changed.isdisjoint(remedy.changes) and not is_barred:
+            changed.update(remedy.changes)
+            yield str(remedy)
+    if causes[0] == OPTIMIZER_STATE:
+        yield "an optimiser with less state"
+    if causes[0] in (STASHES, TEMPORARIES, EXCHANGE_BUFFERS):
+        yield from ["a smaller batch"] * ("dims" not in changed)
+    elif "ipus" not in changed:
+        yield "more IPUs (--ipus)"
+    if peaks.max(axis=1).min() < _ROOMY * profile.target.tile_bytes:
+        yield "a --split that leaves this IPU fewer layers"
+
+
+def _for_products(options: Options, causes: tuple[str, ...]) -> Iterator[str]:
+    is_float = options.precision in (None, "float")
+    if is_float:
+        yield "--precision half"
+    if SERIAL_SLICES in causes:
+        yield "a higher --memory-proportion, since some are cut into serial slices"
+    yield "a larger batch, which uses each weight for more rows"
+    if PARTIAL_SUMS in causes and not is_float and options.partials != "half":
+        yield "--partials half, which halves the partial sums"
+
+
+def _options_for(options: Options, finding: Finding) -> Iterator[str]:
+    """Sentences to follow the profiler's own."""
+    micro_batches = "--accumulation" if options.optimizer else "--iterations"
+    if LARGE_INPUT in finding.causes:
+        yield "An image can go as bytes (--uint8-input)."
+    if LAYOUTS in finding.causes:
+        yield "Another batch size or --memory-proportion may align them."
+    match finding.kind:
+        case "host" if not options.io_tiles:
+            yield "With --iterations, --io-tiles overlaps transfers with compute."
+        case "streaming memory" if options.replicas > 1 and not options.shard_state:
+            yield "Raise --accumulation, or add --shard-state."
+        case "streaming memory" | "all-reduce" | "pipeline ramp":
+            yield f"Raise {micro_batches}."
+        case "serial IPUs":
+            yield f"Try --pipeline, with {micro_batches}."
+        case "pipeline balance":
+            yield "--split says where each stage starts."

@@ -1,0 +1,205 @@
+"""The cycles and the memory of one run. The verdict is found at once, and the detail when it is asked for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ipusim.dtypes import Ints
+from ipusim.errors import Error, unknown
+from ipusim.profile.ops import OpCost, gather_ops
+from ipusim.profile.phases import Cycles, guessed_constants
+from ipusim.profile.records import STASHES, Block, Execution, Memory, Placement, Setup, Step, Variable
+from ipusim.profile.variables import TileMemory, addresses_on, tile_memory
+from ipusim.target import Target
+from ipusim.tile.pertile import PerTile
+
+
+@dataclass(frozen=True)
+class TileCounts:
+    """Arrays indexed [ipu, tile], for one replica."""
+
+    compute_cycles: Ints
+    received_bytes: Ints
+    sent_bytes: Ints
+
+
+@dataclass(frozen=True)
+class TileTotals(TileCounts):
+    peak_bytes: Ints
+
+
+@dataclass(frozen=True)
+class Parts:
+    setup: Callable[[], Setup]
+    execution: Callable[[], Execution]
+    memory: Callable[[], Memory]
+    placement: Callable[[], Placement]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Figures:
+    """docs/profiling.md defines every field."""
+
+    target: Target
+    replicas: int
+    cycles: Cycles
+    """Of one run, along the critical path."""
+    peak_bytes: Ints
+    """The highest address in use, by [ipu, tile]."""
+    _parts: Parts
+
+    @property
+    def fits(self) -> bool:
+        return int(self.peak_bytes.max()) <= self.target.tile_bytes
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles.total / self.target.clock_hz
+
+    @property
+    def ipus(self) -> int:
+        """In one replica."""
+        return len(self.peak_bytes)
+
+    @property
+    def bottleneck(self) -> str:
+        """The phase with the most cycles."""
+        return Cycles._fields[self.cycles.index(max(self.cycles))]
+
+    @property
+    def throughput(self) -> float | None:
+        """Samples a second, over all replicas. None if there are no samples, or they take no time."""
+        return self.setup.samples / self.seconds if self.setup.samples and self.seconds else None
+
+    @property
+    def guessed(self) -> dict[str, str]:
+        """The guessed constants of the target on which this profile rests, each with its basis."""
+        return guessed_constants(self.target, self.cycles)
+
+    @cached_property
+    def setup(self) -> Setup:
+        return self._parts.setup()
+
+    @cached_property
+    def ops(self) -> list[OpCost]:
+        return gather_ops(self._execution, self._memory, self.target.tiles)
+
+    @property
+    def steps(self) -> list[Step]:
+        return self._execution.steps
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The timeline. The last is the whole run."""
+        return self._execution.blocks
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self._memory.variables
+
+    @property
+    def moments(self) -> list[str]:
+        """The names of the steps over which liveness is reckoned."""
+        return self._memory.moments
+
+    @cached_property
+    def tiles(self) -> TileTotals:
+        def total(field: str) -> Ints:
+            uses: Counter[int] = Counter()
+            for step in self.steps:
+                uses[getattr(step, field)] += step.executions
+            rows = self._execution.counts.rows
+            return self._dense(PerTile.sum(PerTile(rows[n].first, rows[n].counts * uses[n]) for n in uses))
+
+        return TileTotals(total("compute_row"), total("received_row"), total("sent_row"), self.peak_bytes)
+
+    @cached_property
+    def worst_tile(self) -> TileMemory:
+        return self.tile(*divmod(int(self.peak_bytes.argmax()), self.target.tiles))
+
+    @cached_property
+    def idle_cycles(self) -> Ints:
+        """How long each IPU waits for the others in one run."""
+        idle = [self.cycles.total] * self.ipus
+        for step in self.steps:
+            for ipu in step.ipus:
+                idle[ipu] -= step.executions * step.cycles.total
+        return np.array(idle)
+
+    @property
+    def pipeline_cycles(self) -> dict[str, int]:
+        """Of the fill, the steady state, the drain and the update. Empty without a pipeline."""
+        return self._execution.pipeline_cycles
+
+    @cached_property
+    def stash_bytes(self) -> Ints:
+        """What each IPU keeps for the backward passes of the micro-batches in flight."""
+        rows = (self._memory.counts.rows[x.bytes_row] for x in self.variables if x.category == STASHES)
+        return np.asarray(self._dense(PerTile.sum(rows)).sum(axis=1))
+
+    @cached_property
+    def link_bytes(self) -> Ints:
+        """What one run copies between the IPUs of a replica, by [source, destination]."""
+        matrix = np.zeros((self.ipus, self.ipus), np.int64)
+        for step in self.steps:
+            for link in step.links:
+                matrix[link.source, link.destination] += step.executions * link.bytes
+        return matrix
+
+    def op(self, name: str) -> OpCost:
+        """The dearest op with this name, or else that does this ONNX node's work. Streams come last."""
+        matches = [op for op in self.ops if name == op.name or name in op.sources]
+        if not matches:
+            raise unknown("op", name, (op.name for op in self.ops))
+        return max(matches, key=lambda op: (bool(op.sources), op.name == name, op.busy_cycles))
+
+    def tile(self, ipu: int, tile: int) -> TileMemory:
+        self._check_tile(ipu, tile)
+        return tile_memory(self._memory, self.peak_bytes, ipu, tile)
+
+    def addresses(self, ipu: int, tile: int) -> Ints:
+        """Of each of `variables` on a tile; -1 where the tile holds none of it."""
+        self._check_tile(ipu, tile)
+        return addresses_on(self._memory, self._placement, ipu * self.target.tiles + tile)
+
+    def step_tiles(self, step: Step) -> TileCounts:
+        """What one execution of the step asks of each tile."""
+        rows = (step.compute_row, step.received_row, step.sent_row)
+        return TileCounts(*(self._dense(self._execution.counts.rows[row]) for row in rows))
+
+    def variable_tiles(self, variable: Variable) -> Ints:
+        """Its bytes, by [ipu, tile]."""
+        return self._dense(self._memory.counts.rows[variable.bytes_row])
+
+    def reserved_tiles(self, category: str) -> Ints:
+        """The bytes of a category that is not variables, such as "exchange code", by [ipu, tile]."""
+        if category not in self._memory.reserved_rows:
+            raise unknown("category", category, self._memory.reserved_rows)
+        return self._dense(self._memory.counts.rows[self._memory.reserved_rows[category]])
+
+    @cached_property
+    def _execution(self) -> Execution:
+        return self._parts.execution()
+
+    @cached_property
+    def _memory(self) -> Memory:
+        return self._parts.memory()
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return self._parts.placement()
+
+    def _dense(self, counts: PerTile) -> Ints:
+        return counts.dense(0, self.peak_bytes.size).reshape(self.peak_bytes.shape)
+
+    def _check_tile(self, ipu: int, tile: int) -> None:
+        if not (0 <= ipu < self.ipus and 0 <= tile < self.target.tiles):
+            raise Error(
+                f"there is no tile {tile} of IPU {ipu}: the IPUs go from 0 to {self.ipus - 1}, "
+                f"and their tiles from 0 to {self.target.tiles - 1}"
+            )
