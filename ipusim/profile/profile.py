@@ -29,7 +29,7 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.memory import MemoryMap
 
 Adviser: TypeAlias = Callable[[Figures, Finding], str]
-"""Words a finding's remedy in the terms of whatever compiled the program, which the profiler does not know."""
+"""Words a finding's remedy in the terms of whatever compiled the program, such as a model's options."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

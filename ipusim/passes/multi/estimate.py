@@ -34,8 +34,8 @@ class Estimator:
         graph, tiles = chain.graph, self.target.tiles
         pieces, computing = PieceCosts.zeros(len(chain)), _by_piece(chain, self._cycles)
         pieces.forward[:] = computing
-        pieces.again[:] = computing * self.recompute
-        pieces.backward[:] = computing * 2 * self.training
+        # A pipeline's last stage does not recompute, but shapes flatter it, so it is charged like the others.
+        pieces.backward[:] = computing * (2 * self.training + self.recompute)
         for x in (*graph.inputs, *graph.outputs.values()):
             pieces.forward[chain.first_piece(x)] += self._host_cycles(x)
         if self.training:
