@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 def test_importing_loads_no_heavy_library():
     script = "import sys, ipusim; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
-    assert not {"onnx", "matplotlib", "dask", "jinja2", "typer"} & set(loaded.split())
+    assert not {"onnx", "matplotlib", "dask", "jinja2", "click"} & set(loaded.split())
 
 
 @pytest.mark.slow

@@ -5,15 +5,10 @@ import gc
 
 def main() -> None:
     """The entry point of a process. What imports make lives as long as it does, so the collector skips it."""
-    gc.disable()
+    gc.disable()  # until the command has been imported
     from ipusim.cli.app import run
 
     try:
-        run(when_ready=_collect_only_what_follows)
+        run()
     finally:
         gc.freeze()  # or Python would walk every object again as it exits
-
-
-def _collect_only_what_follows() -> None:
-    gc.freeze()
-    gc.enable()

@@ -1,5 +1,6 @@
 """The commands, and what every one of them does with a refusal or a warning."""
 
+import gc
 import importlib
 import io
 import pkgutil
@@ -10,50 +11,56 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from typing import Any, TextIO
 
-import typer
+import click
 
 from ipusim.cli import commands
 from ipusim.cli.terminal import plain
-from ipusim.errors import Error, within_memory
+from ipusim.errors import Error, unknown, within_memory
+
+_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
-def run(when_ready: Callable[[], None] = lambda: None) -> None:
-    """`when_ready` is called once the command has been imported."""
+class _Commands(click.Group):
+    """A module each, imported only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in (names := self.list_commands(ctx)):
+            ctx.fail(str(unknown("command", cmd_name, names)))
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # Click would exit with 1, which means "does not fit"
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 110})
+def app() -> None:
+    """Compile a neural network for Graphcore IPUs, then simulate and profile it on a CPU."""
+    if not gc.isenabled():  # the imports are done
+        gc.freeze()
+        gc.enable()
+
+
+def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has µ
     warnings.showwarning = lambda message, *details: _tell("warning", message)
     try:
         with within_memory(), _checked_stdout():
-            app = application(*sys.argv[1:2])
-            when_ready()
             app(prog_name="ipusim")
     except Error as error:
         _tell("error", error)
         sys.exit(2)
 
 
-def application(asked: str | None = None) -> typer.Typer:
-    """With only the command that is asked for, if one is, since importing the others takes time."""
-    app = typer.Typer(
-        help="Compile a neural network for Graphcore IPUs, then simulate and profile it on a CPU.",
-        callback=lambda: None,  # or Typer would run a lone command without its name
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in [asked] if asked in names else names:
-        command = importlib.import_module(f"{commands.__name__}.{name}").command
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
-    return app
-
-
 class _Checked:
-    """A stream whose failures are refusals. Typer and Rich would exit with 1, which means "does not fit"."""
+    """A stream whose failures are refusals. Click and Rich would exit with 1, which means "does not fit"."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream

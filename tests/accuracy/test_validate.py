@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from ipusim import Target, bench
 from ipusim.accuracy import Measurement, errors_by_kind, read_measurements, validate
-from ipusim.cli.app import application
+from ipusim.cli.app import app
 
 PUBLISHED = {row.id: row for row in read_measurements()}
 # The median and the 90th percentile, just above what docs/accuracy.md reports.
@@ -174,9 +174,7 @@ def test_the_command_prints_a_table_json_and_a_plot(tmp_path):
     file.write_text("\n".join(["id,target,kind,workload,metric,value,unit", *lines]))
 
     def printed(*flags):
-        return (
-            CliRunner().invoke(application(), ["validate", str(file), *flags], catch_exceptions=False).stdout
-        )
+        return CliRunner().invoke(app, ["validate", str(file), *flags], catch_exceptions=False).stdout
 
     first, second = json.loads(printed("--json"))["rows"]
     assert (first["id"], first["measured"], second["predicted"]) == ("[bold]", 50000, None)

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from ipusim import Error, Target, bench, kernels, tilelib
-from ipusim.cli.app import application
+from ipusim.cli.app import app
 
 CHIP = Target.load("c600", tiles=24)
 KERNELS = [
@@ -40,7 +40,7 @@ def test_each_kernel_agrees_with_numpy_and_its_figures_add_up(kernel):
 
 
 def invoked(*arguments):
-    return CliRunner().invoke(application(), ["bench", *map(str, arguments)], catch_exceptions=False)
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_the_check_catches_a_wrong_kernel(monkeypatch):

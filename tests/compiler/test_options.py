@@ -4,12 +4,12 @@ import runpy
 import shlex
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
-import typer
 
 import ipusim
-from ipusim.cli.flags import with_keywords
+from ipusim.cli.flags import keywords_of, on_a_model
 from ipusim.compiler.options import SCHEMA, Options, as_flags
 from ipusim.optim import Adam
 from tests.support.networks import TINY
@@ -55,9 +55,8 @@ def test_numpys_numbers_and_arrays_stand_for_pythons():
     ],
 )
 def test_keywords_survive_as_flags(keywords):
-    app, seen = typer.Typer(), {}
-    app.command()(with_keywords(lambda keywords: seen.update(keywords)))
-    app(shlex.split(as_flags(keywords)), standalone_mode=False)
+    command = click.command("any")(on_a_model(lambda model, **typed: keywords_of(typed)))
+    seen = command(["model.onnx", *shlex.split(as_flags(keywords))], standalone_mode=False)
     assert {name: seen[name] for name in keywords} == keywords
 
 

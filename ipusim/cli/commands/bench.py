@@ -1,205 +1,172 @@
 """`ipusim bench`. Every size takes a list, and each combination is benchmarked."""
 
-import functools
 import json
 import math
+import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
-from typer import Argument, Exit, Option, Typer
+import click
 
 from ipusim import bench
 from ipusim.bench.plot import check_plot_path, plot
 from ipusim.cli.benchmarks import print_results
-from ipusim.cli.flags import TargetName, target_of, with_flags
+from ipusim.cli.flags import FLAGS, SET, F, Typed, option, target_of
 from ipusim.cli.overwriting import refuse_overwriting, target_files
 from ipusim.cli.terminal import print_table, working
 from ipusim.compiler.kinds import numbers, parsed
 from ipusim.errors import Error
 from ipusim.files import write_csv
-from ipusim.target import Target
 
 _MOST_COMBINATIONS = 1000
-command = Typer(
-    help="One operation on the simulated chip: its plan, cycles and share of peak.", no_args_is_help=True
-)
-
-Sizes = Annotated[str, Option(metavar="N[,N...]")]
-Elements = Annotated[str, Option(metavar="N[,N...]", help="Elements.")]
-Dtypes = Annotated[str, Option(metavar="NAME[,NAME...]", help="half, float, fp8, int32 and others.")]
-Partials = Annotated[str, Option(help="Of half operands: float or half.")]
-Proportion = Annotated[float, Option(help="Share of a tile for the temporaries.")]
 
 
-class Output(NamedTuple):
-    check: bool
-    as_json: bool
-    csv: Path | None
-    plot: Path | None
+@click.group
+def command() -> None:
+    """One operation on the simulated chip: its plan, cycles and share of peak."""
 
 
-def _output(
-    target: TargetName = None,
-    check: Annotated[bool, Option("--check", help="Also run it, and compare with NumPy.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
-    csv: Annotated[Path | None, Option("--csv", "-o", help="Write the table here.")] = None,
-    plot: Annotated[Path | None, Option(help="Write a plot here: .png, .svg or .pdf.")] = None,
-) -> Output:
-    if plot:
-        check_plot_path(plot)
-    refuse_overwriting(target_files([target]), [csv, plot])
-    return Output(check, as_json, csv, plot)
+def _kernel(function: Callable[..., None]) -> click.Command:
+    """With the flags that all share, as further keywords for `_sweep`."""
+    kernel = command.command(function.__name__.replace("_", "-"))(function)
+    for add in (
+        option(FLAGS["target"]),
+        option(SET),
+        click.option("--check", is_flag=True, help="Also run it, and compare with NumPy."),
+        click.option("--json", is_flag=True, help="Print the results as JSON."),
+        click.option("--csv", "-o", type=Path, help="Write the table here."),
+        click.option("--plot", type=Path, help="Write a plot here: .png, .svg or .pdf."),
+    ):
+        add(kernel)
+    return kernel
 
 
-def _kernel(function: Callable[..., None]) -> Callable[..., None]:
-    return command.command(function.__name__.replace("_", "-"))(
-        with_flags(target=target_of, output=_output)(function)
-    )
+def _size(*names: str, default: str | None = "1", help: str | None = None) -> Callable[[F], F]:
+    return click.option(*names, default=default, metavar="N[,N...]", help=help)
+
+
+def _dtype(*names: str, default: str = "half") -> Callable[[F], F]:
+    kinds = "half, float, fp8, int32 and others."
+    return click.option(*names, default=default, metavar="NAME[,NAME...]", help=kinds)
+
+
+_elements = _size("--size", default="1048576", help="Elements.")
+_partials = click.option("--partials", default="float", help="Of half operands: float or half.")
+_proportion = click.option("--memory-proportion", default=0.6, help="Share of a tile for the temporaries.")
 
 
 @_kernel
-def matmul(
-    target: Target,
-    output: Output,
-    size: Annotated[str, Option(metavar="N[,N...]", help="Whichever of m, k and n is not given.")] = "1024",
-    m: Annotated[str | None, Option(metavar="N[,N...]", help="Rows.")] = None,
-    k: Annotated[str | None, Option(metavar="N[,N...]", help="Terms of each sum.")] = None,
-    n: Annotated[str | None, Option(metavar="N[,N...]", help="Columns.")] = None,
-    groups: Sizes = "1",
-    dtype: Dtypes = "half",
-    partials: Partials = "float",
-    memory_proportion: Proportion = 0.6,
-) -> None:
+@_size("--size", default="1024", help="Whichever of m, k and n is not given.")
+@_size("--m", default=None, help="Rows.")
+@_size("--k", default=None, help="Terms of each sum.")
+@_size("--n", default=None, help="Columns.")
+@_size("--groups")
+@_dtype("--dtype")
+@_partials
+@_proportion
+def matmul(size: str, groups: str, dtype: str, partials: str, memory_proportion: float, **typed: Any) -> None:
     """[m, k] x [k, n], in each of the groups."""
-    given = {name: text for name, text in {"m": m, "k": k, "n": n}.items() if text is not None}
+    given = {name: typed[name] for name in "mkn" if typed[name] is not None}
     sizes = _sizes(**({} if len(given) == 3 else {"size": size}), **given, groups=groups)
 
     def run(size: int = 0, **keywords: Any) -> bench.Result:
         keywords = dict.fromkeys("mkn", size) | keywords
         return bench.matmul(**keywords, memory_proportion=memory_proportion)
 
-    _sweep("matmul", run, target, output, sizes | _names(dtype=dtype, partials=partials))
+    _sweep("matmul", run, typed, sizes | _names(dtype=dtype, partials=partials))
 
 
 @_kernel
-def conv(
-    target: Target,
-    output: Output,
-    batch: Sizes = "1",
-    field: Annotated[str, Option(metavar="N[,N...]", help="The input's height and width.")] = "56",
-    in_channels: Sizes = "64",
-    out_channels: Sizes = "64",
-    kernel: Sizes = "3",
-    stride: Sizes = "1",
-    groups: Sizes = "1",
-    padding: Annotated[Any, Option(parser=str, metavar="same|valid")] = "same",
-    dtype: Dtypes = "half",
-    partials: Partials = "float",
-    memory_proportion: Proportion = 0.6,
-) -> None:
+@_size("--batch")
+@_size("--field", default="56", help="The input's height and width.")
+@_size("--in-channels", default="64")
+@_size("--out-channels", default="64")
+@_size("--kernel", default="3")
+@_size("--stride")
+@_size("--groups")
+@click.option("--padding", default="same", metavar="same|valid")
+@_dtype("--dtype")
+@_partials
+@_proportion
+def conv(padding: Any, dtype: str, partials: str, memory_proportion: float, **typed: Any) -> None:
     """A forward convolution in two dimensions."""
-    lists = _sizes(batch=batch, field=field, in_channels=in_channels, out_channels=out_channels)
-    lists |= _sizes(kernel=kernel, stride=stride, groups=groups) | _names(dtype=dtype, partials=partials)
-    run = functools.partial(bench.conv, padding=padding, memory_proportion=memory_proportion)
-    _sweep("conv", run, target, output, lists)
+    sizes = ("batch", "field", "in_channels", "out_channels", "kernel", "stride", "groups")
+    lists = _sizes(**{name: typed[name] for name in sizes}) | _names(dtype=dtype, partials=partials)
+    _sweep("conv", partial(bench.conv, padding=padding, memory_proportion=memory_proportion), typed, lists)
 
 
 @_kernel
-def scaled_add(
-    target: Target,
-    output: Output,
-    size: Elements = "1048576",
-    dtype: Dtypes = "half",
-    y_dtype: Annotated[str | None, Option(help="[default: that of x]")] = None,
-    a: float = 1.0,
-    b: float = 0.5,
-) -> None:
+@_elements
+@_dtype("--dtype")
+@click.option("--y-dtype", help="[default: that of x]")
+@click.option("--a", default=1.0)
+@click.option("--b", default=0.5)
+def scaled_add(size: str, dtype: str, y_dtype: str | None, a: float, b: float, **typed: Any) -> None:
     """x <- a*x + b*y."""
-    run = functools.partial(bench.scaled_add, a=a, b=b, y_dtype=y_dtype)
-    _sweep("scaled-add", run, target, output, _sizes(size=size) | _names(dtype=dtype))
+    run = partial(bench.scaled_add, a=a, b=b, y_dtype=y_dtype)
+    _sweep("scaled-add", run, typed, _sizes(size=size) | _names(dtype=dtype))
 
 
 @_kernel
-def map(
-    target: Target,
-    output: Output,
-    formula: Annotated[str, Argument(help="Such as 'w - 0.001 * m / sqrt(v)'.")] = "x * y + z",
-    size: Elements = "1048576",
-    dtype: Dtypes = "half",
-) -> None:
-    """An element-wise formula, in one pass."""
-    _sweep(
-        "map", functools.partial(bench.map, formula), target, output, _sizes(size=size) | _names(dtype=dtype)
-    )
+@click.argument("formula", default="x * y + z")
+@_elements
+@_dtype("--dtype")
+def map(formula: str, size: str, dtype: str, **typed: Any) -> None:
+    """An element-wise formula, in one pass.
+
+    FORMULA is such as 'w - 0.001 * m / sqrt(v)'. The default is 'x * y + z'.
+    """
+    _sweep("map", partial(bench.map, formula), typed, _sizes(size=size) | _names(dtype=dtype))
 
 
 @_kernel
-def cast(
-    target: Target,
-    output: Output,
-    size: Elements = "1048576",
-    source: Annotated[str, Option("--from", "--dtype", metavar="NAME[,NAME...]")] = "float",
-    to: Dtypes = "half",
-) -> None:
+@_elements
+@_dtype("--from", "--dtype", "source", default="float")
+@_dtype("--to")
+def cast(size: str, source: str, to: str, **typed: Any) -> None:
     """From one dtype to another."""
-    _sweep("cast", bench.cast, target, output, _sizes(size=size) | _names(source=source, to=to))
+    _sweep("cast", bench.cast, typed, _sizes(size=size) | _names(source=source, to=to))
 
 
 @_kernel
-def reduce(
-    target: Target,
-    output: Output,
-    size: Annotated[str, Option(metavar="N[,N...]", help="Terms of each result.")] = "1048576",
-    outer: Annotated[str, Option(metavar="N[,N...]", help="Extent before the reduced axis.")] = "1",
-    inner: Annotated[str, Option(metavar="N[,N...]", help="Extent after it.")] = "1",
-    op: Annotated[str, Option(help="add, square_add, maximum or minimum.")] = "add",
-    dtype: Dtypes = "float",
-) -> None:
+@_size("--size", default="1048576", help="Terms of each result.")
+@_size("--outer", help="Extent before the reduced axis.")
+@_size("--inner", help="Extent after it.")
+@click.option("--op", default="add", help="add, square_add, maximum or minimum.")
+@_dtype("--dtype", default="float")
+def reduce(size: str, outer: str, inner: str, op: str, dtype: str, **typed: Any) -> None:
     """The middle axis of [outer, size, inner]."""
 
     def run(outer: int, size: int, inner: int, **keywords: Any) -> bench.Result:
         return bench.reduce((outer, size, inner), [1], **keywords)
 
-    _sweep(
-        "reduce",
-        run,
-        target,
-        output,
-        _sizes(outer=outer, size=size, inner=inner) | _names(op=op, dtype=dtype),
-    )
+    _sweep("reduce", run, typed, _sizes(outer=outer, size=size, inner=inner) | _names(op=op, dtype=dtype))
 
 
 @_kernel
-def exchange(
-    target: Target,
-    output: Output,
-    pattern: Annotated[str, Option(help="p2p, broadcast, gather, scatter or all-to-all.")] = "p2p",
-    tiles: Annotated[str | None, Option(metavar="N[,N...]", help="[default: those of one IPU]")] = None,
-    size: Annotated[str, Option("--bytes", "--size", metavar="N[,N...]", help="Of each message.")] = "256",
-) -> None:
+@click.option("--pattern", default="p2p", help="p2p, broadcast, gather, scatter or all-to-all.")
+@_size("--tiles", default=None, help="[default: those of one IPU]")
+@_size("--bytes", "--size", "size", default="256", help="Of each message.")
+def exchange(pattern: str, tiles: str | None, size: str, **typed: Any) -> None:
     """Messages among the first tiles, which may reach on to further IPUs."""
-    lists = _names(pattern=pattern) | _sizes(tiles=tiles or str(target.tiles)) | _sizes(bytes=size)
+    tiles = tiles or str(target_of(typed["target"], typed[SET.name]).tiles)
 
     def run(bytes: int, **keywords: Any) -> bench.Result:
         return bench.exchange(message_bytes=bytes, **keywords)
 
-    _sweep("exchange", run, target, output, lists)
+    _sweep("exchange", run, typed, _names(pattern=pattern) | _sizes(tiles=tiles, bytes=size))
 
 
 @_kernel
-def all_reduce(
-    target: Target, output: Output, size: Elements = "1048576", replicas: Sizes = "4", dtype: Dtypes = "half"
-) -> None:
+@_elements
+@_size("--replicas", default="4")
+@_dtype("--dtype")
+def all_reduce(size: str, replicas: str, dtype: str, **typed: Any) -> None:
     """A sum over replicas of one IPU each."""
-    _sweep(
-        "all-reduce",
-        bench.all_reduce,
-        target,
-        output,
-        _sizes(size=size, replicas=replicas) | _names(dtype=dtype),
-    )
+    _sweep("all-reduce", bench.all_reduce, typed, _sizes(size=size, replicas=replicas) | _names(dtype=dtype))
 
 
 def _sizes(**texts: str) -> dict[str, list[Any]]:
@@ -210,28 +177,30 @@ def _names(**texts: str) -> dict[str, list[Any]]:
     return {name: [each.strip() for each in text.split(",")] for name, text in texts.items()}
 
 
-def _sweep(
-    kernel: str, run: Callable[..., bench.Result], target: Target, output: Output, lists: dict[str, list[Any]]
-) -> None:
+def _sweep(kernel: str, run: Callable[..., bench.Result], typed: Typed, lists: dict[str, list[Any]]) -> None:
+    target, csv, picture = target_of(typed["target"], typed[SET.name]), typed["csv"], typed["plot"]
+    if picture:
+        check_plot_path(picture)
+    refuse_overwriting(target_files([typed["target"]]), [csv, picture])
     if (count := math.prod(len(each) for each in lists.values())) > _MOST_COMBINATIONS:
         raise Error(f"these lists make {count:,} combinations, and the limit is {_MOST_COMBINATIONS:,}")
     cases = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
     with working(f"benchmarking {kernel}"):
-        results = [run(**case, target=target, check=output.check) for case in cases]
+        results = [run(**case, target=target, check=typed["check"]) for case in cases]
     varied = [name for name, values in lists.items() if len(values) > 1]
     title = f"{kernel} on {target.name}: {_label(cases[0], [name for name in lists if name not in varied])}"
     rows = [case | result.to_dict() for case, result in zip(cases, results, strict=True)]
-    if output.csv:
+    if csv:
         flat = [_flattened(row) for row in rows]
-        write_csv(output.csv, list(flat[0]), (row.values() for row in flat))
-    if output.plot:
-        plot({_label(case, varied): x for case, x in zip(cases, results, strict=True)}, title, output.plot)
-    if output.as_json:
+        write_csv(csv, list(flat[0]), (row.values() for row in flat))
+    if picture:
+        plot({_label(case, varied): x for case, x in zip(cases, results, strict=True)}, title, picture)
+    if typed["json"]:
         print(json.dumps({"format": 1, "kernel": kernel, "target": target.name, "rows": rows}))
     else:
         print_table([title], [])
         print_results(cases, varied, results)
-    raise Exit(1 if any(result.agrees is False for result in results) else 0)
+    sys.exit(1 if any(result.agrees is False for result in results) else 0)
 
 
 def _label(case: dict[str, Any], names: list[str]) -> str:

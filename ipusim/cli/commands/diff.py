@@ -3,23 +3,23 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+import click
 
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.profile import Change, Profile, diff
 
-Saved = Annotated[Path, Argument(help="A folder from `ipusim profile -o`, or its profile.json.")]
 
+@click.command
+@click.argument("before", type=Path)
+@click.argument("after", type=Path)
+@click.option("--rows", type=click.IntRange(min=1), default=12, help="The most rows in a table.")
+@click.option("--json", "as_json", is_flag=True, help="Print every change as JSON.")
+def command(before: Path, after: Path, rows: int, as_json: bool) -> None:
+    """Show what changed between two profiles.
 
-def command(
-    before: Saved,
-    after: Saved,
-    rows: Annotated[int, Option(min=1, help="The most rows in a table.")] = 12,
-    as_json: Annotated[bool, Option("--json", help="Print every change as JSON.")] = False,
-) -> None:
-    """Show what changed between two profiles."""
+    Each is a folder from `ipusim profile -o`, or its profile.json.
+    """
     profiles = Profile.load(before), Profile.load(after)
     changes = diff(*profiles)
     if as_json:

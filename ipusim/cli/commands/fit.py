@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
+import click
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-from typer import Exit, Option
 
-from ipusim.cli.flags import Model, with_keywords_and_files
-from ipusim.cli.overwriting import File, model_files, refuse_overwriting
+from ipusim.cli.flags import files_of, keywords_of, on_a_model
+from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.plan import Plan
 from ipusim.compiler.sources import open_model
@@ -21,26 +21,28 @@ from ipusim.profile import Profile
 from ipusim.profile.words import counted, duration, percent
 
 
-@with_keywords_and_files
+@click.command
+@click.option("--output", "-o", type=Path, help="A TOML file for the plan.")
+@click.option("--allow", multiple=True, metavar="WHAT", help="Also change the batch, ipus or precision.")
+@click.option(
+    "--batch-dim", default="batch", metavar="NAME", help="The dimension that --allow batch changes."
+)
+@click.option("--budget", type=float, metavar="SECONDS", help="Stop searching by then.")
+@on_a_model
 def command(
-    model: Model,
-    keywords: dict[str, Any],
-    files: list[File],
-    output: Annotated[Path | None, Option("--output", "-o", help="A TOML file for the plan.")] = None,
-    allow: Annotated[
-        list[str] | None, Option(metavar="WHAT", help="Also change the batch, ipus or precision.")
-    ] = None,
-    batch_dim: Annotated[
-        str, Option(metavar="NAME", help="The dimension that --allow batch changes.")
-    ] = "batch",
-    budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop searching by then.")] = None,
+    model: str,
+    output: Path | None,
+    allow: tuple[str, ...],
+    batch_dim: str,
+    budget: float | None,
+    **typed: Any,
 ) -> None:
     """Search for the fastest set-up that fits, keeping the flags given. The exit status is 1 if none does."""
     if output and output.is_dir():
         raise Error(f"{output} is a folder; name a TOML file")
-    source = open_model(model)
-    refuse_overwriting([*model_files(source), *files], [output])
-    freedoms = [each.strip() for text in allow or () for each in text.split(",")]
+    keywords, source = keywords_of(typed), open_model(model)
+    refuse_overwriting([*model_files(source), *files_of(typed)], [output])
+    freedoms = [each.strip() for text in allow for each in text.split(",")]
     with _progress() as progress:
         plan = fit(
             source,
@@ -54,7 +56,7 @@ def command(
     if output:
         plan.save(output)
         console().print(plain(f"Wrote the plan to {output}; use it with --plan."), soft_wrap=True)
-    raise Exit(0 if plan.fits else 1)
+    sys.exit(0 if plan.fits else 1)
 
 
 def _print_plan(plan: Plan) -> None:

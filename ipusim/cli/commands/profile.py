@@ -1,14 +1,15 @@
 """`ipusim profile`."""
 
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Exit, Option
+import click
 
-from ipusim.cli.flags import Model, with_keywords_and_files
-from ipusim.cli.overwriting import File, model_files, refuse_overwriting
+from ipusim.cli.flags import files_of, keywords_of, on_a_model
+from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.suggestions import print_suggestions
 from ipusim.cli.summary import print_summary
 from ipusim.cli.terminal import working
@@ -17,24 +18,24 @@ from ipusim.compiler.sources import open_model
 from ipusim.profile import Profile
 
 
-@with_keywords_and_files
+@click.command
+@click.option("--output", "-o", type=Path, help="A folder for profile.json, report.html and trace.json.")
+@click.option("--csv", type=Path, help="A CSV file for the table of ops.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole profile as JSON.")
+@click.option(
+    "--suggest",
+    "suggesting",
+    is_flag=True,
+    help="If it does not fit, profile single changes that save memory.",
+)
+@on_a_model
 def command(
-    model: Model,
-    keywords: dict[str, Any],
-    files: list[File],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="A folder for profile.json, report.html and trace.json.")
-    ] = None,
-    csv: Annotated[Path | None, Option(help="A CSV file for the table of ops.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the whole profile as JSON.")] = False,
-    suggesting: Annotated[
-        bool, Option("--suggest", help="If it does not fit, profile single changes that save memory.")
-    ] = False,
+    model: str, output: Path | None, csv: Path | None, as_json: bool, suggesting: bool, **typed: Any
 ) -> None:
     """Predict a model's cycles and memory. The exit status is 1 if it does not fit."""
-    source = open_model(model)
+    keywords, source = keywords_of(typed), open_model(model)
     saved = [output, *(output / name for name in Profile.FILES)] if output else []
-    refuse_overwriting([*model_files(source), *files], [*saved, csv])
+    refuse_overwriting([*model_files(source), *files_of(typed)], [*saved, csv])
     with working("profiling"):
         result = compile(source, **keywords).profile()
         if output:
@@ -54,4 +55,4 @@ def command(
         print(json.dumps(result.to_dict() | more))
     elif suggesting:
         print_suggestions(suggestions, result)
-    raise Exit(0 if result.fits else 1)
+    sys.exit(0 if result.fits else 1)

@@ -1,13 +1,13 @@
 """`ipusim run`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+import click
 
 from ipusim.cli.arrays import load_arrays, print_arrays, save_arrays
-from ipusim.cli.flags import Model, with_keywords_and_files
-from ipusim.cli.overwriting import File, model_files, refuse_overwriting
+from ipusim.cli.flags import files_of, keywords_of, on_a_model
+from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.summary import print_facts, print_numerics
 from ipusim.cli.terminal import working
 from ipusim.compiler.compile import compile
@@ -16,23 +16,22 @@ from ipusim.compiler.sources import open_model
 from ipusim.errors import Error
 
 
-@with_keywords_and_files
+@click.command
+@click.option("--inputs", type=Path, help="An .npz file. [default: seeded random inputs]")
+@click.option("--output", "-o", type=Path, help="An .npz file for the outputs.")
+@click.option(
+    "--mode", default="buffers", metavar="buffers|tiles", help="tiles simulates each tile's memory."
+)
+@click.option(
+    "--check-numerics", "check", is_flag=True, help="Run half or FP8 beside float, and compare every op."
+)
+@on_a_model
 def command(
-    model: Model,
-    keywords: dict[str, Any],
-    files: list[File],
-    inputs: Annotated[Path | None, Option(help="An .npz file. [default: seeded random inputs]")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="An .npz file for the outputs.")] = None,
-    mode: Annotated[
-        Any, Option(parser=str, metavar="buffers|tiles", help="tiles simulates each tile's memory.")
-    ] = "buffers",
-    check: Annotated[
-        bool, Option("--check-numerics", help="Run half or FP8 beside float, and compare every op.")
-    ] = False,
+    model: str, inputs: Path | None, output: Path | None, mode: Any, check: bool, **typed: Any
 ) -> None:
     """Simulate a model."""
-    source = open_model(model)
-    refuse_overwriting([*model_files(source), *files, inputs], [output])
+    keywords, source = keywords_of(typed), open_model(model)
+    refuse_overwriting([*model_files(source), *files_of(typed), inputs], [output])
     arrays = load_arrays(inputs) if inputs else None
     if check:
         keywords["precision"] = keywords["precision"] or "half"

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
+import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
-from typer import Exit, Option
 
-from ipusim.cli.flags import Model, Typed, from_compile_flags, load_scripts, with_flags
+from ipusim.cli.flags import LOAD, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.cli.vary import grid_files, grid_of
@@ -25,37 +25,41 @@ from ipusim.explore.sweep.run import Progress, run_sweep
 from ipusim.explore.sweep.table import record_path
 from ipusim.profile.words import counted, duration, size
 
-_INTERRUPTED = 130  # the shell's status for Ctrl-C
 _MOST_PRINTED = 40  # rows, when a file has them all
 
 
-@with_flags(flags=from_compile_flags(dict))
+@click.command
+@click.option(
+    "--vary",
+    multiple=True,
+    required=True,
+    metavar="NAME=A,B,...",
+    help="The values of a dimension, an option or a target field.",
+)
+@click.option("--output", "-o", type=Path, help="A CSV file to write or resume. The plot goes beside it.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--jobs", "-j", type=int, help="Local processes. [default: one a core]")
+@on_a_model
 def command(
-    model: Model,
-    flags: Typed,
-    vary: Annotated[
-        list[str],
-        Option(metavar="NAME=A,B,...", help="The values of a dimension, an option or a target field."),
-    ],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="A CSV file to write or resume. The plot goes beside it.")
-    ] = None,
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    jobs: Annotated[int | None, Option("--jobs", "-j", help="Local processes. [default: one a core]")] = None,
+    model: str,
+    vary: tuple[str, ...],
+    output: Path | None,
+    scheduler: str | None,
+    jobs: int | None,
+    **typed: Any,
 ) -> None:
     """Profile every combination of some dimensions, options and target fields."""
-    scripts = load_scripts(flags)
-    parcel = Parcel.of(source := open_model(model), scripts)
-    grid = grid_of(vary, flags, parcel.dims)
+    parcel = Parcel.of(source := open_model(model), typed[LOAD.name])
+    grid = grid_of(vary, typed, parcel.dims)
     if output and not output.is_dir():
         written = [output, record_path(output), plot_path(output)]
-        refuse_overwriting([*model_files(source), *grid_files(grid, flags)], written)
+        refuse_overwriting([*model_files(source), *grid_files(grid, typed)], written)
     try:
         with _progress() as progress:
             results = run_sweep(parcel, grid, output, scheduler, jobs, progress)
     except KeyboardInterrupt:
         print("interrupted" + "; the same command resumes the sweep" * bool(output), file=sys.stderr)
-        raise Exit(_INTERRUPTED) from None
+        raise
 
     errors = [result.error for result in results.values() if result.error]
     if len(errors) == len(results):

@@ -1,9 +1,8 @@
 """`ipusim targets`."""
 
 import sys
-from typing import Annotated
 
-from typer import Argument
+import click
 
 from ipusim.cli.terminal import print_table
 from ipusim.dtypes import FLOAT, HALF
@@ -11,8 +10,13 @@ from ipusim.target import Target, builtin_names
 from ipusim.tilelib.conv_cycles import Arithmetic
 
 
-def command(name: Annotated[str | None, Argument(help="A chip or a TOML file to print.")] = None) -> None:
-    """List the chips, or print one as TOML."""
+@click.command
+@click.argument("name", required=False)
+def command(name: str | None) -> None:
+    """List the chips, or print one as TOML.
+
+    NAME is a chip or a TOML file.
+    """
     if name:
         sys.stdout.buffer.write(Target.load(name).to_toml().encode())  # TOML is UTF-8 in any locale
         return

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Argument, Option
+import click
 
+from ipusim import accuracy
 from ipusim.bench.plot import check_plot_path
-from ipusim.cli.flags import Overrides
+from ipusim.cli.flags import SET, option
 from ipusim.cli.overwriting import refuse_overwriting, target_files
 from ipusim.cli.terminal import print_table, working
 from ipusim.compiler.kinds import assignments
@@ -16,17 +17,18 @@ from ipusim.errors import Error
 _MOST_LISTED = 40  # rows of a user's file that are listed unasked
 
 
-def command(
-    file: Annotated[Path | None, Argument(help="Measurements as CSV. [default: the published ones]")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print every row as JSON.")] = False,
-    rows: Annotated[bool, Option("--rows", help="List every row, and not just the errors by kind.")] = False,
-    only: Annotated[str, Option(metavar="PREFIX", help="Only the rows whose id starts so.")] = "",
-    plot: Annotated[Path | None, Option(help="Plot predicted against measured: .png, .svg or .pdf.")] = None,
-    overrides: Overrides = None,
-) -> None:
-    """Compare predictions with measurements from real IPUs."""
-    from ipusim import accuracy
+@click.command
+@click.argument("file", type=Path, required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print every row as JSON.")
+@click.option("--rows", is_flag=True, help="List every row, and not just the errors by kind.")
+@click.option("--only", default="", metavar="PREFIX", help="Only the rows whose id starts so.")
+@click.option("--plot", type=Path, help="Plot predicted against measured: .png, .svg or .pdf.")
+@option(SET)
+def command(file: Path | None, as_json: bool, rows: bool, only: str, plot: Path | None, **typed: Any) -> None:
+    """Compare predictions with measurements from real IPUs.
 
+    FILE has them as CSV. The default is the published ones.
+    """
     if plot:
         check_plot_path(plot)
     measurements = [row for row in accuracy.read_measurements(file) if row.id.startswith(only)]
@@ -38,7 +40,7 @@ def command(
     if not (rows or as_json or plot):  # only errors are shown, and the largest jobs are context
         measurements = scored
     with working(f"profiling {len(measurements)} workloads"):
-        comparisons = accuracy.validate(measurements, assignments("--set", overrides, float))
+        comparisons = accuracy.validate(measurements, assignments(str(SET), typed[SET.name], float))
         if plot:
             accuracy.plot(comparisons, plot)
     kinds = accuracy.errors_by_kind(comparisons)
