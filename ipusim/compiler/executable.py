@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.compiler import checkpoints
+from ipusim.compiler.advice import advice
 from ipusim.compiler.distribution import Partition
 from ipusim.compiler.model import Model
 from ipusim.compiler.notes import ModelNotes
@@ -147,9 +148,8 @@ class Executable:
 
     @cached_property
     def _profile(self) -> Profile:
-        return Profile.of(
-            self._lowered, ModelNotes(self._model.title, self._options, self.graph, self._lowered)
-        )
+        notes = ModelNotes(self._model.title, self._options, self.graph, self._lowered)
+        return Profile.of(self._lowered, notes, partial(advice, self._options))
 
 
 def _checked_seed(seed: object) -> int:

@@ -1,27 +1,23 @@
 """`ipusim ir`."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+import click
 
-from ipusim.cli.flags import Model, with_compile_flags
+from ipusim.cli.flags import keywords_of, on_a_model
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
-from ipusim.target import Target
 
 
-@with_compile_flags
-def command(
-    model: Model,
-    target: Target,
-    keywords: dict[str, Any],
-    after: Annotated[str | None, Option(metavar="PASS", help="Stop after this pass.")] = None,
-    lowered: Annotated[bool, Option("--lowered", help="Print the tile program.")] = False,
-) -> None:
+@click.command
+@click.option("--after", metavar="PASS", help="Stop after this pass.")
+@click.option("--lowered", is_flag=True, help="Print the tile program.")
+@on_a_model
+def command(model: str, after: str | None, lowered: bool, **typed: Any) -> None:
     """Print a model's IR, or its tile program."""
     if after and lowered:
         raise Error("the tile program comes after all passes; give --after or --lowered")
-    job = Compilation(model, Options.of({"target": target, **keywords}))
+    job = Compilation(model, Options.of(keywords_of(typed)))
     job.run_passes(last=after)
     print(job.lower().program if lowered else job.graph)
