@@ -13,7 +13,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import Array
 from ipusim.ir import Graph, Node, Role, Value
-from ipusim.ops.scopes import End, EndIf, Entry, Scope, enclosing, scope_of
+from ipusim.ops.scopes import EndLoop, Entry, Scope, enclosing, scope_of
 from ipusim.passes.fold import SMALL
 from ipusim.passes.multi.placement import Placement, computes, streamed_nodes
 
@@ -45,7 +45,7 @@ class Chain:
             reached = np.maximum.accumulate([0, *(node.position for node in nodes)])[1:]
             starts = np.searchsorted(reached, [positions[name] for name in split]).tolist()
         else:
-            starts = _cut_places(nodes, positions, crossing)
+            starts = _cut_places(graph, nodes, positions, crossing)
         self.names = list(split) or [nodes[start].name for start in starts]
         """Of the node that starts each piece but the first."""
         self.crossing_bytes = crossing[[0, *starts, len(nodes)]]
@@ -91,29 +91,26 @@ def _crossing_bytes(nodes: Sequence[Node]) -> Array:
     return changes.cumsum()
 
 
-def _cut_places(nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array) -> list[int]:
+def _cut_places(
+    graph: Graph, nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array
+) -> list[int]:
     """Before nodes that a name can point at. An Nll stays with its softmax, so that their gradients fuse."""
     places, computed = [], False
-    unended: set[Scope] = set()  # loops and branches, which stay whole
+    loops = {scope for node in graph if isinstance(node.op, EndLoop) for scope in node.op.scopes}
+    unended: set[Scope] = set()  # loops stay whole
     for index, node in enumerate(nodes):
         named = index and nodes[index - 1].position < positions.get(node.name, -1) <= node.position
         follows_softmax = isinstance(node.op, ops.Nll) and not node.op.logits
-        entered = _scopes_entered(node)
-        if named and computed and (computes(node) or entered) and not follows_softmax and not unended:
+        if named and computed and computes(node) and not follows_softmax and not unended:
             places.append(index)
         computed |= computes(node)
-        unended |= entered
-        if isinstance(node.op, End):
+        unended |= loops.intersection(
+            enclosing(node.op.scope if isinstance(node.op, Entry) else scope_of(node))
+        )
+        if isinstance(node.op, EndLoop):
             unended.difference_update(node.op.scopes)
     groups = np.array_split(places, min(len(places), _MOST_CUTS)) if places else []
     return [int(group[crossing[group].argmin()]) for group in groups]
-
-
-def _scopes_entered(node: Node) -> set[Scope]:
-    """Those that have begun once this node has run. A conditional begins with its predicate."""
-    ends = (x.op for x in node.successors() if isinstance(x.op, EndIf) and x.inputs[0].producer is node)
-    own = enclosing(node.op.scope if isinstance(node.op, Entry) else scope_of(node))
-    return {*own, *(scope for end in ends for scope in end.scopes)}
 
 
 def _served(graph: Graph, streamed: Sequence[Node]) -> dict[Node, set[Node]]:

@@ -10,7 +10,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import Array, DType, device_bytes
 from ipusim.ir import Node, Role, Value
-from ipusim.ops.scopes import End, Entry, Scope, scope_of
+from ipusim.ops.scopes import End, Entry, Scope, enclosing, scope_of
 from ipusim.passes.multi.chain import Chain
 from ipusim.passes.multi.costs import Costs, PieceCosts, Regime
 from ipusim.target import Target
@@ -85,21 +85,22 @@ def _kept_bytes(node: Node) -> float:
 
 
 def _by_piece(chain: Chain, cost: Callable[[Node], float]) -> Array:
-    """A loop costs its body times its trips, and a conditional its dearer branch."""
-    totals, streamed = np.zeros(len(chain)), set(chain.streamed)
-    inside: defaultdict[Scope, float] = defaultdict(float)
+    """A loop's nodes count once for each trip, and of a conditional only those of its dearer branch."""
+    streamed, own = set(chain.streamed), {}
+    inside: defaultdict[Scope | None, float] = defaultdict(float)
+    runs: dict[Scope, int] = {}
     for node in chain.graph.sorted():
         scope = scope_of(node)
         if isinstance(node.op, End):
-            own = max(each.runs * inside[each] for each in node.op.scopes)
-        elif node.op.is_view or isinstance(node.op, Entry) or not (scope or node in streamed):
-            continue
-        else:
-            own = cost(node)
-        if scope:
-            inside[scope] += own
-        else:
-            totals[chain.piece[node]] += own
+            dearest = max(node.op.scopes, key=inside.__getitem__)
+            runs[dearest] = dearest.runs
+            inside[scope] += dearest.runs * inside[dearest]
+        elif (scope or node in streamed) and not (node.op.is_view or isinstance(node.op, Entry)):
+            own[node] = cost(node)
+            inside[scope] += own[node]
+    totals = np.zeros(len(chain))
+    for node, once in own.items():
+        totals[chain.piece[node]] += once * math.prod(runs.get(x, 0) for x in enclosing(scope_of(node)))
     return totals
 
 

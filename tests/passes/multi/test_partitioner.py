@@ -3,8 +3,10 @@
 from itertools import combinations, pairwise
 
 import numpy as np
+import onnx.parser
 import pytest
 
+import ipusim
 from ipusim import Target, ops
 from ipusim.dtypes import BOOL, FLOAT
 from ipusim.ir import Builder, Graph, Type
@@ -79,7 +81,7 @@ def test_a_descent_comes_within_3_percent_of_trying_every_split(seed, order, pip
         assert not best.overflow and best.cycles <= 1.03 * cycles[overflows == 0].min()
 
 
-def test_a_region_is_one_piece_that_costs_its_trips_or_its_dearer_branch():
+def test_a_loop_is_one_piece_that_costs_its_trips_and_only_the_dearer_branch_costs():
     model = Model()
     flag = model.at("flag")(ops.Cast(BOOL), Builder(model.graph).input("on", Type(FLOAT, ())))
     x = model.layers("first", 2, model.x)
@@ -91,6 +93,23 @@ def test_a_region_is_one_piece_that_costs_its_trips_or_its_dearer_branch():
     model.layers("last", 2, branch.end([then], [otherwise])[0])
 
     chain = model.chain()
-    assert chain.names == ["first0", "first1", "loop", "branch", "last0", "last1"]
+    assert chain.names == ["first0", "first1", "loop", "way10", "way30", "way31", "way32", "last0", "last1"]
     forward = Estimator(TARGET).costs(chain, pipelined=False).pieces.forward
-    assert (forward / forward[-1])[2:].round(6).tolist() == [1, 10, 3, 1, 1]
+    assert (forward / forward[-1])[2:].round(6).tolist() == [1, 10, 0, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_a_model_that_is_wholly_under_a_conditional_splits(pipeline):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        merged (bool flag, float[4, 4] x, float[4, 4] w) => (float[4, 4] y) {
+            y = If(flag) <
+                then_branch = left () => (float[4, 4] b) { [l0] a = MatMul(x, w)  [l1] b = MatMul(a, w) },
+                else_branch = right () => (float[4, 4] d) { [r0] c = MatMul(w, x)  [r1] d = MatMul(c, x) }>
+        }""")
+    compiled = ipusim.compile(model, target=TARGET, ipus=2, pipeline=pipeline, iterations=4)
+    assert {ipu for step in compiled.profile().steps if step.plan for ipu in step.ipus} == {0, 1}
+    flag = np.array([True, False, False, True])
+    x, w = np.random.default_rng(0).integers(-3, 4, (2, 4, 4, 4)).astype(np.float32)
+    expected = np.where(flag[:, None, None], x @ w @ w, w @ x @ x)
+    np.testing.assert_array_equal(compiled.run({"flag": flag, "x": x, "w": w})["y"], expected)
