@@ -1,10 +1,15 @@
 """`profile`, `diff` and `run --check-numerics`, as a shell sees them."""
 
+import html
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 
+from ipusim import Profile
 from tests.support import faults
 
 
@@ -41,3 +46,34 @@ def test_check_numerics_suggests_flags_that_work(ipusim):
     assert status == 0 and "1. Pow 'gelu/cube' overflows half" in out and "should have been 2.7e+07" in out
     flags = out.split("Try ")[1].splitlines()[0]
     assert "nothing overflows" in ipusim(f"{command} {flags}")[1]
+
+
+def test_what_the_profile_assumes_is_said_everywhere(ipusim):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        doubling (float x, bool go) => (float y) {
+            [decode] y = Loop("", go, x) <body = step (int64 i, bool was, float a) => (bool again, float b) {
+                b = Add(a, a)  again = Less(a, b) }>
+        }""")
+    status, out, _ = ipusim("profile model.onnx --set tiles=4 --trips 7 -o saved", model)
+    profile = Profile.load("saved")
+    [sentence] = profile.setup.assumptions
+    assert status == 0 and "'decode'" in sentence and "7 trips" in sentence and sentence in out
+    for page in (Path("saved/report.html").read_text("utf-8"), profile._repr_html_()):
+        assert sentence in html.unescape(page)
+
+
+def test_a_profile_imports_no_other_command():
+    code = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import ipusim.cli"
+    arguments = [
+        sys.executable,
+        "-c",
+        f"{code}; ipusim.cli.main()",
+        "profile",
+        "example:mlp",
+        "--set",
+        "tiles=16",
+    ]
+    loaded = set(subprocess.check_output(arguments, text=True).splitlines()[-1].split())
+    assert "ipusim.cli.commands.profile" in loaded
+    assert not loaded & {"ipusim.explore", "ipusim.accuracy", "ipusim.bench", "jinja2", "matplotlib"}
