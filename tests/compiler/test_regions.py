@@ -331,5 +331,26 @@ def test_a_body_may_span_ipus(mode):
 
 
 def test_a_pipeline_stage_cannot_end_inside_a_loop():
-    with pytest.raises(Error, match="stage cannot end inside the loop or branch 'Loop_0'"):
+    with pytest.raises(Error, match="stage cannot end inside the loop 'Loop_0'"):
         compiled(TWO_STEPS, split=["Loop_0:body/second"], pipeline=True, iterations=2)
+
+
+@pytest.mark.parametrize(
+    "split", [["If_0:then_branch/last"], ["If_0:then_branch/last", "If_0:else_branch/last"]]
+)
+def test_a_pipeline_trains_through_a_branch_that_its_stages_share(split):
+    text = """(float[2, 2] x, bool c) => (float[2, 2] y) {
+        y = If(c) <
+            then_branch = one () => (b) { h = MatMul(x, w0)  a = Tanh(h)  [last] b = MatMul(a, w1) },
+            else_branch = other () => (b) { h = MatMul(x, w2)  a = Sin(h)  [last] b = MatMul(a, w3) }
+        >
+    }"""
+    random = np.random.default_rng(0)
+    model = parse(text, **{f"w{n}": random.normal(size=(2, 2)).astype(f32) for n in range(4)})
+    inputs = {"x": random.normal(size=(6, 2, 2)), "c": np.arange(6) % 3 == 0, "targets": np.ones((6, 2, 2))}
+    plain, pipelined = (
+        compiled(model, loss=ipusim.MeanSquaredError(), optimizer=SGD(lr=1), accumulation=6, **options)
+        for options in ({}, {"split": split, "pipeline": True})
+    )
+    assert_same(pipelined.run(inputs, mode="tiles"), plain.run(inputs))
+    assert_same(pipelined.weights(), plain.weights())

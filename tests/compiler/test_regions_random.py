@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ipusim
-from tests.support.onnx_models import SMALL, assert_same, run_onnxruntime
+from ipusim.ops.scopes import EndIf, enclosing, scope_of
+from tests.support.onnx_models import SMALL, assert_same, load, run_onnxruntime
 from tests.support.region_graphs import random_model, weights_of, with_weights
 
 MODES = "buffers", "tiles"
@@ -57,3 +58,23 @@ def test_gradients(seed, mode):
 @pytest.mark.parametrize("seed", range(200, 205))
 def test_gradients_under_other_options(seed, options):
     assert_gradients(*random_model(seed, depth=1), "tiles", **options)
+
+
+@pytest.mark.parametrize("seed", range(300, 350, 5))
+def test_a_split_inside_a_branch(seed):
+    model, inputs = random_model(seed)
+    graph = load(model)
+    branches = {scope for node in graph if isinstance(node.op, EndIf) for scope in node.op.scopes}
+    inside = [
+        node.name
+        for node in graph
+        if scope_of(node) and branches.issuperset(enclosing(scope_of(node))) and not node.op.is_view
+    ]
+    split = [inside[seed % len(inside)]]
+    assert_gradients(model, inputs, "tiles", split=split)
+    pipelined = ipusim.compile(model, target=SMALL, split=split, pipeline=True, iterations=2)
+    batches = [inputs, inputs | {"x": -inputs["x"]}]
+    results = pipelined.run(
+        {name: np.stack([each[name] for each in batches]) for name in inputs}, mode="tiles"
+    )
+    np.testing.assert_allclose(results["y"], [run_onnxruntime(model, each)["y"] for each in batches], 1e-6)

@@ -50,7 +50,7 @@ class _Closing:
         for node in sorted(members, key=lambda node: (node.position, node.id)):
             if node.settings.stage != end.settings.stage:
                 raise Error(
-                    f"a pipeline stage cannot end inside the loop or branch {end.name!r}, as it would after "
+                    f"a pipeline stage cannot end inside the loop {end.name!r}, as it would after "
                     f"{node.name!r}; split at {end.name!r} itself or after it, or turn pipeline off"
                 )
             if node.op.updates is not None:
