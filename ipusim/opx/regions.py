@@ -15,6 +15,7 @@ from functools import partial
 from ipusim import ops, tile, tilelib
 from ipusim.ir import Graph, Node, Value
 from ipusim.opx.lowering import Lowering, opx
+from ipusim.opx.transfer import landing
 from ipusim.tile import Tensor
 from ipusim.tilelib.stash import Stacks, read_rows, restore, write_rows
 
@@ -78,11 +79,22 @@ def row(g: Lowering, node: Node, op: ops.Row, stack: Tensor, trip: Tensor) -> Te
 
 
 def _lowered(g: Lowering, region: Graph, arguments: Sequence[Tensor]) -> tuple[tile.Sequence, list[Tensor]]:
-    g.tensors.update(zip(region.inputs, arguments, strict=True))
     with g.sequence() as steps:
+        for x, argument in zip(region.inputs, arguments, strict=True):
+            g.tensors[x] = _where_read(g, x, argument)
         for node in region:
             g.grow(node)
     return steps, [g.tensor(y) for y in region.outputs.values()]
+
+
+def _where_read(g: Lowering, parameter: Value, x: Tensor) -> Tensor:
+    """An operand comes to the IPU on which one branch reads it, and the other may need it elsewhere."""
+    source = next((variable.home.start // g.target.tiles for variable in x.variables()), None)
+    if source is None or (destination := parameter.ipu) is None or destination == source:
+        return x
+    landed, pairs = landing(g, x, parameter.name, source, destination)
+    _copy(g, pairs, f"a branch reads {parameter.name} on IPU {destination}")
+    return landed
 
 
 def _ipu(node: Node, x: Value) -> int:
