@@ -9,6 +9,7 @@ from typing import Any
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.origin import Origin
 from ipusim.profile import timeline
+from ipusim.profile.collector import collector_paused
 from ipusim.profile.counts import Counts
 from ipusim.profile.notes import Notes
 from ipusim.profile.reasons import Explainer
@@ -41,6 +42,7 @@ _KINDS = {
 }
 
 
+@collector_paused()
 def record_execution(memory: MemoryMap, main: timeline.Block, notes: Notes) -> Execution:
     recorder = _Recorder(memory, main, notes)
     recorder.block(main, None)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ipusim.files import csv_text
 from ipusim.origin import Origin
+from ipusim.profile.collector import collector_paused
 from ipusim.profile.phases import Cycles
 from ipusim.profile.records import WEIGHTS, Execution, Memory, Step, Variable
 
@@ -49,6 +50,7 @@ def critical_cycles(steps: Iterable[Step]) -> Cycles:
     return Cycles(*map(sum, zip(*terms, strict=True)))
 
 
+@collector_paused()
 def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]:
     by_origin: dict[Origin, list[Step]] = {}
     for step in execution.steps:
@@ -92,6 +94,8 @@ def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]
 
 
 def _most_at_once(variables: list[Variable], memory: Memory) -> int:
+    if len(variables) < 2:
+        return sum(memory.counts.totals[x.bytes_row] for x in variables)
     changes: Counter[int] = Counter()
     for x in variables:
         changes[x.first] += memory.counts.totals[x.bytes_row]

@@ -7,9 +7,9 @@ with variables of its own is costed once, and its steps take their places at eac
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Literal, TypeAlias
 
 from ipusim.origin import Origin
@@ -35,6 +35,7 @@ from ipusim.tile.program import (
 from ipusim.tile.work import Work
 
 Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
+_END = attrgetter("end")
 
 
 @dataclass(eq=False, slots=True)
@@ -57,10 +58,10 @@ class Event:
     count: int
     start: int  # cycles from the start of the block
     waited_for: Event | None
+    end: int = field(init=False)
 
-    @property
-    def end(self) -> int:
-        return self.start + self.count * self.what.duration
+    def __post_init__(self) -> None:
+        self.end = self.start + self.count * self.what.duration
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +82,7 @@ class Block:
     @cached_property
     def critical_events(self) -> list[Event]:
         path = []
-        event = max(self.events, key=lambda each: each.end, default=None)
+        event = max(self.events, key=_END, default=None)
         while event:
             path.append(event)
             event = event.waited_for
@@ -106,6 +107,9 @@ class Block:
                 parts = {inner.name: inner.duration} if inner.kind == "phase" else inner.phases
                 totals.update({name: event.count * cycles for name, cycles in parts.items()})
         return dict(totals)
+
+
+_Part: TypeAlias = tuple[TimedStep | Block, int]  # and how often it runs
 
 
 def _tally(events: list[Event], which: str) -> Counter[TimedStep]:
@@ -143,87 +147,87 @@ class _Timer:
         self._graph, self._work, self._exposed = memory.graph, memory.work, exposed
         self._functions: dict[Function, Block] = {}
         self._ipus = memory.ipus
-        self._cycles: dict[tuple[Work, int], Cycles] = {}
+        self._costs: dict[tuple[Work, int], tuple[list[int], Cycles]] = {}
 
     def block(self, kind: Kind, name: str, program: Program, frame: Frame, origin: Origin) -> Block:
+        parts: list[_Part] = []
+        self._collect(parts, program, frame, origin)
         latest: dict[int, Event] = {}
         events = []
-        for what, count in self._parts(program, frame, origin):
-            if what.ipus:
-                before = max((latest[ipu] for ipu in what.ipus if ipu in latest), key=_end, default=None)
+        for what, count in parts:
+            if ipus := what.ipus:
+                before = latest.get(ipus[0])
+                if len(ipus) > 1:
+                    before = max((latest[ipu] for ipu in ipus if ipu in latest), key=_END, default=None)
                 if before and isinstance(what, TimedStep) and self._continues(what, before.what):
                     what = replace(what, cycles=streams.merged(what.cycles, self._graph.target))
-                events.append(Event(what, count, before.end if before else 0, before))
-                latest |= dict.fromkeys(what.ipus, events[-1])
+                events.append(event := Event(what, count, before.end if before else 0, before))
+                for ipu in ipus:
+                    latest[ipu] = event
         return Block(name, events, kind)
 
     def _continues(self, step: TimedStep, last: TimedStep | Block) -> bool:
         return (
-            isinstance(step.step, StreamIn | StreamOut)
+            isinstance(step.step, (StreamIn, StreamOut))
             and isinstance(last, TimedStep)
             and (type(last.step), last.ipus) == (type(step.step), step.ipus)
             and not streams.is_in_background(step.work, self._graph)
         )
 
-    def _parts(
-        self, program: Program, frame: Frame, origin: Origin
-    ) -> Iterator[tuple[TimedStep | Block, int]]:
-        graph = self._graph
+    def _collect(self, parts: list[_Part], program: Program, frame: Frame, origin: Origin) -> None:
         match program:
-            case Sequence(programs, own, str(phase)):
-                yield self.block("phase", phase, Sequence(programs, own), frame, origin), 1
-            case Sequence(programs):
+            case Sequence() if program.phase is None:
                 origin = frame.origin(program.origin) if program.origin else origin
-                for each in programs:
-                    yield from self._parts(each, frame, origin)
-            case Call(function) if frame.has_own_variables(program):
-                yield from self._parts(function.body, frame.enter(program), origin)
-            case Repeat(count, body):
-                if count == 1:
-                    yield from self._parts(body, frame, origin)
-                elif count:
-                    yield self.block("loop", "repeat", body, frame, origin), count
+                for each in program.programs:
+                    self._collect(parts, each, frame, origin)
+            case Sequence():
+                inner = replace(program, phase=None)
+                parts.append((self.block("phase", str(program.phase), inner, frame, origin), 1))
+            case Call() if frame.has_own_variables(program):
+                self._collect(parts, program.function.body, frame.enter(program), origin)
             case Call(function):
                 if function not in self._functions:
                     block = self.block("call", function.name, function.body, frame, origin)
                     self._functions[function] = replace(block, stage=function.stage)
-                yield self._functions[function], 1
+                parts.append((self._functions[function], 1))
+            case Repeat(count, body):
+                if count == 1:
+                    self._collect(parts, body, frame, origin)
+                elif count:
+                    parts.append((self.block("loop", "repeat", body, frame, origin), count))
             case If(then=then, otherwise=otherwise):
                 branches = (
                     self.block("branch", "then", then, frame, origin),
                     self.block("branch", "else", otherwise, frame, origin),
                 )
-                yield self._test(program, frame, origin, *branches), 1
-                yield max(branches, key=lambda branch: branch.duration), 1
+                dearer = max(branches, key=lambda branch: branch.duration)
+                parts += [(self._test(program, frame, origin, *branches), 1), (dearer, 1)]
             case While(body=body, trips=trips):
                 trip = self.block("loop", "while", body, frame, origin)
                 test = self._test(program, frame, origin, trip)
-                last = max(trip.events, key=_end, default=None)
-                yield test, 1
+                again = Event(test, 1, trip.duration, max(trip.events, key=_END, default=None))
+                parts.append((test, 1))
                 if trips:
-                    yield replace(trip, events=[*trip.events, Event(test, 1, trip.duration, last)]), trips
+                    parts.append((replace(trip, events=[*trip.events, again]), trips))
             case Sync():
+                graph, work = self._graph, self._work[program]
                 cycles = barrier(graph.target, graph.ipus * graph.replicas)
-                yield (
-                    TimedStep(program, frame, origin, self._work[program], list(range(graph.ipus)), cycles),
-                    1,
-                )
+                parts.append((TimedStep(program, frame, origin, work, list(range(graph.ipus)), cycles), 1))
             case _:
                 work = self._work[program]
-                cycles = self._cycles_of(work, frame.shift)
-                yield TimedStep(program, frame, origin, work, self._ipus(program, frame), cycles), 1
+                if (cost := self._costs.get(key := (work, frame.shift))) is None:
+                    cost = self._costs[key] = self._cost(program, frame)
+                parts.append((TimedStep(program, frame, origin, work, *cost), 1))
 
-    def _cycles_of(self, work: Work, shift: int) -> Cycles:
-        """They are the same on every IPU, except that each has its own links to the other replicas."""
-        if (cycles := self._cycles.get((work, shift))) is None:
-            graph, placed = self._graph, work
-            if shift and work.reduced_bytes:
-                placed = replace(work, reduced_bytes=work.reduced_bytes.shifted(shift))
-            cycles = step_cycles(placed, graph.target, graph.ipus, graph.replicas)
-            if graph.io_tiles and streams.is_in_background(work, graph):
-                cycles = streams.overlapped(cycles, self._exposed)
-            self._cycles[work, shift] = cycles
-        return cycles
+    def _cost(self, step: Step, frame: Frame) -> tuple[list[int], Cycles]:
+        """The cycles are the same on every IPU, except that each has its own links to the other replicas."""
+        graph, work = self._graph, self._work[step]
+        if frame.shift and work.reduced_bytes:
+            work = replace(work, reduced_bytes=work.reduced_bytes.shifted(frame.shift))
+        cycles = step_cycles(work, graph.target, graph.ipus, graph.replicas)
+        if graph.io_tiles and streams.is_in_background(work, graph):
+            cycles = streams.overlapped(cycles, self._exposed)
+        return self._ipus(step, frame), cycles
 
     def _test(self, test: Test, frame: Frame, origin: Origin, *bodies: Block) -> TimedStep:
         """Every IPU that has work in a body must learn the predicate."""
@@ -232,7 +236,3 @@ class _Timer:
         ipus = sorted({*holders.tolist(), *(ipu for body in bodies for ipu in body.ipus)})
         cycles = added(barrier(target, len(ipus)), Cycles(exchange=target.exchange_latency_cycles))
         return TimedStep(test, frame, origin, self._work[test], ipus, cycles)
-
-
-def _end(event: Event) -> int:
-    return event.end

@@ -10,6 +10,7 @@ import numpy as np
 
 from ipusim.dtypes import Ints, describe
 from ipusim.profile import records
+from ipusim.profile.collector import collector_paused
 from ipusim.profile.counts import Counts
 from ipusim.profile.execution import step_name, unnamed_origins
 from ipusim.profile.notes import Notes
@@ -59,6 +60,7 @@ class TileMemory:
         return {group.label: group.bytes for group in self.groups[:_LARGEST_LISTED]}
 
 
+@collector_paused()
 def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
     counts, steps, unnamed = Counts(), memory.liveness.steps, unnamed_origins(memory)
     moments = [frame.name(step_name(code)) for code, frame, _ in steps]
@@ -105,6 +107,7 @@ def _category(variable: tensor.Variable, always: bool) -> str:
     )
 
 
+@collector_paused()
 def record_placement(memory: MemoryMap) -> Placement:
     """An IPU at a time, since a buffer seldom reaches beyond one."""
     per_ipu = memory.graph.target.tiles

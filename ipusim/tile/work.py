@@ -70,10 +70,11 @@ class Work:
     def ipus(self, target: Target) -> list[int]:
         """Those that take part."""
         ports = (port.bytes for each in self.traffic for port in (each.sent, each.received))
-        busy = PerTile.sum(
-            (self.compute_cycles, self.copied_bytes, self.host_bytes, self.reduced_bytes, *ports)
-        )
-        return [int(ipu) for ipu in np.flatnonzero(np.bincount(busy.tiles() // target.tiles))]
+        terms = (self.compute_cycles, self.copied_bytes, self.host_bytes, self.reduced_bytes, *ports)
+        ends = {tile // target.tiles for x in terms if x for tile in (x.first, x.end - 1)}
+        if len(ends) < 2:
+            return list(ends)
+        return np.flatnonzero(np.bincount(PerTile.sum(terms).tiles() // target.tiles)).tolist()
 
 
 def work_of(step: Step | Test, target: Target) -> Work:

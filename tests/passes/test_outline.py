@@ -14,7 +14,7 @@ import ipusim
 from ipusim import ops, optim
 from ipusim.examples import Layers
 from ipusim.examples.transformers import Config, bert
-from ipusim.extend import Op, op, opx
+from ipusim.extend import Model, Op, op, opx
 from ipusim.ir import Builder, Type
 from ipusim.passes.outline import outline
 from ipusim.tile.liveness import analyse
@@ -38,14 +38,10 @@ TRAININGS = {
 
 
 def small_bert(layers=4, training=False, **options):
-    from ipusim.compiler.compile import Compilation
-    from ipusim.compiler.options import Options
-
     config = Config(layers=layers, width=16, heads=2, vocabulary=20, positions=8, epsilon=1e-5)
     options = {"target": TINY, **options} | ({"optimizer": optim.Adam()} if training else {})
-    job = Compilation(bert(Layers(training), 1, 4, config), Options.of(options))
-    job.run_passes()
-    return job.lower()
+    graph, loss, sampler = bert(Layers(training), 1, 4, config)
+    return ipusim.compile(Model.as_marked(graph, loss=loss, sampler=sampler), **options)
 
 
 def assert_identical_runs(model, plain):
