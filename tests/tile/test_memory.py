@@ -44,7 +44,7 @@ def test_the_allocator_gives_the_same_uncompiled(monkeypatch):
     buffers = random_buffers(np.random.default_rng(1))
     compiled = [(start.tolist(), span) for start, span in allocator.allocate(*buffers)]
     source = runpy.run_path(Path(allocator.__file__).with_name("_placement.py"))
-    monkeypatch.setattr(allocator, "place", source["place"])
+    monkeypatch.setattr(allocator, "Placer", source["Placer"])
     assert [(start.tolist(), span) for start, span in allocator.allocate(*buffers)] == compiled
 
 
