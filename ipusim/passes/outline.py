@@ -64,13 +64,16 @@ def _kinds(nodes: Sequence[Node]) -> dict[Node, int]:
     """A number for each node that a function can hold. Nodes with one number lower alike."""
     numbers: dict[Hashable, int] = {}
     kinds = {}
+    attributes: dict[int, object] = {}  # by the op's id; the updates of all weights share a few
     for node in nodes:
         if isinstance(node.op, ops.IpuCopy) or node.op.regions():
             continue
+        if id(node.op) not in attributes:
+            attributes[id(node.op)] = _exact(node.op)
         operands = [(x.type, node.inputs.index(x), x.is_remote and bool(x.mapped_like)) for x in node.inputs]
         own = node.overwrites, node.settings.partials, node.settings.memory_proportion, node.origin.type
         try:
-            kinds[node] = numbers.setdefault((_exact(node.op), own, *operands), len(numbers))
+            kinds[node] = numbers.setdefault((attributes[id(node.op)], own, *operands), len(numbers))
         except TypeError:  # a user's op may hold an array, which has no hash
             continue
     return kinds

@@ -146,7 +146,7 @@ class Variable:
 @dataclass(frozen=True)
 class Memory:
     variables: list[Variable]  # the always-live ones first, in the order of their addresses
-    moments: list[str]  # the program's steps in order, with each loop's body and each function once
+    moments: list[str]  # the program's steps in order, with each loop's body and each stage once
     moments_by_ipu: list[list[int]]  # those that concern each IPU
     reserved_rows: dict[str, int]  # what is not variables, by category, in the order of the addresses
     counts: Counts

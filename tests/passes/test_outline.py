@@ -5,6 +5,7 @@ import gc
 import re
 import sys
 from collections import Counter
+from itertools import product
 from operator import attrgetter
 
 import numpy as np
@@ -20,6 +21,7 @@ from ipusim.passes.outline import outline
 from ipusim.tile.liveness import analyse
 from ipusim.tile.program import CopyArguments
 from tests.support.networks import TINY, Net, chain, random_net, trainer
+from tests.support.onnx_models import assert_same, parse, run_onnxruntime
 from tests.support.tiles import assert_bytes_charged
 
 WITHOUT = {"disable_passes": ["Outline"]}
@@ -241,6 +243,25 @@ def test_an_error_at_run_time_names_the_layer_that_failed():
     assert "call Gather_0" in str(model.program)
     with pytest.raises(ipusim.Error, match=r"^Gather 'pick2': "):
         model.run(inputs | {"i2": inputs["i2"] + 9})
+
+
+def test_layers_inside_a_branch_are_outlined():
+    layers = " ".join(
+        f"m{n} = MatMul(h{n}, w{n}) t{n} = Tanh(m{n}) h{n + 1} = Softmax(t{n})" for n in range(6)
+    )
+    text = f"""(float[2, 32] h0, bool deep) => (float[2, 32] y) {{
+        y = If(deep) <
+            then_branch = long () => (float[2, 32] h6) {{ {layers} }},
+            else_branch = short () => (float[2, 32] n) {{ n = Neg(h0) }}
+        >
+    }}"""
+    random = np.random.default_rng(0)
+    source = parse(text, **{f"w{n}": random.normal(size=(32, 32)).astype(np.float32) for n in range(6)})
+    model = ipusim.compile(source, target=TINY)
+    assert str(model.program).count("call layer_") >= 5
+    for deep, mode in product((True, False), ("buffers", "tiles")):
+        inputs = {"h0": random.normal(size=(2, 32)).astype(np.float32), "deep": np.array(deep)}
+        assert_same(model.run(inputs, mode=mode), run_onnxruntime(source, inputs))
 
 
 def test_an_anchor_inside_a_layer_is_returned():
