@@ -69,4 +69,5 @@ def _example(name: str, options: Options) -> Model:
     graph, loss, sampler = build_example(
         name.removeprefix(_PREFIX), options.dims, training and not options.loss
     )
-    return (Model.as_marked if training else Model)(graph, loss=loss, name=name, sampler=sampler)
+    weights = [x.name for x in graph.values.values() if x.initializer]
+    return Model(graph, parameters=weights, loss=loss, name=name, sampler=sampler)

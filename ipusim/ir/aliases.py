@@ -72,9 +72,11 @@ def _viewed(y: Value) -> Sequence[Value]:
 
 
 def _shared(y: Value) -> Sequence[Value]:
-    if (node := y.producer) and node.overwrites is not None and y is node.outputs[0]:
+    if not (node := y.producer):
+        return ()
+    if node.overwrites is not None and y is node.outputs[0]:
         return (node.inputs[node.overwrites],)
-    return _viewed(y)
+    return node.inputs if node.op.is_view else ()
 
 
 def _ascend(x: Value, parents: Callable[[Value], Sequence[Value]]) -> list[Value]:

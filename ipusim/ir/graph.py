@@ -24,7 +24,6 @@ from ipusim.ir.types import Type
 from ipusim.origin import Origin
 
 FactsT = TypeVar("FactsT")
-_POSITION_AND_ID = attrgetter("position", "id")
 _LARGEST_SHOWN = 8  # elements of a constant
 
 
@@ -230,6 +229,7 @@ class Graph:
         self.updates_are_ordered = False  # from then on, passes must keep each update behind its readers
         self._nodes: dict[Node, None] = {}
         self._region_nodes: dict[Node, None] = {}  # those whose op has regions
+        self._sorted: list[Node] | None = None  # by position, until the next edit
         self._tagged: dict[Tag, Value] = {}
         self._inferred: dict[Hashable, list[Type]] = {}
         self._facts: dict[type, Any] = {}
@@ -336,7 +336,7 @@ class Graph:
         place = self.next_id if position is None else position
         node = Node(op, list(inputs), list(outputs), origin, settings, self.next_id, place, op.updates)
         self.next_id += 1
-        self._nodes[node] = None
+        self._nodes[node] = self._sorted = None
         if op.regions():
             self._region_nodes[node] = None
         for x in inputs:
@@ -347,7 +347,7 @@ class Graph:
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
         old, node.inputs[index] = node.inputs[index], value
-        value.consumers[node] = None
+        value.consumers[node] = self._sorted = None
         if old not in node.inputs:
             del old.consumers[node]
 
@@ -372,7 +372,7 @@ class Graph:
 
     def constrain(self, first: Node, second: Node) -> None:
         if first is not second:
-            first.before[second] = second.after[first] = None
+            first.before[second] = second.after[first] = self._sorted = None
 
     def move_constraints(self, old: Node, new: Node) -> None:
         for earlier in old.after:
@@ -382,41 +382,26 @@ class Graph:
         self._drop_constraints(old)
 
     def sorted(self, key: Callable[[Node], Any] | None = None) -> list[Node]:
-        """A topological order. Of the nodes that are ready, the one with the least key, or position, is next.
+        """A topological order. Of the nodes that are ready, the one with the least key is next.
 
-        The order of the keys is nearly topological already. So follow it, and let a node that is not ready
-        wait for one of the nodes that it lacks.
+        The default key is the position.
         """
-        by_key = sorted(self._nodes, key=(lambda node: (key(node), node.id)) if key else _POSITION_AND_ID)
-        order: dict[Node, None] = {}
-        waiting: dict[Node, list[tuple[int, Node]]] = {}
-        woken: list[tuple[int, Node]] = []  # a heap
-        for entry in enumerate(by_key):
-            while True:
-                node = entry[1]
-                if lacking := _lacking(node, order):
-                    waiting.setdefault(lacking, []).append(entry)
-                else:
-                    order[node] = None
-                    for each in waiting.pop(node, ()):
-                        heapq.heappush(woken, each)
-                if not woken:
-                    break
-                entry = heapq.heappop(woken)
-        if waiting:
-            blocked = (node.name for node in self._nodes if node not in order)
-            raise Error(f"the graph has a cycle, which blocks {listed(blocked)}")
-        return list(order)
+        if key:
+            return _topological(sorted(self._nodes, key=lambda node: (key(node), node.id)))
+        if self._sorted is None:
+            self._sorted = _topological(sorted(self._nodes, key=attrgetter("position", "id")))
+        return list(self._sorted)
 
     def arrange(self, order: Sequence[Node]) -> None:
         """Make `order`, a topological one, the order of iteration and of later ties."""
-        nodes = dict.fromkeys(order)
+        nodes, self._sorted = dict.fromkeys(order), None
         self._nodes.clear()  # and not replaced, since an iterator may hold it
         self._nodes |= nodes
         for position, node in enumerate(order):
             node.position = position
 
     def _drop_constraints(self, node: Node) -> None:
+        self._sorted = None
         for earlier in node.after:
             del earlier.before[node]
         for later in node.before:
@@ -446,6 +431,29 @@ class Graph:
             self._repeats[name] = self._repeats.get(name, 0) + 1
             candidate = f"{name}/{self._repeats[name]}"
         return candidate
+
+
+def _topological(preferred: list[Node]) -> list[Node]:
+    """Follow an order that is nearly one already. A node that is not ready waits for one that it lacks."""
+    order: dict[Node, None] = {}
+    waiting: dict[Node, list[tuple[int, Node]]] = {}
+    woken: list[tuple[int, Node]] = []  # a heap
+    for entry in enumerate(preferred):
+        while True:
+            node = entry[1]
+            if lacking := _lacking(node, order):
+                waiting.setdefault(lacking, []).append(entry)
+            else:
+                order[node] = None
+                for each in waiting.pop(node, ()):
+                    heapq.heappush(woken, each)
+            if not woken:
+                break
+            entry = heapq.heappop(woken)
+    if waiting:
+        blocked = (node.name for node in preferred if node not in order)
+        raise Error(f"the graph has a cycle, which blocks {listed(blocked)}")
+    return list(order)
 
 
 def _lacking(node: Node, done: Container[Node]) -> Node | None:

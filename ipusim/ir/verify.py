@@ -14,10 +14,12 @@ def verify(graph: Graph) -> None:
     for name, value in graph.values.items():
         _require(value.name == name, value, f"is registered as {name!r}")
         _verify_value(graph, value)
-    order = graph.sorted()
+    order = graph.sorted(key=lambda node: node.position)
     for node in order:
         _verify_node(graph, node)
     _verify_overwrites(graph, order)
+    if order != graph.sorted():
+        raise InvalidGraph(f"the edges of {graph.name} were changed other than through its methods")
     for value in graph.outputs.values():
         _require(graph.values.get(value.name) is value, value, "is an output, but not in the graph")
 

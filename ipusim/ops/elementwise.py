@@ -137,6 +137,10 @@ class Saturate(Elementwise):
         return [mapped(b, lambda d, y: np.where((y > self.low) & (y < self.high), d, 0), dy, node.output)]
 
 
+class Summation(Op):
+    """A reduction that adds, as a sum and a mean do."""
+
+
 @op
 class Sqrt(Elementwise, primitive="sqrt"):
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
@@ -144,7 +148,7 @@ class Sqrt(Elementwise, primitive="sqrt"):
         maker = node.inputs[0].producer
         while maker and (maker.op.is_view or isinstance(maker.op, Mul | Div | Cast)):
             maker = maker.inputs[0].producer
-        if maker and maker.op.type in ("ReduceSum", "ReduceMean"):
+        if maker and isinstance(maker.op, Summation):
             return [mapped(b, lambda d, y: np.where(y == 0, 0, d * 0.5 / y), dy, node.output)]
         return super().grad(b, node, dy)
 

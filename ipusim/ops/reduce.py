@@ -8,7 +8,7 @@ import numpy as np
 from ipusim.dtypes import FLOAT, Array, is_float
 from ipusim.ir import Builder, Node, Op, Type, Value, op
 from ipusim.ops.derivative import widen
-from ipusim.ops.elementwise import mapped
+from ipusim.ops.elementwise import Summation, mapped
 from ipusim.ops.rules import check_axes, check_float, reduced, widened
 from ipusim.ops.views import Broadcast
 
@@ -22,7 +22,7 @@ class Reduce(Op):
 
 
 @op
-class ReduceSum(Reduce):
+class ReduceSum(Reduce, Summation):
     axes: tuple[int, ...]
 
     def reference(self, x: Array) -> Array:
@@ -33,7 +33,7 @@ class ReduceSum(Reduce):
 
 
 @op
-class ReduceMean(Reduce):
+class ReduceMean(Reduce, Summation):
     axes: tuple[int, ...]
 
     def infer(self, x: Type) -> Type:

@@ -10,6 +10,9 @@ the next of the nodes that are ready is chosen by three rules, each breaking the
 """
 
 import heapq
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from ipusim import ops
 from ipusim.ir import RUN_ORDER, Context, Graph, Node, Value, aliases
@@ -18,28 +21,28 @@ from ipusim.ir import RUN_ORDER, Context, Graph, Node, Value, aliases
 def schedule(graph: Graph) -> None:
     nodes = graph.sorted()
     memory = _Memory(graph, nodes)
-    due = _due_places(nodes, memory)
+    successors = {node: node.successors() for node in nodes}
+    due = _due_places(nodes, successors, memory)
     place = {node: index for index, node in enumerate(nodes)}
-    waiting = {node: len(node.predecessors()) for node in nodes}
-    ready: list[tuple[tuple[int, int, bool], float, bool, int, int]] = []
+    waiting = Counter(chain.from_iterable(successors.values()))
+    ready: list[tuple[int, int, bool, float, bool, int, int]] = []
     order: dict[Node, None] = {}
 
-    def offer(node: Node) -> None:
-        if not waiting[node]:
-            terms = -node.settings.priority, not memory.shrinks(node), due[node], place[node]
-            heapq.heappush(ready, (_section(node), *terms))
+    def offer(candidates: Iterable[Node]) -> None:
+        for node in candidates:
+            if not waiting.get(node):
+                terms = -node.settings.priority, not memory.shrinks(node), due[node], place[node]
+                heapq.heappush(ready, _section(node) + terms)
 
-    for node in nodes:
-        offer(node)
+    offer(nodes)
     while ready:
         if (node := nodes[heapq.heappop(ready)[-1]]) in order:
             continue  # it was offered again, on better terms
         order[node] = None
-        for last_reader in memory.run(node):
-            offer(last_reader)
-        for successor in node.successors():
+        offer(memory.run(node))
+        for successor in successors[node]:
             waiting[successor] -= 1
-            offer(successor)
+        offer(successors[node])
     graph.arrange(list(order))
 
 
@@ -84,9 +87,12 @@ class _Memory:
 
     def run(self, node: Node) -> list[Node]:
         """Returns the nodes that are now the last to read something."""
+        last_readers = []
         for x in self._reads[node]:
             del self._readers[x][node]
-        return [last for x in self._reads[node] if (last := self._credit_last_reader(x))]
+            if last := self._credit_last_reader(x):
+                last_readers.append(last)
+        return last_readers
 
     def _credit_last_reader(self, x: Value) -> Node | None:
         if len(self._readers[x]) != 1 or x in self._returned:
@@ -96,9 +102,11 @@ class _Memory:
         return last
 
 
-def _due_places(nodes: list[Node], memory: _Memory) -> dict[Node, int]:
+def _due_places(
+    nodes: list[Node], successors: Mapping[Node, Iterable[Node]], memory: _Memory
+) -> dict[Node, int]:
     due: dict[Node, int] = {}
     for place, node in reversed(list(enumerate(nodes))):
         can_wait = node.op.is_view or memory.taken[node] >= memory.read_bytes(node)
-        due[node] = min(map(due.__getitem__, node.successors()), default=place) if can_wait else place
+        due[node] = min(map(due.__getitem__, successors[node]), default=place) if can_wait else place
     return due

@@ -81,3 +81,20 @@ def test_data_is_lazy_and_only_kept_if_not_deferred(deferred, reads):
     assert not seen
     assert data.load() == data.load() == 0
     assert (len(seen), data.peek() is None) == (reads, deferred)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sorted_always_takes_the_ready_node_with_the_least_position(seed):
+    random = np.random.default_rng(seed)
+    b = Builder()
+    values = [b.input("x", Type(FLOAT, ()))]
+    for _ in range(25):
+        operands = (values[index] for index in random.integers(len(values), size=2))
+        values.append(b.but(position=int(random.integers(12)))(ops.Add(), *operands))
+        first, second = sorted(random.integers(1, len(values), size=2))
+        b.graph.sorted()  # which the next edit must outdate
+        b.graph.constrain(values[first].producer, values[second].producer)
+        expected = []
+        while ready := [n for n in b.graph if n not in expected and set(n.predecessors()) <= set(expected)]:
+            expected.append(min(ready, key=lambda node: (node.position, node.id)))
+        assert b.graph.sorted() == expected

@@ -17,7 +17,7 @@ _WHOLE_VIEWS = (ops.Identity, ops.Reshape)
 def in_place(graph: Graph) -> None:
     _InPlacer(graph, kept=set(), is_called=False).run()
     holders: dict[Graph, list[Node]] = {}
-    for node in graph.all_nodes():
+    for node in graph.all_nodes() if graph.subgraphs() else ():
         for region in node.op.regions():
             holders.setdefault(region, []).append(node)
     for region, nodes in holders.items():
@@ -31,7 +31,7 @@ class _InPlacer:
         self._order = Order(graph)
         self._returned = set(graph.outputs.values())
         self._viewed: dict[Value, Value] = {}  # the tensor of which a value is a whole view
-        for node in self._order.nodes():
+        for node in graph:
             if isinstance(node.op, _WHOLE_VIEWS):
                 self._viewed[node.output] = self._viewed.get(node.inputs[0], node.inputs[0])
 

@@ -15,7 +15,8 @@ MOST_VISITS = 256  # edges followed in one search
 
 class Order:
     def __init__(self, graph: Graph) -> None:
-        self._places = {node: place for place, node in enumerate(graph.sorted())}
+        """For a graph that is scheduled."""
+        self._places = {node: place for place, node in enumerate(graph)}
 
     def nodes(self) -> list[Node]:
         return sorted(self._places, key=self._places.__getitem__)

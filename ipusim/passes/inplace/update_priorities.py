@@ -22,7 +22,7 @@ _GROUP_NORMS = (ops.GroupNormalization, ops.LayerNormalization)  # one op in Pop
 
 
 def update_inplace_priorities_for_ipu(graph: Graph) -> None:
-    """Changes priorities only. One that is set already, by the user or by an earlier run, stands."""
+    """For a scheduled graph. A priority that is set already, by the user or by an earlier run, stands."""
     fed = _matmul_fed(graph)
     for node in graph:
         summands = _summands(node)
@@ -40,7 +40,7 @@ def update_inplace_priorities_for_ipu(graph: Graph) -> None:
 
 def _matmul_fed(graph: Graph) -> set[Value]:
     fed: set[Value] = set()
-    for node in graph.sorted():
+    for node in graph:
         is_transparent = isinstance(node.op, _TRANSPARENT) or type(node.op) in _GROUP_NORMS
         if isinstance(node.op, _PRODUCTS) or (is_transparent and not fed.isdisjoint(node.inputs)):
             fed.update(node.outputs)

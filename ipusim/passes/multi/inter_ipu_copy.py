@@ -42,7 +42,7 @@ class _Router:
         self.copies: list[Node] = []
 
     def route(self, x: Value, source: int | None, stage: int | None = None) -> None:
-        if not (reads := [each for each in _reads(x) if each[0].input_ipu(each[1]) != source]):
+        if not (reads := [(node, index) for node, index in _reads(x) if node.input_ipu(index) != source]):
             return
         made = {copy.output_ipu(0): copy.output for copy in x.consumers if isinstance(copy.op, ops.IpuCopy)}
         for reader, index in sorted(reads, key=lambda each: each[0].id):

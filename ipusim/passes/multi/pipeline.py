@@ -28,8 +28,9 @@ def pipeline(graph: Graph) -> None:
             raise _shared_weight(x, copies[0])
         else:
             _chain(graph, x, copies, ipus)
-    steady = _steady_values(graph)
-    _rebuild_in_later_stages(graph, steady)
+    order = graph.sorted()
+    steady = _steady_values(graph, order)
+    _rebuild_in_later_stages(graph, order, steady)
     for x in list(graph.values.values()):
         if x not in steady and (later := _later_readers(x)):
             _stash(graph, x, later)
@@ -90,10 +91,10 @@ def _first_stage_reading(x: Value) -> int:
     return min(map(stage_of, _in_loop(x.consumers)))
 
 
-def _steady_values(graph: Graph) -> set[Value]:
+def _steady_values(graph: Graph, order: list[Node]) -> set[Value]:
     """Stored tensors, what is made of them alone, and what is made outside the loop."""
     steady = {x for x in graph.values.values() if x.data}
-    for node in graph.sorted():
+    for node in order:
         if node.op.updates is not None:
             steady.add(node.output)
         elif node.settings.context is not Context.NORMAL or steady.issuperset(node.inputs):
@@ -110,9 +111,9 @@ def _later_readers(x: Value) -> dict[int, list[Node]]:
     return later
 
 
-def _rebuild_in_later_stages(graph: Graph, steady: set[Value]) -> None:
+def _rebuild_in_later_stages(graph: Graph, order: list[Node], steady: set[Value]) -> None:
     """A view is free, and shares the stash of its operand. A form of a weight is too large to stash."""
-    for node in reversed(_in_loop(graph.sorted())):
+    for node in reversed(_in_loop(order)):
         if node.op.updates is not None or isinstance(node.op, ops.IpuCopy):
             continue
         if node.output in steady or (node.op.is_view and not isinstance(node.op, ops.Slice)):
@@ -125,7 +126,8 @@ def _rebuild_in_later_stages(graph: Graph, steady: set[Value]) -> None:
                         twins[stage] = b.node(node.op, *node.inputs, outputs=outputs)
                         steady.update(twins[stage].outputs if y in steady else ())
                     _redirect(graph, readers, y, twins[stage].outputs[index])
-            erase_dead(graph, [node] if twins else [])
+            if twins:
+                erase_dead(graph, [node])
 
 
 def _stash(graph: Graph, x: Value, later: dict[int, list[Node]]) -> None:
