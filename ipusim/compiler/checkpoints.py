@@ -15,7 +15,7 @@ import numpy as np
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, INT32, UINT32, Array, DType
 from ipusim.errors import Error, SimulationWarning, listed
-from ipusim.ir import Data, Graph, Kind, Role, Tag, Value
+from ipusim.ir import Data, Graph, Kind, Role, Tag, Type, Value
 from ipusim.kernels.program import NARROW_FLOATS
 from ipusim.ops.rules import normal_range
 from ipusim.optim import Optimizer
@@ -46,6 +46,8 @@ def take_saved_state(graph: Graph, optimizer: Optimizer) -> None:
     """Move the state from the graph's values to `graph.saved`, or drop it if it is another optimiser's."""
     stored = {x.name: x for x in graph.values.values() if x.initializer}
     unread = (name for name, x in stored.items() if not x.consumers and not graph.is_output(x))
+    # The importer may have used up a constant that is merely named like the marker.
+    unread = (name for name in unread if not name.startswith(_MARKER) or stored[name].type == Type(INT32, ()))
     saved = {name: graph.values.pop(name) for name in unread if is_state(name, stored)}
     names = graph.facts(FileNames)
     names.of_state, names.of_model = set(saved), set(graph.values)

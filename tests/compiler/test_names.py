@@ -86,6 +86,7 @@ def costs(compiled):
     return profile.cycles, profile.peak_bytes.tolist(), by_category, [x.cycles for x in profile.steps]
 
 
+@pytest.mark.filterwarnings("error::ipusim.errors.SimulationWarning")
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_renaming_changes_no_value_and_no_cost(setting, seed):
@@ -124,6 +125,13 @@ def test_a_tensor_named_like_the_loss_scale_goes_down_a_pipeline():
     compiled = ipusim.compile(model, target=TINY, split=["y"], pipeline=True, iterations=3)
     x = compiled.sample_inputs()["x"]
     np.testing.assert_array_equal(compiled.run({"x": x})["y"], -np.maximum(x, 0))
+
+
+def test_a_constant_named_like_a_checkpoints_marker_is_not_one():
+    net = Net()
+    ratio = net.constant("Optimizer___ratio", np.float32(0.3))
+    model = net.model(net("Dropout", "y", net.layer("l", net.input()), ratio))
+    assert list(trainer(model).weights()) == ["l_w"]
 
 
 def named(model, **names):
