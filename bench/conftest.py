@@ -157,7 +157,8 @@ def build_release(folder):
         archive = subprocess.check_output(["git", "archive", "--prefix=copy/", RELEASE], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=scratch, check=True)
         copy = Path(scratch, "copy")
-        subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=copy, check=True)
+        build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+        subprocess.run(build, cwd=copy, env=os.environ | {"IPUSIM_QUICK_BUILD": ""}, check=True)
         copy.rename(folder)
 
 
