@@ -1,20 +1,21 @@
 """A copy of a graph that passes can change while the original stays as it is."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from ipusim.ir.graph import Graph, Op
+from ipusim.ir.graph import Graph
 
 
 def copied(graph: Graph) -> Graph:
     """Of a graph that no pass has run on. It shares the contents of its constants."""
-    copies: dict[Graph, Graph] = {}
+    memo: dict[int, Any] = {}  # for `deepcopy`, so that what ops share, a region or a scope, stays shared
     for each in (*graph.subgraphs(), graph):
-        copies[each] = _copy(each, copies)
-    return copies[graph]
+        memo[id(each)] = copy = _copy(each, memo)
+    return copy
 
 
-def _copy(graph: Graph, regions: dict[Graph, Graph]) -> Graph:
+def _copy(graph: Graph, memo: dict[int, Any]) -> Graph:
     copy = Graph(graph.name)
     values = {x: replace(x, producer=None, consumers={}) for x in graph.values.values()}
     copy.values = {x.name: x for x in values.values()}
@@ -23,16 +24,12 @@ def _copy(graph: Graph, regions: dict[Graph, Graph]) -> Graph:
     for node in graph:
         copy.next_id = node.id
         inputs, outputs = [values[x] for x in node.inputs], [values[y] for y in node.outputs]
-        op = _with_regions(node.op, regions)
-        nodes[node] = copy.add_node(op, inputs, outputs, node.origin, node.settings, node.position)
+        op, scope = deepcopy(node.op, memo), deepcopy(node.settings.scope, memo)
+        nodes[node] = copy.add_node(
+            op, inputs, outputs, node.origin, node.settings.but(scope=scope), node.position
+        )
     copy.next_id = graph.next_id
     for node in graph:
         for later in node.before:
             copy.constrain(nodes[node], nodes[later])
     return copy
-
-
-def _with_regions(op: Op, regions: dict[Graph, Graph]) -> Op:
-    record: Any = op
-    changes = {name: regions[x] for name, x in vars(op).items() if isinstance(x, Graph)}
-    return replace(record, **changes) if changes else op

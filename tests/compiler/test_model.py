@@ -9,6 +9,7 @@ from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT
 from ipusim.extend import Builder, Graph, Model, Type, ops
 from tests.support.networks import TINY
+from tests.support.onnx_models import load, parse
 
 X = np.float32([[1, 2], [3, -1]])
 START = {"w": np.float32([[0.5], [-1]]), "scale": np.float32([2]), "shift": np.float32([0.25])}
@@ -45,6 +46,18 @@ def test_compiling_leaves_the_model_as_it_was():
     ipusim.compile(model)
     assert str(model.graph) == before and str(first.graph) == str(last.graph)
     assert not ipusim.check_numerics(model, {"x": X}, target=TINY).overflows
+
+
+def test_the_trips_of_one_compilation_do_not_reach_the_next():
+    file = parse("""(float[4] x, int64 n) => (float[4] y) <bool on = {1}> {
+        y = Loop<body = b (int64 i, bool c, float[4] a) => (bool d, float[4] o) {
+            d = Identity(c)
+            o = Add(a, a)
+        }>(n, on, x) }""")
+    model = Model(load(file))
+    for trips in ({"*": 30}, {}):
+        own, expected = (ipusim.compile(each, target=TINY, trips=trips).profile() for each in (model, file))
+        assert own.cycles == expected.cycles
 
 
 def test_a_checkpoint_resumes_through_its_model(tmp_path):
