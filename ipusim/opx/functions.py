@@ -9,7 +9,7 @@ from ipusim import ops, tile
 from ipusim.dtypes import Shape
 from ipusim.ir import Graph, Node, Role, Span, Value
 from ipusim.origin import Origin
-from ipusim.tile import Tensor
+from ipusim.tile import Layout, Tensor
 from ipusim.tile.frame import instance
 from ipusim.tile.graph import NO_ORIGIN
 from ipusim.tile.labels import blank
@@ -23,10 +23,15 @@ class Lowered:
 
     function: tile.Function
     parameters: list[Variable]
-    mapped: list[int]  # the parameters that it is the first to lay out
+    given: list[Layout]  # those of the parameters, before it mapped what was unmapped
     results: list[Tensor | None]  # None for one that stays inside an inner call
     origins: list[Origin]
     sharded: dict[Variable, Shape]
+
+    def suits(self, layouts: Sequence[Layout]) -> bool:
+        """Each argument must be laid out as the first call's was, before that call or after it."""
+        cases = zip(layouts, self.given, self.parameters, strict=True)
+        return all(layout is given or layout is parameter.layout for layout, given, parameter in cases)
 
 
 class CallSite:
@@ -46,26 +51,18 @@ class CallSite:
         stashes = [node for node in self.nodes if isinstance(node.op, (ops.Stash, ops.Restore))]
         self.tensors = [*map(tensor, self.operands), *map(micro_batch, stashes[:1])]
         self._numbers: dict[Variable, int] = {}
-        self._views = tuple([self._view(x) for x in self.tensors])
+        views = tuple([self._view(x) for x in self.tensors])
         self.variables = list(self._numbers)
 
         self.ipu = self.nodes[0].settings.ipu or 0 if isinstance(callee, Span) else 0
         # A call that is all on one IPU is laid out on the first, so that its function serves any.
         self._ipus_back = self.ipu * all(x.home.start // tiles == self.ipu for x in self.variables)
         self.shift = self._ipus_back * tiles
-
-    def form(self, parameters: Sequence[Variable] | None = None) -> Hashable:
-        """All that lowering can see: the arguments' views, which of them are one, and their layouts.
-
-        Sites with one form share a function. Given `parameters`, it is the form with their layouts.
-        """
-        variables, back = (self.variables, -self.shift) if parameters is None else (parameters, 0)
-        storage = [
-            (x.dtype, shifted(x.layout, back) if back else x.layout, x.constant, x.partial_axes)
-            for x in variables
-        ]
-        function = self.callee.function if isinstance(self.callee, Span) else self.callee
-        return function, self.ipu - self._ipus_back, self._views, *storage
+        self.layouts = [shifted(x.layout, -self.shift) if self.shift else x.layout for x in self.variables]
+        function = callee.function if isinstance(callee, Span) else callee
+        storage = [(x.dtype, x.shape, x.constant, x.partial_axes) for x in self.variables]
+        self.form: Hashable = function, self.ipu - self._ipus_back, views, *storage
+        """With `layouts`, all that lowering can see of the arguments: their views, and which are one."""
 
     def names(self, origins: Sequence[Origin]) -> list[str]:
         """For the blanks of `stand_ins` and `parameters`."""

@@ -70,7 +70,7 @@ class Lowering(tile.Graph):
         self.variable_numbers: dict[Value, int] = {}
         self.counts: dict[int | None, tuple[Tensor, Origin, int]] = {}
         """For a pipeline stage with stashes: the micro-batches it has done, what to charge, and its IPU."""
-        self._functions: dict[Hashable, Lowered] = {}
+        self._functions: dict[Hashable, list[Lowered]] = {}
         self._versions: Counter[str] = Counter()
         self._hidden: dict[Value, tuple[tile.Call, Tensor]] = {}  # the values that never leave their calls
         self._updates: dict[Node, int] = {}  # of stand-ins, whose calls know which variable is meant
@@ -119,8 +119,9 @@ class Lowering(tile.Graph):
             dict(zip(lowered.origins, origins, strict=True)),
             {number: self._updated_by(node) for number, node in updating},
         )
-        for index in lowered.mapped:
-            site.variables[index].layout = shifted(lowered.parameters[index].layout, site.shift)
+        for (parameter, x), layout in zip(call.arguments.items(), site.layouts, strict=True):
+            if parameter.layout is not layout:  # the function is its first reader
+                x.layout = shifted(parameter.layout, site.shift)
         bound = partial(self._bound, call)
         self.sharded |= {bound(variable): shape for variable, shape in lowered.sharded.items()}
         results = {y: x for y, x in zip(site.results, lowered.results, strict=True) if x is not None}
@@ -185,18 +186,18 @@ class Lowering(tile.Graph):
 
     def _function_for(self, site: CallSite) -> Lowered:
         defaults = self.defaults.on_ipu(site.ipu) if isinstance(site.callee, Span) else self.defaults
-        if (lowered := self._functions.get(key := (site.form(), defaults.memory_proportion))) is None:
-            inner = self.for_function()
-            inner.defaults = defaults
-            lowered = self._functions[key] = inner._become_function(site)
-            # It serves just as well where the weights already have the layouts that it would give them.
-            self._functions.setdefault((site.form(lowered.parameters), defaults.memory_proportion), lowered)
-        return lowered
+        versions = self._functions.setdefault((site.form, defaults.memory_proportion), [])
+        for lowered in versions:
+            if lowered.suits(site.layouts):
+                return lowered
+        inner = self.for_function()
+        inner.defaults = defaults
+        versions.append(inner._become_function(site))
+        return versions[-1]
 
     def _become_function(self, site: CallSite) -> Lowered:
         """For an empty graph."""
         (nodes, twins), parameters = site.stand_ins(), site.parameters()
-        given = [x.layout for x in parameters.values()]
         arguments = [x.rebound(parameters.__getitem__) for x in site.tensors]
         self.tensors = dict(zip(site.operands, arguments, strict=False))  # regions have no stand-ins
         self.tensors |= {twins[x]: tensor for x, tensor in self.tensors.items()}
@@ -216,7 +217,7 @@ class Lowering(tile.Graph):
         return Lowered(
             tile.Function(name, self.program, [*parameters.values(), *self.variables]),
             list(parameters.values()),
-            [index for index, x in enumerate(parameters.values()) if x.layout is not given[index]],
+            site.layouts,
             [self.tensors.get(twins[y]) for y in site.results],
             [node.origin for node in nodes],
             self.sharded,

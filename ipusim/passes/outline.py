@@ -23,6 +23,7 @@ from ipusim.dtypes import Ints
 from ipusim.ir import Graph, Node, Span, Value
 
 _LEAST_CALLS = 3  # in a layer; with fewer, passing its arguments takes as much code as the calls would
+_ODD = 2  # appearances at most: a node, and its recomputation
 _PERIODS_TRIED = 32
 
 
@@ -33,7 +34,7 @@ def outline(graph: Graph) -> None:
     repeated = {node: kind for node, kind in kinds.items() if counts[kind] > 1}
     names = _Names()
     for each in graphs:
-        sections = [_odd_scalars_first(list(nodes), repeated) for _, nodes in groupby(each, _section)]
+        sections = [_odd_scalars_first(list(nodes), kinds) for _, nodes in groupby(each, _section)]
         each.arrange([node for section in sections for node in section])
         # An anchor is recorded straight after its producer, so no layer can hold that.
         enclosable = (repeated.keys() & each) - {y.producer for y in each.outputs.values()}
@@ -97,17 +98,26 @@ def _section(node: Node) -> Hashable:
     return node.settings.context, node.settings.stage, node.settings.ipu
 
 
-def _odd_scalars_first(nodes: list[Node], repeated: dict[Node, int]) -> list[Node]:
+def _odd_scalars_first(nodes: list[Node], kinds: dict[Node, int]) -> list[Node]:
     """A scalar that each layer makes in its own way, such as a dropout's key, is made before them all."""
-    later = set(nodes)
-    first = []
+    counts = Counter(map(kinds.get, nodes))
+    section, movable, first = set(nodes), set[Node](), set[Node]()
     for node in nodes:
-        is_scalar = all(not x.shape for x in (*node.inputs, *node.outputs))
-        is_odd = is_scalar and node not in repeated and isinstance(node.op, ops.Elementwise)
-        if is_odd and node.overwrites is None and later.isdisjoint(node.predecessors()):
-            later.remove(node)
-            first.append(node)
-    return first + [node for node in nodes if node in later]
+        is_free = node.overwrites is None and _is_scalar(node)
+        if is_free and movable.issuperset(section.intersection(node.predecessors())):
+            movable.add(node)
+            if counts[kinds.get(node)] <= _ODD and isinstance(node.op, ops.Elementwise):
+                first.add(node)
+    for node in reversed(nodes):
+        if node in first:
+            first.update(section.intersection(node.predecessors()))
+    return sorted(nodes, key=lambda node: node not in first)
+
+
+def _is_scalar(node: Node) -> bool:
+    """It makes scalars from scalars, or from a stash of them."""
+    touched = node.outputs if isinstance(node.op, ops.Restore) else node.outputs + node.inputs
+    return not any(x.shape for x in touched)
 
 
 def _mark_layers(nodes: list[Node], kinds: dict[Node, int], names: _Names) -> None:

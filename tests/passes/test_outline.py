@@ -245,6 +245,14 @@ def test_an_error_at_run_time_names_the_layer_that_failed():
         model.run(inputs | {"i2": inputs["i2"] + 9})
 
 
+def test_forward_recomputed_backward_and_updated_layers_are_calls_despite_their_dropout_keys():
+    graph = small_bert(6, True, recompute=True, **PIPELINE).graph
+    products = [
+        node for node in graph if node.op.type in ("MatMul", "AdamVarUpdate") and "/layer" in node.name
+    ]
+    assert sum(len(node.spans) == 2 for node in products) > 0.7 * len(products)
+
+
 def test_layers_inside_a_branch_are_outlined():
     layers = " ".join(
         f"m{n} = MatMul(h{n}, w{n}) t{n} = Tanh(m{n}) h{n + 1} = Softmax(t{n})" for n in range(6)
