@@ -1,1 +1,1 @@
-"""A module for each command, under its name. Its `command` is a function, or a Typer of subcommands."""
+"""A module for each command, under its name. Its `command` is a Click command, or a group of them."""

@@ -69,12 +69,13 @@ class _Balancer:
         cuts = np.arange(len(costs.chain) + 1)
         links = costs.link_cycles(costs.chain.crossing_bytes) / 2  # the neighbour bears the other half
         at_edges = np.where(cuts[:, None] < cuts, links[:, None] + links, np.inf)
-        parting = at_edges + self._parting_cycles(cuts)
+        sharing = at_edges + costs.every_run.update / costs.regime.micro_batches
+        alone = sharing + self._parting_cycles(cuts)
         self._tables = []
         for number, ipu in enumerate(stage_ipus):
-            stage = costs.stage(cuts[:, None], cuts[None], number, len(stage_ipus))
-            cycles = stage.forward + stage.backward + stage.update / costs.regime.micro_batches
-            cycles += parting if stage_ipus.count(ipu) == 1 else at_edges
+            stage = costs.stage(costs.every_run, number, len(stage_ipus))
+            cycles = stage.forward + stage.backward
+            cycles += alone if stage_ipus.count(ipu) == 1 else sharing
             self._tables.append(_Table(cycles, stage.held + stage.passing))
 
     def best_cuts(self) -> tuple[float, list[int]]:
@@ -110,10 +111,12 @@ class _Balancer:
     def _load(self, ipu: int, cycles: Array, size: Array) -> Array:
         """Memory counts only once it is short, and then for far more than time."""
         costs = self._costs
-        penalty = 1 + np.maximum((size + self._taken[ipu]) / costs.room - 1, 0) / costs.uncertainty
+        overflow = np.maximum(size - (costs.room - self._taken[ipu]), 0)
+        penalty = overflow / (costs.room * costs.uncertainty) + 1
         load = cycles / self._whole * penalty * penalty * penalty
-        # The sum of the eighth powers stands for the largest load, and still ranks the others.
-        return np.asarray(np.square(np.square(np.square(load))))
+        for _ in range(3):  # the sum of the eighth powers stands for the largest, and still ranks the others
+            load *= load
+        return np.asarray(load)
 
     def _parting_cycles(self, cuts: Array) -> Array:
         """Of a stage that holds only some readers of a tied weight."""
@@ -130,7 +133,7 @@ def _cheapest(loads: Sequence[Array]) -> tuple[float, list[int]]:
     for load in loads[1:]:
         totals = best[:, None] + load
         origins.append(totals.argmin(axis=0))
-        best = totals.min(axis=0)
+        best = totals[origins[-1], np.arange(len(best))]
     cuts = [len(best) - 1]
     for origin in reversed(origins):
         cuts.append(int(origin[cuts[-1]]))

@@ -43,6 +43,19 @@ class PieceCosts:
         return PieceCosts(*np.zeros((7, pieces)))
 
 
+class Runs(NamedTuple):
+    """The costs of runs of pieces: as for one piece, and the bytes that enter."""
+
+    forward: Array
+    again: Array
+    backward: Array
+    update: Array
+    stored: Array
+    kept: Array
+    passing: Array
+    entering: Array
+
+
 class Stage(NamedTuple):
     forward: Array
     backward: Array  # with any recomputation
@@ -75,29 +88,38 @@ class Costs:
         unexplained = peak_bytes[: own.peak_bytes.shape[1]] - own.peak_bytes[0]
         return replace(self, exact_at=split, scale=cycles / max(own.cycles[0], 1), unexplained=unexplained)
 
-    def stage(self, first: Ints, last: Ints, number: int | Ints, stages: int) -> Stage:
-        """Of the pieces between two cuts, as stage `number`. The arguments broadcast."""
+    def runs(self, first: Ints, last: Ints) -> Runs:
+        """Of the pieces between two cuts. The arguments broadcast."""
 
         def total(by_piece: Array) -> Array:
             before = np.append(0, by_piece.cumsum())
             return np.asarray(before[last] - before[first])
 
-        pieces, (training, pipelined, recomputed, _) = self.pieces, self.regime
-        slots, entering = (
-            self.regime.slots(number, stages),
-            self.chain.crossing_bytes[first] / self.target.tiles,
+        x = self.pieces
+        sums = map(total, (x.forward, x.again, x.backward, x.update, x.stored, x.kept))
+        return Runs(
+            *sums, self._most_passing[first, last], self.chain.crossing_bytes[first] / self.target.tiles
         )
-        held, kept, passing = total(pieces.stored), total(pieces.kept), self._most_passing[first, last]
+
+    @cached_property
+    def every_run(self) -> Runs:
+        """Tables by the two cuts."""
+        cuts = np.arange(len(self.chain) + 1)
+        return self.runs(cuts[:, None], cuts[None])
+
+    def stage(self, runs: Runs, number: int | Ints, stages: int) -> Stage:
+        """What the runs cost as stage `number`."""
+        training, pipelined, recomputed, _ = self.regime
+        slots, passing = self.regime.slots(number, stages), runs.passing
         if not pipelined:
-            held += kept
+            held = runs.kept
         elif recomputed:  # only the stage's inputs are stashed
-            held += entering * (2 + slots)
-            passing += kept
+            held, passing = runs.entering * (2 + slots), passing + runs.kept
         else:
-            held += entering * (1 + training) + kept * slots
+            held = runs.entering * (1 + training) + runs.kept * slots
         recomputes = (number < stages - 1) | (not pipelined)  # a pipeline's last stage has no wait to bridge
-        backward = total(pieces.backward) + total(pieces.again) * recomputes
-        return Stage(total(pieces.forward), backward, total(pieces.update), held, passing)
+        backward = runs.backward + runs.again * recomputes if recomputed else runs.backward
+        return Stage(runs.forward, backward, runs.update, runs.stored + held, passing)
 
     def link_cycles(self, size: Array | int) -> Array:
         """Of passing these bytes to the next stage, and in training their gradient back."""
@@ -117,7 +139,7 @@ class Costs:
         """For each row of cuts."""
         stages, ipus, micro_batches = len(stage_ipus), max(stage_ipus) + 1, self.regime.micro_batches
         on = np.eye(ipus)[list(stage_ipus)]  # [stage, ipu]
-        stage = self.stage(cuts[:, :-1], cuts[:, 1:], np.arange(stages), stages)
+        stage = self.stage(self.runs(cuts[:, :-1], cuts[:, 1:]), np.arange(stages), stages)
         links = self.link_cycles(self.chain.crossing_bytes[cuts[:, :-1]])
         if self.regime.pipelined:
             cycles = self._pipeline_cycles(stage, links.max(axis=1), stage_ipus)
