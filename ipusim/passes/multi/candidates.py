@@ -19,6 +19,7 @@ from ipusim.passes.multi.costs import Costs, Prediction
 _FEW = 20_000  # splits; up to this many, all are predicted
 _MOST_STEPS, _KEPT = 16, 100  # of a descent, and the neighbours that are kept from each step
 _LONGEST_RUN = 4  # of cuts that move together
+_SAMPLES = 4000
 _OVERFLOW_WEIGHT = 100
 
 
@@ -63,12 +64,16 @@ class Candidates:
         """Step to the best neighbour until there is no better. Returns the best that were seen on the way."""
         seen = []
         for _ in range(_MOST_STEPS):
-            near = np.vstack([cuts, _neighbours(cuts)])
-            ranking = np.argsort(self._scores(self._predict(order, near), saved), kind="stable")
-            seen.append(near[ranking[:_KEPT]])
-            if ranking[0] == 0:
+            for neighbours in (_shifted, _recut):  # the second are many, so they wait until the first fail
+                near = np.vstack([cuts, neighbours(cuts)])
+                near = near[(np.diff(near, axis=1) > 0).all(axis=1)]
+                ranking = np.argsort(self._scores(self._predict(order, near), saved), kind="stable")
+                seen.append(near[ranking[:_KEPT]])
+                if ranking[0] != 0:
+                    cuts = near[ranking[0]]
+                    break
+            else:
                 break
-            cuts = near[ranking[0]]
         return np.vstack(seen)
 
     def _predict(self, order: tuple[int, ...], cuts: Ints) -> Prediction:
@@ -92,7 +97,7 @@ class Candidates:
         return np.asarray(np.log1p(prediction.cycles) + _OVERFLOW_WEIGHT * (overflow + (overflow > 0)))
 
 
-def _neighbours(cuts: Ints) -> Ints:
+def _shifted(cuts: Ints) -> Ints:
     """One cut moves anywhere. Or a run of cuts moves together, which passes work to a distant IPU."""
     numbers, last = np.arange(len(cuts)), len(cuts) - 1
     reach = int(cuts[-1]) // last
@@ -103,5 +108,13 @@ def _neighbours(cuts: Ints) -> Ints:
         moves.append(np.outer(distances, numbers == first))
         for end in range(first + 2, min(first + _LONGEST_RUN, last) + 1):
             moves.append(np.outer(strides, (first <= numbers) & (numbers < end)))
-    moved = cuts + np.vstack(moves)
-    return np.asarray(moved[(np.diff(moved, axis=1) > 0).all(axis=1)])
+    return np.asarray(cuts + np.vstack(moves))
+
+
+def _recut(cuts: Ints) -> Ints:
+    """A seeded sample in which every cut may move by its own distance, far or near."""
+    random, inner = np.random.default_rng(0), len(cuts) - 2
+    reach = (cuts[-1] / (inner + 1)) ** random.random((_SAMPLES, 1))
+    moving = random.random((_SAMPLES, inner)) < _LONGEST_RUN / inner
+    distances = np.rint(reach * random.normal(size=moving.shape)).astype(int) * moving
+    return np.asarray(cuts + np.pad(distances, ((0, 0), (1, 1))))

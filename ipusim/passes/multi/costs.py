@@ -96,7 +96,8 @@ class Costs:
             return np.asarray(before[last] - before[first])
 
         x = self.pieces
-        sums = map(total, (x.forward, x.again, x.backward, x.update, x.stored, x.kept))
+        cycles = total(x.forward), total(x.again), total(x.backward), total(x.update)
+        sums = *cycles, total(x.stored), total(x.kept)
         return Runs(
             *sums, self._most_passing[first, last], self.chain.crossing_bytes[first] / self.target.tiles
         )
@@ -150,7 +151,8 @@ class Costs:
             is_parted = (holders != holders[:, :1]).any(axis=1)
             cycles += np.where(is_parted, micro_batches * self.parting_cycles(tie), 0)
         cycles += (stage.update @ on).max(axis=1)
-        peak_bytes = stage.held @ on + (stage.passing[:, :, None] * on).max(axis=1)
+        passing = [stage.passing[:, own > 0].max(axis=1, initial=0) for own in on.T]
+        peak_bytes = stage.held @ on + np.stack(passing, axis=1)
         return Prediction(cycles * self.scale, peak_bytes + self.reserved(ipus))
 
     @cached_property
@@ -165,9 +167,8 @@ class Costs:
         if self.regime.training:
             turn = stage.forward[:, -1:] + stage.backward[:, -1:]
             work, order = np.hstack([work[:, :-1], turn, stage.backward[:, -2::-1]]), order + order[-2::-1]
-        loads = np.zeros((len(order), max(order) + 1, len(work)))
-        loads[np.arange(len(order)), order] = work.T
-        filling = loads.cumsum(axis=0)
-        steady = filling[-1].max(axis=0)
-        ramps = filling[:-1].max(axis=1).sum(axis=0) + (filling[-1] - filling[:-1]).max(axis=1).sum(axis=0)
+        same_ipu = np.equal.outer(order, order)
+        filling = np.maximum.accumulate(work @ np.triu(same_ipu), axis=1)  # as the stages start, one by one
+        draining = np.maximum.accumulate((work @ np.tril(same_ipu))[:, ::-1], axis=1)
+        steady, ramps = filling[:, -1], (filling + draining)[:, :-1].sum(axis=1)
         return np.asarray(ramps + (depth - len(order) + 1) * steady + (depth + len(order) - 1) * copies)

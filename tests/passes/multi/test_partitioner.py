@@ -108,7 +108,7 @@ def test_a_model_that_is_wholly_under_a_conditional_splits(pipeline):
                 else_branch = right () => (float[4, 4] d) { [r0] c = MatMul(w, x)  [r1] d = MatMul(c, x) }>
         }""")
     compiled = ipusim.compile(model, target=TARGET, ipus=2, pipeline=pipeline, iterations=4)
-    assert {ipu for step in compiled.profile().steps if step.plan for ipu in step.ipus} == {0, 1}
+    assert compiled.placement.split == ("If_0:then_branch/l1",)
     flag = np.array([True, False, False, True])
     x, w = np.random.default_rng(0).integers(-3, 4, (2, 4, 4, 4)).astype(np.float32)
     expected = np.where(flag[:, None, None], x @ w @ w, w @ x @ x)
