@@ -8,8 +8,10 @@ import pytest
 
 import ipusim
 from ipusim import optim
+from ipusim.onnx_io.nodes import at_any_depth
 from ipusim.popart.prefixes import FUNCTIONS
 from tests.support.networks import TINY, Net, chain, random_net, trainer
+from tests.support.region_graphs import random_model
 
 PREFIXES = [
     *(prefix() for name, prefix in FUNCTIONS.items() if "Specific" not in name and "Default" not in name),
@@ -37,8 +39,10 @@ def renamed(model, random):
     """The model, and the new name of each tensor and of each node."""
     model = deepcopy(model)
     graph = model.graph
-    declared = [*graph.input, *graph.initializer]
-    tensors = [*(x.name for x in declared), *(y for node in graph.node for y in node.output)]
+    nodes = list(at_any_depth(graph.node))
+    graphs = [graph, *(each.g for node in nodes for each in node.attribute if each.HasField("g"))]
+    declared = [x for each in graphs for x in (*each.input, *each.initializer)]
+    tensors = [*(x.name for x in declared), *(y for node in nodes for y in node.output)]
 
     def draw(names):
         stems = random.permutation(len(names))  # so that the alphabetical order changes too
@@ -47,12 +51,12 @@ def renamed(model, random):
             for name, stem in zip(names, stems, strict=True)
         }
 
-    of_tensors, of_nodes = draw(tensors), draw([node.name for node in graph.node])
-    for x in (*declared, *graph.output):
+    of_tensors, of_nodes = draw(tensors), draw([node.name for node in nodes])
+    for x in (*declared, *(y for each in graphs for y in each.output)):
         x.name = of_tensors[x.name]
-    for node in graph.node:
+    for node in nodes:
         node.name = of_nodes[node.name]
-        node.input[:] = [of_tensors[x] for x in node.input]
+        node.input[:] = [x and of_tensors[x] for x in node.input]
         node.output[:] = [of_tensors[y] for y in node.output]
     return model, of_tensors, of_nodes
 
@@ -117,6 +121,19 @@ def test_renaming_changes_no_value_and_no_cost(setting, seed):
         np.testing.assert_equal(labelled.run(relabelled(inputs), mode=mode), expected)
     if "optimizer" in options:
         np.testing.assert_equal(labelled.weights(), relabelled(plain.weights()))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_renaming_changes_nothing_in_loops_and_branches(seed):
+    model, inputs = random_model(seed)
+
+    def outcome(names_seed):
+        other, names, _ = renamed(model, np.random.default_rng([seed, names_seed]))
+        compiled = ipusim.compile(other, target=TINY, loss=names["loss"], optimizer=optim.Adam())
+        y = compiled.run({names[name]: x for name, x in inputs.items()})[names["y"]]
+        return costs(compiled), y.tolist(), compiled.weights()[names["w"]].tolist()
+
+    assert outcome(0) == outcome(1)
 
 
 def test_a_tensor_named_like_the_loss_scale_goes_down_a_pipeline():

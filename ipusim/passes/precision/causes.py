@@ -97,7 +97,8 @@ class FloatNeeds:
         """The causes of its operands, less those that end just before the step."""
         uses = self._uses[step]
         for index, x in enumerate(step.operands):
-            causes = self._causes[x]
+            if (causes := self._causes[x]) is Cause.NONE:
+                continue
             if step.kind == "product":
                 causes &= _union(cause for use, cause in _WORTH_A_PRODUCT.items() if use in uses)
                 yield self._causes[x] & (Cause.RANGE | Cause.MASK) if spoils_product(x) else Cause.NONE
@@ -166,7 +167,8 @@ class FloatNeeds:
 def _union(causes: Iterable[Cause]) -> Cause:
     total = Cause.NONE
     for each in causes:
-        total |= each
+        if each is not Cause.NONE:  # the usual case, and a Flag's | is slow
+            total |= each
     return total
 
 

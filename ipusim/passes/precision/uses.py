@@ -28,6 +28,11 @@ _ROUNDINGS = ("floor", "ceil", "rint", "trunc", "floor_divide", "remainder", "fm
 _POLES_AT_ONE = ("arctanh", "arcsin", "arccos", "arccosh", "log1p")  # of the function or of its slope
 _JUMPS = ("sign", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _THROUGH_ARITHMETIC = Use.SUMMED | Use.STEEP | Use.PHASE | Use.ROUNDED | Use.RESCALED | Use.AMPLIFIED
+_OWN_USES = {
+    **dict.fromkeys(("log", "power"), Use.STEEP),
+    **dict.fromkeys(("sum", "mean"), Use.SUMMED),
+    **dict.fromkeys(("softmax", "log_softmax", "largest", "smallest", "exp", "sigmoid"), Use.SCORE),
+}
 
 
 def find_uses(steps: Steps) -> dict[Step, Use]:
@@ -83,14 +88,9 @@ def own_use(step: Step, index: int, of_result: Use = Use.NONE) -> Use:
         return _rescaling(step, index)
     if kind in (*SUMS, "minimum") and Use.SCORE in of_result and not step.partner(index).constant:
         return Use.ADDED_TO_SCORES if kind != "subtract" or index else Use.NONE
-    return {
-        "log": Use.STEEP,
-        "power": Use.STEEP,
-        "sum": Use.SUMMED,
-        "mean": Use.SUMMED,
-        "product": Use.MULTIPLIED | (Use.SUMMED if Use.STEEP in of_result else Use.NONE),
-        **dict.fromkeys(("softmax", "log_softmax", "largest", "smallest", "exp", "sigmoid"), Use.SCORE),
-    }.get(kind, Use.NONE)
+    if kind == "product":
+        return Use.MULTIPLIED | (Use.SUMMED if Use.STEEP in of_result else Use.NONE)
+    return _OWN_USES.get(kind, Use.NONE)
 
 
 def _rescaling(step: Step, index: int) -> Use:
