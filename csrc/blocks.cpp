@@ -82,19 +82,13 @@ private:
     std::vector<Piece> done_;
 };
 
-// The ranks of a block as a view, if its places are evenly spaced along each axis and the axes nest.
-std::optional<View> as_strided(const Dims& shape, const View& places) {
-    const Index first = *pointer<Index>(places.address);
-    View even{first, 1, Dims(shape.size())};
+// The places that a block would have if each axis went on as it starts.
+View extrapolated(const Dims& shape, const View& places) {
+    View even{*pointer<Index>(places.address), 1, Dims(shape.size())};
     for (size_t axis = 0; axis < shape.size(); ++axis)
         if (shape[axis] > 1)
-            even.strides[axis] = *pointer<Index>(places.address + places.strides[axis]) - first;
-    bool fits = std::all_of(even.strides.begin(), even.strides.end(), [](Index step) { return step >= 0; }) &&
-                !overlaps_itself(shape, even);
-    if (fits)
-        walk({shape, {places, even}}, [&](Index at, Index place) { fits &= *pointer<Index>(at) == place; });
-    even.address &= kRankMask;
-    return fits ? std::optional(even) : std::nullopt;
+            even.strides[axis] = *pointer<Index>(places.address + places.strides[axis]) - even.address;
+    return even;
 }
 
 Block describe(const Space& places, const Index* low, const Index* high, PieceMaker& maker) {
@@ -107,15 +101,24 @@ Block describe(const Space& places, const Index* low, const Index* high, PieceMa
 
     View view = places.views[0];
     view.address = view.at(Dims(low, high));
-    walk({block.shape, {view, row_major(block.shape, 1)}}, [&](Index at, Index offset) {
-        if (const Index place = *pointer<Index>(at); place >= 0) maker.add(place, offset);
+    const View even = extrapolated(block.shape, view);
+    bool is_even = true;
+    int32_t offset = 0;
+    walk({block.shape, {view, even}}, [&](Index at, Index expected) {
+        const Index place = *pointer<Index>(at);
+        is_even &= place == expected;
+        if (place >= 0) maker.add(place, offset);
+        ++offset;
     });
     block.pieces = maker.finish();
     const auto with_first = [&](const Piece& x) {
         return x.source == block.pieces[0].source && x.tile == block.pieces[0].tile && x.tile != kFill;
     };
-    if (!block.pieces.empty() && std::all_of(block.pieces.begin(), block.pieces.end(), with_first))
-        block.ranks = as_strided(block.shape, view);
+    if (is_even && !block.pieces.empty() &&
+        std::all_of(block.pieces.begin(), block.pieces.end(), with_first) &&
+        std::all_of(even.strides.begin(), even.strides.end(), [](Index step) { return step >= 0; }) &&
+        !overlaps_itself(block.shape, even))
+        block.ranks = {even.address & kRankMask, 1, even.strides};
     return block;
 }
 

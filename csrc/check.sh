@@ -40,6 +40,7 @@ aarch64)
 qemu)
     enter_copy
     export QEMU_LD_PREFIX="${QEMU_LD_PREFIX:-/usr/aarch64-linux-gnu}"
+    export G_SLICE=always-malloc  # with older GLibs, qemu can hang when a process with threads forks
     cc=aarch64-linux-gnu-gcc cxx=aarch64-linux-gnu-g++
     CC=$cc CXX=$cxx LDSHARED="$cc -shared" LDCXXSHARED="$cxx -shared" \
         qemu-aarch64 "$python" setup.py --quiet build_ext --inplace --force

@@ -24,16 +24,15 @@ std::shared_ptr<Blocks> make_blocks(const py::array_t<Index>& places, const std:
                                     corners.data());
 }
 
-// `planes` and `counts` have two rows each.
-SharedPlaced make_placed(py::array planes, const Ints& bounds, Ints counts, std::shared_ptr<Blocks> blocks,
-                         const py::tuple& sources, Index itemsize) {
-    const Index low = Index(planes.mutable_data());
+// `counts` has a row for the bytes sent, and one for those received.
+SharedPlaced make_placed(const std::pair<py::array, py::array>& planes, const Ints& bounds, Ints counts,
+                         std::shared_ptr<Blocks> blocks, const py::tuple& sources, Index itemsize) {
     Index* const sent = counts.mutable_data();
     Dims addresses;
     for (const py::handle& x : sources) addresses.push_back(Index(x.cast<py::array>().data()));
-    return std::make_shared<Placed>(
-        Store{low, low + planes.strides(0), bounds.data(), sent, sent + counts.shape(1)}, blocks, addresses,
-        itemsize);
+    return std::make_shared<Placed>(Store{Index(planes.first.data()), Index(planes.second.data()),
+                                          bounds.data(), sent, sent + counts.shape(1)},
+                                    blocks, addresses, itemsize);
 }
 
 // These two take the first box, and a row-major array.
@@ -53,14 +52,15 @@ Ints in_place(const Placed& x, Index first_box, Index boxes) {
     return table;
 }
 
-using TouchFields = std::tuple<SharedPlaced, Index, Index, Index, bool, std::vector<std::optional<Ints>>>;
+using TouchFields = std::tuple<const Blocks*, Index, Index, Index, bool, std::vector<std::optional<Index>>>;
 
-bool any_race(const std::vector<TouchFields>& given, Index elements) {
+// `firsts` has a row for each written variable, and a touch gives the row of each of its sources.
+bool any_race(const std::vector<TouchFields>& given, const Ints& firsts, Index elements) {
     std::vector<Touch> touches;
-    for (const auto& [x, first_box, first_vertex, vertices, writes, firsts] : given) {
-        touches.push_back({&x->blocks(), first_box, first_vertex, vertices, writes});
-        for (const std::optional<Ints>& each : firsts)
-            touches.back().firsts.push_back(each ? each->data() : nullptr);
+    for (const auto& [blocks, first_box, first_vertex, vertices, writes, rows] : given) {
+        touches.push_back({blocks, first_box, first_vertex, vertices, writes});
+        for (const std::optional<Index>& row : rows)
+            touches.back().firsts.push_back(row ? firsts.data(*row) : nullptr);
     }
     return races(touches, elements);
 }
@@ -132,6 +132,7 @@ void define_tiles(py::module_& m) {
         .def("write", write, py::arg("contents"), py::arg("counted") = false)
         .def("reserve",
              [](Placed& x, Ints next, Index alignment) { x.reserve(next.mutable_data(), alignment); })
+        .def_property_readonly("blocks", &Placed::blocks, py::return_value_policy::reference)
         .def("in_place", in_place);
     m.def("races", any_race);
     m.def("bind_fetch", bind_fetch);

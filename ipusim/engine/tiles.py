@@ -7,6 +7,7 @@ descriptors and kernels that `csrc/tiles.cpp` then runs.
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import islice
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, DType, Ints
 from ipusim.engine.places import Leaf, blocks_of, sources_of
-from ipusim.engine.vertices import Field, bind_family, has_race
+from ipusim.engine.vertices import Field, Races, bind_family
 from ipusim.errors import Error
 from ipusim.kernels import _native
 from ipusim.kernels.numerics import Launch
@@ -36,8 +37,10 @@ class TileMemory:
         self.tile_count = plan.graph.tile_count
         self._alignment = plan.graph.target.vector_bytes
         self._bounds = 8 * np.cumsum([0, *-(-plan.peak_bytes // 8)])
-        self._planes = np.zeros((2, self._bounds[-1]), np.uint8)  # `Store` in csrc/tiles.hpp has the second
-        self._planes[0] = _POISON
+        size = int(self._bounds[-1])
+        self._bytes = np.full(size, _POISON, np.uint8)
+        # For `Store` in csrc/tiles.hpp. Little of it is used, and NumPy would take it in huge pages.
+        self._high_halves = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
         self._counts = np.zeros((2, self.tile_count), np.int64)
         self.sent_bytes, self.received_bytes = self._counts
         buffers = plan.always + plan.temporaries
@@ -46,6 +49,7 @@ class TileMemory:
             starts[:, tile] = self._bounds[tile] + addresses
         self._starts = {buffer.owner: row for buffer, row in zip(buffers, starts, strict=True)}
         self._room = {buffer.owner: buffer.bytes for buffer in buffers}
+        self._races = Races(self.tile_count)
         self._wholes: dict[Hashable, _native.Placed] = {}
         for variable in plan.liveness.always:
             if variable.initial:
@@ -73,7 +77,8 @@ class TileMemory:
     def place(self, blocks: _native.Blocks, sources: Sequence[Leaf | Step], dtype: DType) -> _native.Placed:
         """The blocks at this replica's addresses. A step stands for its exchange buffer."""
         homes = (np.array(x.value).astype(dtype) if isinstance(x, Fill) else self._starts[x] for x in sources)
-        return _native.Placed(self._planes, self._bounds, self._counts, blocks, tuple(homes), dtype.itemsize)
+        planes = self._bytes, self._high_halves
+        return _native.Placed(planes, self._bounds, self._counts, blocks, tuple(homes), dtype.itemsize)
 
     def check_room(self, step: Step, tensor: Tensor, needed: Ints) -> None:
         """That each tile's exchange buffer for the step has so many bytes."""
@@ -100,14 +105,14 @@ class TileMemory:
 
         remaining = iter(fields)
         by_family = [list(islice(remaining, len(family.operands))) for family in families]
-        if has_race(by_family, self.tile_count):
+        if self._races.found_in(by_family):
             raise Error(f"in the compute set {step.compute_set.name!r}, a vertex writes what another touches")
 
         launches: list[Launch] = [
             _native.bind_fetch(placed) for placed, x in operands.items() if Access.INPUT in x.access
         ]
         for family, own in zip(families, by_family, strict=True):
-            launches += bind_family(family, own, site, self._planes)
+            launches += bind_family(family, own, site, self._bytes)
         launches += [
             _native.bind_delivery(x.placed, x.first, len(x.operand.boxes)) for x in fields if x.writes
         ]

@@ -6,10 +6,8 @@ cannot describe where it lies is copied through its stand-in. A kernel written i
 elsewhere, so it is bound for each vertex.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import numpy as np
 
@@ -46,21 +44,31 @@ def bind_family(family: Family, fields: Sequence[Field], site: Site, memory: Arr
     return [_bind_kind(family, fields, views, vertices, site, memory) for vertices in members]
 
 
-def has_race(families: Sequence[Sequence[Field]], tile_count: int) -> bool:
-    """Whether an element is written twice, or is read by any vertex but the one that writes it."""
-    firsts: dict[object, Ints] = {}
-    elements = 0
-    for variable in _written([field for fields in families for field in fields]):
-        held = variable.layout.elements.dense(0, tile_count)
-        firsts[variable] = elements + held.cumsum() - held
-        elements += math.prod(variable.shape)
-    counts = [len(fields[0].operand.boxes) for fields in families]
-    touches = [
-        (x.placed, x.first, vertex, count, x.writes, list(map(firsts.get, sources_of(x.operand.tensor))))
-        for fields, vertex, count in zip(families, accumulate(counts, initial=0), counts, strict=False)
-        for x in fields
-    ]
-    return _native.races(touches, elements)
+class Races:
+    """Whether an element is written twice, or is read by any vertex but the one that writes it.
+
+    Compute sets that touch their variables alike, as those of repeated layers do, are checked once.
+    """
+
+    def __init__(self, tile_count: int) -> None:
+        self._tile_count = tile_count
+        self._verdicts: dict[Hashable, bool] = {}
+
+    def found_in(self, families: Sequence[Sequence[Field]]) -> bool:
+        written = _written([x for fields in families for x in fields])
+        numbers: dict[object, int] = {variable: number for number, variable in enumerate(written)}
+        touches, vertex = [], 0
+        for fields in families:
+            count = len(fields[0].operand.boxes)
+            for x in fields:
+                sources = tuple(map(numbers.get, sources_of(x.operand.tensor)))
+                touches.append((x.placed.blocks, x.first, vertex, count, x.writes, sources))
+            vertex += count
+        if (key := tuple(touches)) not in self._verdicts:
+            held = np.array([v.layout.elements.dense(0, self._tile_count) for v in written], np.int64)
+            firsts = (held.cumsum() - held.ravel()).reshape(-1, self._tile_count)
+            self._verdicts[key] = _native.races(touches, firsts, int(held.sum()))
+        return self._verdicts[key]
 
 
 def _written(fields: Sequence[Field]) -> dict[Variable, None]:

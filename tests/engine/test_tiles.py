@@ -83,7 +83,7 @@ def test_a_vertex_is_given_memory_of_its_own_tile_alone():
     engine = ipusim.Engine(g)
     engine.run(mode="tiles")
     [memory] = engine._memories
-    offsets = np.array(given) - memory._planes.ctypes.data
+    offsets = np.array(given) - memory._bytes.ctypes.data
     assert (np.searchsorted(memory._bounds, offsets, "right") - 1).tolist() == [[3, 3], [5, 5]]
 
 
