@@ -44,7 +44,8 @@ qemu)
     cc=aarch64-linux-gnu-gcc cxx=aarch64-linux-gnu-g++
     CC=$cc CXX=$cxx LDSHARED="$cc -shared" LDCXXSHARED="$cxx -shared" \
         qemu-aarch64 "$python" setup.py --quiet build_ext --inplace --force
-    qemu-aarch64 "$python" -m pytest --quiet "$@"
+    # qemu 7.2 itself aborts when the child of any process with threads starts a thread.
+    qemu-aarch64 "$python" -m pytest --quiet -k "not forked_after_the_threads" "$@"
     ;;
 *)
     echo "usage: $0 sanitize|aarch64|qemu [pytest's arguments]" >&2
