@@ -39,8 +39,8 @@ class Routes:
         tiles = max(int(boxes.tiles.max(initial=0)), int(layout.tiles.max(initial=0))) + 1
         self.demands = Demands(*np.divmod(distinct(block_of_box * tiles + boxes.tiles), tiles))
         pieces = Pieces(*overlay(layout.cuts, layout.tiles.ravel(), low, high))
-        order = np.argsort(pieces.block * tiles + pieces.tile, kind="stable")
-        self.pieces = Pieces(*(column[order] for column in pieces))
+        order = np.argsort(pieces.block * tiles + pieces.tile, kind="stable")  # the blocks stay in place
+        self.pieces = Pieces(pieces.block, pieces.tile[order], pieces.elements[order])
         self.takers = np.bincount(self.demands.block, minlength=len(low))
         """How many tiles need each block."""
         self._first_demand = np.append(0, self.takers.cumsum())

@@ -70,7 +70,7 @@ def fetch(layout: Layout, boxes: Boxes, item_bytes: int, target: Target) -> Traf
 
     # A block that is not wholly in place is put together in a buffer. The tile sends its own part to
     # itself, along with what arrives, unless a vertex copies it sooner.
-    incoming = routes.arriving(messages.bytes)
+    incoming = messages.incoming_bytes
     staged = (incoming > 0) | (reordered | has_fill)[demands.block]
     kept = block_bytes[demands.block] - incoming
     looping = routes.held(messages.cycles) * (incoming > 0)
@@ -97,6 +97,8 @@ class _Messages:
         self._routes, self._tiles = routes, target.tiles
         size = routes.pieces.elements * item_bytes
         self.bytes = size.astype(float)
+        self.incoming_bytes = routes.arriving(self.bytes)
+        """For each demand."""
         self._wire_bytes = (size + _WORD_BYTES - 1) // _WORD_BYTES * _WORD_BYTES
         self.cycles = np.maximum(self._wire_bytes / _rates(routes, target), target.message_cycles)
         self.links = _links(routes, self.bytes, target.tiles)
@@ -128,7 +130,7 @@ class _Messages:
         else:
             cycles, link_bytes = routes.arriving(self.cycles), NOTHING
         return Port(
-            PerTile.tally(taker, routes.arriving(self.bytes)),
+            PerTile.tally(taker, self.incoming_bytes),
             PerTile.tally(taker, routes.arriving(np.ones(len(self.bytes)))),
             PerTile.tally(taker, cycles + looping),
             link_bytes,
@@ -166,6 +168,8 @@ def _partner(tiles: Ints) -> Ints:
 def _links(routes: Routes, piece_bytes: Array, tiles_per_ipu: int) -> Links:
     """A message crosses to each IPU once, and is multicast there."""
     pieces, demands = routes.pieces, routes.demands
+    if max(pieces.tile.max(initial=0), demands.tile.max(initial=0)) < tiles_per_ipu:
+        return {}
     source, destination = pieces.tile // tiles_per_ipu, demands.tile // tiles_per_ipu
     links: Links = {}
     for to in np.flatnonzero(np.bincount(destination)).tolist():
