@@ -37,7 +37,7 @@ function showStep() {
   const describe = (n) =>
     `Tile ${tiles[n] % TILES} of IPU ${Math.floor(tiles[n] / TILES)}\n${commas(compute[n])} compute cycles\n` +
     `${commas(received[n])} bytes received\n${commas(sent[n])} bytes sent` +
-    (external[n] ? `\n${commas(external[n])} bytes streamed or all-reduced` : "");
+    (external[n] ? `\n${commas(external[n])} bytes streamed` : "");
   const axis = () =>
     `tile number ${tiles.length > TILES ? "counted on through IPUs" : "on IPU"} ${chosenStep.get().step.ipus.join(", ")}`;
 
@@ -68,7 +68,7 @@ function showStep() {
     ["compute", PHASE_COLOURS[0]],
     ["received", PHASE_COLOURS[1]],
     ["sent", SENT],
-    ["streamed or all-reduced", PHASE_COLOURS[4]],
+    ["streamed", PHASE_COLOURS[4]],
   ]);
 
   const move = (by) =>
