@@ -88,9 +88,13 @@ def place(graph: Graph, options: Options, target: Target) -> None:
 
 
 def recompute_as_asked(graph: Graph, options: Options) -> None:
-    default: Mode = "pipeline" if options.pipeline else "standard"
-    mode = options.recompute if isinstance(options.recompute, str) else default
-    recompute(graph, mode if options.recompute else None, options.pipeline)
+    recompute(graph, recompute_mode(options), options.pipeline)
+
+
+def recompute_mode(options: Options) -> Mode | None:
+    if isinstance(options.recompute, str):
+        return options.recompute
+    return None if not options.recompute else "pipeline" if options.pipeline else "standard"
 
 
 def copy_between_ipus(graph: Graph, options: Options) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.compiler import checkpoints, optimizing
+from ipusim.compiler.distribution import recompute_mode
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, Array, DType, is_float
@@ -16,6 +17,7 @@ from ipusim.ir import PREFIXES, Builder, Data, Graph, Kind, Role, Value
 from ipusim.ops.views import zeros
 from ipusim.optim.losses import Loss
 from ipusim.passes.globs import matches
+from ipusim.passes.multi.recompute import inside_regions
 from ipusim.passes.prune import prune
 from ipusim.passes.training.autodiff import backpropagate, backward_builder, remove_detaches
 from ipusim.passes.training.ordering import order_updates
@@ -163,6 +165,7 @@ def _gradients(graph: Graph, options: Options) -> dict[Value, Value]:
         b = backward_builder(graph, loss.producer, f"{loss.producer.name}_grad")
     anchored = {name: graph.outputs[name] for name in facts.gradient_anchors}
     seed = optimizing.loss_gradient(b, loss, options, facts.model_dtype)
-    gradients = backpropagate(graph, {loss: seed}, [*_trained(graph), *anchored.values()])
+    wanted = [*_trained(graph), *anchored.values()]
+    gradients = backpropagate(graph, {loss: seed}, wanted, inside_regions(recompute_mode(options)))
     graph.outputs |= {name: gradients.get(x) or zeros(b, x.type) for name, x in anchored.items()}
     return gradients

@@ -15,7 +15,7 @@ from ipusim.errors import Error
 from ipusim.files import replacing
 from ipusim.ir import Data, Type
 from ipusim.onnx_io import Source, opened
-from ipusim.onnx_io.nodes import stored_tensors
+from ipusim.onnx_io.nodes import nested_initializers, stored_tensors
 from ipusim.onnx_io.reader import LARGE_BYTES, point_to
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import bits, raw_bytes, read_tensor, refill
@@ -45,11 +45,14 @@ def save_checkpoint(
     for index, tensor in reversed(list(enumerate(initializers))):
         if stale(tensor.name) and tensor.name not in tensors:
             del initializers[index]
-    present = {tensor.name for tensor in initializers}
+    nested = {name: x for name, x in nested_initializers(model.graph) if name in tensors}
+    present = {tensor.name for tensor in initializers} | nested.keys()
     initializers.extend(onnx.TensorProto(name=name) for name in tensors if name not in present)
     inner = list(stored_tensors(model))[len(initializers) :]
     fillings = [(x, tensors[x.name] if x.name in tensors else _load(x, source.storage)) for x in initializers]
-    fillings += [(x, _load(x, source.storage)) for x in inner if _is_external(x)]
+    fillings += [(x, tensors[name]) for name, x in nested.items()]
+    replaced = set(map(id, nested.values()))
+    fillings += [(x, _load(x, source.storage)) for x in inner if _is_external(x) and id(x) not in replaced]
     with ExitStack() as files:  # neither replaces an older file until both are written
         scratch = files.enter_context(replacing(path))
         if sum(array.size * bits(array.dtype) // 8 for _, array in fillings) <= MOST_INLINE_BYTES:

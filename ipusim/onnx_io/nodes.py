@@ -42,6 +42,15 @@ def uniquely_named(nodes: Sequence[onnx.NodeProto]) -> Iterator[Named]:
         yield name, node
 
 
+def nested_initializers(graph: onnx.GraphProto, path: str = "") -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Those of its subgraphs, under the names that the importer gives them."""
+    for name, node in uniquely_named(graph.node):
+        for each in (each for each in node.attribute if each.HasField("g")):
+            inner = f"{path}{name}:{each.name}/"
+            yield from ((inner + tensor.name, tensor) for tensor in each.g.initializer)
+            yield from nested_initializers(each.g, inner)
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [each.g for each in node.attribute if each.HasField("g")]
 

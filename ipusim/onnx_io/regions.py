@@ -37,7 +37,10 @@ def branch(b: OnnxBuilder, condition: Value, then: Way, otherwise: Way) -> Seque
             raise Error(f"one way gives {len(one)} results, and the other {len(other)}") from None
         for x, y in zip(one, other, strict=True):
             if not (isinstance(x, Value) and isinstance(y, Value) and x.type == y.type):
-                raise unknown from None
+                forms = " and ".join(
+                    str(each.type) if isinstance(each, Value) else "no tensor" for each in (x, y)
+                )
+                raise NotConstant(f"its branches give {forms}, so {unknown}", unknown.input) from None
         return choice.end(list(map(as_tensor, one)), list(map(as_tensor, other)))
     return taken(b)
 

@@ -1,6 +1,7 @@
 """Loops and branches, through `compile`."""
 
 import numpy as np
+import onnx
 import pytest
 
 import ipusim
@@ -354,3 +355,79 @@ def test_a_pipeline_trains_through_a_branch_that_its_stages_share(split):
     )
     assert_same(pipelined.run(inputs, mode="tiles"), plain.run(inputs))
     assert_same(pipelined.weights(), plain.weights())
+
+
+def scanning(lines, state="float[2]", inputs="float[3, 2] x", **initialisers):
+    """The body takes the state s and the row u to t."""
+    body = f"body = step ({state} s, {state} u) => (t) {{ {lines} }}"
+    return parse(f"({inputs}) => (y) {{ y = Scan(first, x) <num_scan_inputs = 1, {body}> }}", **initialisers)
+
+
+@pytest.mark.parametrize(
+    ("operator", "first"), [("Max", -np.inf), ("Max", -1e9), ("Min", 1e9), ("Min", np.inf)]
+)
+def test_a_running_extreme_in_half(operator, first):
+    model, x = scanning(f"t = {operator}(s, u)", first=np.full(2, first, f32)), f32([[1, 5], [3, 2], [2, 4]])
+    assert_same(compiled(model, precision="half").run({"x": x}), run_onnxruntime(model, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rest", "x"),
+    [
+        ("mask", "scores = Add(x, e)  y = Softmax(scores)", [1, 2]),
+        ("tiny", "a = Abs(x)  b = Add(a, e)  y = Div(x, b)", [0, 2]),
+    ],
+)
+def test_half_follows_a_mask_or_an_epsilon_out_of_a_branch(chosen, rest, x):
+    text = f"""(float[2] x, float[2] mask, bool c) => (float[2] y) {{
+        e = If(c) <
+            then_branch = a () => (z) {{ z = Identity({chosen}) }},
+            else_branch = b () => (z) {{ z = Neg(x) }}
+        >
+        {rest}
+    }}"""
+    model, inputs = (
+        parse(text, tiny=f32([1e-12] * 2)),
+        {"x": f32(x), "mask": f32([0, -1e9]), "c": np.array(True)},
+    )
+    assert_same(compiled(model, precision="half").run(inputs), run_onnxruntime(model, inputs))
+
+
+def test_half_compares_a_fed_mask_before_it_narrows_it():
+    text = "(float[2] x, float[2] mask) => (y) { hidden = Less(mask, minus)  y = Where(hidden, minus, x) }"
+    y = compiled(parse(text, minus=f32(-1)), precision="half").run({"x": [1, 2], "mask": [0, -1e9]})["y"]
+    assert y.tolist() == [1, -1]
+
+
+def test_recomputation_saves_memory_inside_a_loop_and_changes_no_gradient():
+    random = np.random.default_rng(0)
+    shapes = {"first": (16, 32), "up": (32, 128), "down": (128, 32), "scale": (32,)}
+    lines = """a = Add(s, u)  b = MatMul(a, up)  c = Gelu(b)  d = MatMul(c, down)
+        e = LayerNormalization(d, scale)  t = Mul(e, s)"""
+    weights = {name: random.normal(0, 0.3, shape).astype(f32) for name, shape in shapes.items()}
+    model = scanning(lines, "float[16, 32]", "float[40, 16, 32] x", **weights)
+    trainers = [
+        compiled(model, loss=ipusim.MeanSquaredError(), optimizer=SGD(lr=1), recompute=mode)
+        for mode in (False, "norms", True)
+    ]
+    kept, norms, recomputed = (len(regions(each)[0].body.outputs) for each in trainers)
+    assert kept > norms > recomputed == 2
+    assert trainers[2].profile().peak_bytes.max() < 0.6 * trainers[0].profile().peak_bytes.max()
+    for each in trainers:
+        each.run(each.sample_inputs())
+        assert_same(each.weights(), trainers[0].weights(), 1e-4)
+
+
+def test_a_checkpoint_holds_a_weight_where_its_branch_reads_it(tmp_path):
+    model = branching("Mul(x, w)", "Neg(x)")
+    model.graph.node[0].attribute[0].g.initializer.append(onnx.numpy_helper.from_array(np.ones(64, f32), "w"))
+    options = {"loss": ipusim.MeanSquaredError(), "optimizer": ipusim.optim.Adam(lr=0.1)}
+    trainer, inputs = compiled(model, **options), {"x": np.ones((64, 64), f32), "c": np.array(True)}
+    batch = inputs | {"targets": np.zeros((64, 64))}
+    trainer.run(batch)
+    trainer.save(path := tmp_path / "trained.onnx")
+    resumed = compiled(path, **options)
+    np.testing.assert_allclose(run_onnxruntime(path, inputs)["y"], 0.9, 1e-6)
+    for each in (trainer, resumed):
+        each.run(batch)
+    assert_same(resumed.weights(), trainer.weights(), 0)

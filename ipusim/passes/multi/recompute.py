@@ -25,6 +25,8 @@ Mode: TypeAlias = Literal["standard", "norms", "all", "pipeline"]
 def recompute(graph: Graph, mode: Mode | None, pipelined: bool) -> None:
     """Without a mode, the nodes that the file marks."""
     forward = [node for node in graph.sorted() if not node.settings.backward and _is_repeatable(node)]
+    if mode != "pipeline":  # autodiff has recomputed inside these
+        forward = [node for node in forward if not node.op.regions()]
     marked = [node for node in forward if node.settings.recompute]
     if marked and (mode or pipelined):
         raise Error(
@@ -37,6 +39,13 @@ def recompute(graph: Graph, mode: Mode | None, pipelined: bool) -> None:
         _clone_for_gradients(graph, set(marked), 2 * last_forward_stage(graph))
         erase_dead(graph, marked)
         order_updates(graph)
+
+
+def inside_regions(mode: Mode | None) -> Callable[[Node], bool] | None:
+    """What the mode recomputes in a loop or a branch. A pipeline's stage runs them again whole instead."""
+    if mode in (None, "pipeline"):
+        return None
+    return lambda node: mode != "norms" or isinstance(node.op, ops.LayerNormalization)
 
 
 def _is_repeatable(node: Node) -> bool:

@@ -35,6 +35,7 @@ class Cause(Flag):
     PROBABILITY = auto()
     TOTAL = auto()
     STATISTIC = auto()
+    COMPARED = auto()
 
     @property
     def reason(self) -> str:
@@ -52,6 +53,7 @@ _REASONS = {
     Cause.PROBABILITY: "a probability under a logarithm or a division",
     Cause.TOTAL: "a sum that is divided by a count",
     Cause.STATISTIC: "a normalisation's statistics",
+    Cause.COMPARED: "an input that is compared as it stands, and so may be a mask",
 }
 _FACTORS = Cause.INVERSE | Cause.STATISTIC  # they end where they are applied to activations
 _DIGITS_MATTER = Use.PHASE | Use.ROUNDED
@@ -80,8 +82,9 @@ class FloatNeeds:
 
     def _of_leaf(self, leaf: Step) -> Iterator[Cause]:
         uses = self._uses[leaf]
-        if leaf.kind == "fed" and Use.ADDED_TO_SCORES in uses and Use.MULTIPLIED not in uses:
-            yield Cause.MASK
+        if leaf.kind == "fed" and Use.MULTIPLIED not in uses:
+            yield Cause.MASK if Use.ADDED_TO_SCORES in uses else Cause.NONE
+            yield Cause.COMPARED if Use.COMPARED in uses else Cause.NONE
         could_hide = leaf.span.low <= -LARGEST_HALF or leaf.span.high == LARGEST_HALF
         if math.isinf(leaf.span.size) or (could_hide and Use.SCORE in uses):
             yield Cause.MASK
@@ -102,8 +105,8 @@ class FloatNeeds:
             if step.kind == "product":
                 causes &= _union(cause for use, cause in _WORTH_A_PRODUCT.items() if use in uses)
                 yield self._causes[x] & (Cause.RANGE | Cause.MASK) if spoils_product(x) else Cause.NONE
-            elif step.kind in ("maximum", "minimum") and x.constant and x.span.is_large and not step.extreme:
-                causes = Cause.NONE  # a bound that no half reaches
+            elif step.kind in ("maximum", "minimum") and _is_large_bound(x) and not step.extreme:
+                causes = Cause.NONE
             elif step.kind == "divide" and index and x.constant:
                 causes &= ~Cause.EPSILON
             elif _meets_activations(step) and not (uses | own_use(step, index)) & _DIGITS_MATTER:
@@ -170,6 +173,11 @@ def _union(causes: Iterable[Cause]) -> Cause:
         if each is not Cause.NONE:  # the usual case, and a Flag's | is slow
             total |= each
     return total
+
+
+def _is_large_bound(x: Step) -> bool:
+    """One that no half reaches. Stored, it becomes an infinity, where a cast on the device would overflow."""
+    return x.kind == "stored" and x.span.is_large
 
 
 def _meets_activations(step: Step) -> bool:

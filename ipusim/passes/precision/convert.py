@@ -74,7 +74,7 @@ def _has_own_types(node: Node) -> bool:
 def _record(graph: Graph, reasons: Mapping[Node, str]) -> None:
     """A node of the file may have become several. The first gives the reason."""
     for node, reason in reasons.items():
-        if not node.op.is_view:
+        if not (node.op.is_view or isinstance(node.op, End)):
             graph.kept_in_float.setdefault(node.name, reason)
 
 

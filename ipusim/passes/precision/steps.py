@@ -135,7 +135,7 @@ class Steps:
         for y, *results in zip(
             node.outputs, *([other] if isinstance(op, EndLoop) else [one, other]), strict=True
         ):
-            self.of[y] = self._add(Step("move", y.dtype, y.type.size, tuple(map(self._of, results))))
+            self.of[y] = self._add(Step("move", y.dtype, y.type.size, tuple(map(self._of, results)), node))
 
     def _of(self, x: Value) -> Step:
         return self.of.get(x) or self._leaf(x)

@@ -14,6 +14,7 @@ class Use(Flag):
     PHASE = auto()  # the operand of a sine: every digit matters
     ANGLE = auto()  # part of a phase that is worked out from inputs and constants
     ROUNDED = auto()  # or compared
+    COMPARED = auto()  # as it stands
     INDEX = auto()  # cast to an integer as it stands
     RESCALED = auto()  # by a factor outside half's range, which suggests that the value is outside it too
     AMPLIFIED = auto()  # rescaled upwards
@@ -76,7 +77,7 @@ def own_use(step: Step, index: int, of_result: Use = Use.NONE) -> Use:
     if kind == "cast" and step.dtype.kind in "iu":
         return Use.ROUNDED | Use.INDEX
     if kind in _ROUNDINGS or not step.is_float:
-        return Use.ROUNDED
+        return Use.ROUNDED if step.is_float else Use.ROUNDED | Use.COMPARED
     if (exponent := step.exponent) is not None:
         if exponent < 1 and not index:
             return Use.SUMMED | Use.STEEP

@@ -10,25 +10,26 @@ from ipusim.ops.views import reshaped
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.regions.close import close_regions
 from ipusim.passes.regions.hoist import hoist_invariants
-from ipusim.passes.training.region_gradients import region_gradients
+from ipusim.passes.training.region_gradients import Choice, Method, region_gradients
 from ipusim.passes.training.sums import add_part
 
 
 def backpropagate(
-    graph: Graph, seeds: Mapping[Value, Value], wanted: Collection[Value]
+    graph: Graph, seeds: Mapping[Value, Value], wanted: Collection[Value], is_recomputed: Choice | None = None
 ) -> dict[Value, Value]:
     """Given the gradients of some values, build those of the `wanted` ones. Zero gradients are left out.
 
     Each new node has its forward node's settings and sources, and is marked as backward. Ops also build
-    gradients that nobody wants, so prune afterwards.
+    gradients that nobody wants, so prune afterwards. Inside a loop or a branch, the nodes that are recomputed
+    run again in its gradient, and their results are not kept.
     """
-    gradients = _differentiate(graph, seeds, wanted)
+    gradients = _differentiate(graph, seeds, wanted, is_recomputed)
     _name(graph, gradients, wanted)
     return {x: gradients[x] for x in wanted if x in gradients}
 
 
 def _differentiate(
-    graph: Graph, seeds: Mapping[Value, Value], wanted: Collection[Value]
+    graph: Graph, seeds: Mapping[Value, Value], wanted: Collection[Value], is_recomputed: Choice | None
 ) -> dict[Value, Value]:
     order = _forward_order(graph)
     needed = set(wanted)
@@ -43,7 +44,7 @@ def _differentiate(
             continue
         b = backward_builder(graph, node, f"{node.name}_grad")
         if isinstance(node.op, ops.Loop | ops.If):
-            parts = region_gradients(b, node, dys, needed, _differentiate)
+            parts = region_gradients(b, node, dys, needed, Method(_differentiate, is_recomputed))
         elif hasattr(node.op, "grad"):
             parts = node.op.grad(b, node, *dys)
         else:

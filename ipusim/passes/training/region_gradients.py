@@ -11,7 +11,7 @@ the values that its backward half reads.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT, INT32, is_float
@@ -22,9 +22,18 @@ from ipusim.ops.views import zeros
 from ipusim.passes.regions.copying import Copier, ancestors
 from ipusim.passes.training.sums import add_part
 
-Differentiate: TypeAlias = Callable[[Graph, Mapping[Value, Value], Collection[Value]], dict[Value, Value]]
+Choice: TypeAlias = Callable[[Node], bool]
 
 _LONGEST_STACK = 4096  # a while loop's limit beyond this is taken for a mere safeguard
+
+
+class Method(NamedTuple):
+    differentiate: Callable[
+        [Graph, Mapping[Value, Value], Collection[Value], Choice | None], dict[Value, Value]
+    ]
+    """Autodiff itself, for the inside of a region."""
+    is_recomputed: Choice | None
+    """The nodes that the options have run again in the backward half, beside those that the model marks."""
 
 
 def region_gradients(
@@ -32,12 +41,12 @@ def region_gradients(
     node: Node,
     dys: Sequence[Value | None],
     needed: Collection[Value],
-    differentiate: Differentiate,
+    method: Method,
 ) -> Sequence[Value | None]:
     """As `Op.grad`. It also replaces the node, and leaves both halves open."""
     if isinstance(node.op, ops.Loop):
-        return _LoopGradient(b, node, node.op, dys, needed, differentiate).build()
-    return _if_gradients(b, node, dys, needed, differentiate)
+        return _LoopGradient(b, node, node.op, dys, needed, method).build()
+    return _if_gradients(b, node, dys, needed, method)
 
 
 class _Joint:
@@ -49,7 +58,7 @@ class _Joint:
         region: Graph,
         seeded: Collection[int],
         wanted: Collection[int],
-        differentiate: Differentiate,
+        method: Method,
     ) -> None:
         own = Builder(Graph(region.name))
         self.parameters = [own.input(x.name, x.type) for x in region.inputs]
@@ -62,9 +71,16 @@ class _Joint:
         for index, seed in self.seeds.items():  # one value may be several results
             y = self.results[index]
             totals[y] = adder(ops.Add(), totals[y], seed) if y in totals else seed
-        found = differentiate(own.graph, totals, [self.parameters[index] for index in wanted])
+        found = method.differentiate(
+            own.graph, totals, [self.parameters[index] for index in wanted], method.is_recomputed
+        )
         self.gradients = {index: found[x] for index in wanted if (x := self.parameters[index]) in found}
-        self._graph = own.graph
+        self._graph, chosen = own.graph, method.is_recomputed
+        self.recomputed = {
+            node
+            for node in own.graph
+            if node.settings.recompute or (node.settings.recompute is None and chosen and chosen(node))
+        }
 
     def residuals(self, changing: Collection[Value] = (), invariant: Collection[Value] = ()) -> list[Value]:
         """What the gradients read of the forward half, but for what is as well made again.
@@ -84,7 +100,7 @@ class _Joint:
             if x in at_hand or not (node := x.producer):
                 return x not in at_hand
             is_whole_view = node.op.is_view and not isinstance(node.op, ops.Slice)
-            return not (node.settings.backward or node.settings.recompute or is_whole_view)
+            return not (node.settings.backward or node in self.recomputed or is_whole_view)
 
         wanted = list(self.gradients.values())
         read = (*wanted, *(x for node in ancestors(wanted, is_kept) for x in node.inputs))
@@ -96,12 +112,12 @@ def _if_gradients(
     node: Node,
     dys: Sequence[Value | None],
     needed: Collection[Value],
-    differentiate: Differentiate,
+    method: Method,
 ) -> list[Value | None]:
     predicate, *captured = node.inputs
     seeds = {index: dy for index, dy in enumerate(dys) if dy}
     wanted = [index for index, x in enumerate(captured) if x in needed]
-    joints = [_Joint(b, region, seeds, wanted, differentiate) for region in node.op.regions()]
+    joints = [_Joint(b, region, seeds, wanted, method) for region in node.op.regions()]
     if not (found := [index for index in wanted if any(index in each.gradients for each in joints)]):
         return [None] * len(node.inputs)
 
@@ -142,13 +158,13 @@ class _LoopGradient:
         op: ops.Loop,
         dys: Sequence[Value | None],
         needed: Collection[Value],
-        differentiate: Differentiate,
+        method: Method,
     ) -> None:
         self._b, self._node, self._op, self._dys = b, node, op, dys
         self._first_captured = op.carried + op.scanned
         wanted, seeded = _on_the_way(op, [x in needed for x in node.inputs], [dy is not None for dy in dys])
         self._carried = [index for index in wanted if index < op.carried]
-        self._joint = _Joint(b, op.body, seeded, [index + 1 for index in wanted], differentiate)
+        self._joint = _Joint(b, op.body, seeded, [index + 1 for index in wanted], method)
         self._gradients = {index - 1: gradient for index, gradient in self._joint.gradients.items()}
         self._trip, *self._parameters = self._joint.parameters
         self._captured = list(zip(self._parameters, node.inputs, strict=True))[self._first_captured :]
@@ -167,10 +183,11 @@ class _LoopGradient:
         given += ((seed, loop.scan(dy)) for seed, dy in self._stacked_seeds())
 
         # A weight's gradient is a sum of one product for each trip, which is one product of the stacks.
+        # That is faster, but stacks the factors, which is what recomputation is meant to spare.
         products = {
             i: found
             for i, x in self._gradients.items()
-            if i >= self._first_captured and (found := _product(x))
+            if i >= self._first_captured and not self._joint.recomputed and (found := _product(x))
         }
         scanned = {i: x for i, x in self._gradients.items() if op.carried <= i < self._first_captured}
         factors = (x for _, *pair in products.values() for x in pair)
