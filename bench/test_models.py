@@ -41,7 +41,7 @@ def test_inference(race, threads, load, name):
     session = onnxruntime.InferenceSession(path, options)
     model = ipusim.compile(path, dims=dims)
     peers = {"onnxruntime": lambda: session.run(None, inputs)}
-    race(f"{name}, float", lambda: model.run(inputs), peers, at_most=2.5 if name == "ResNet-50" else 1.5)
+    race(f"{name}, float", lambda: model.run(inputs), peers, at_most=1.3)
 
 
 @pytest.mark.parametrize("name", ["MiniLM", "BERT-base", "distilgpt2", "ViT-base", "ResNet-50"])
