@@ -145,7 +145,8 @@ def test_ctrl_c_while_compiling_running_or_writing(folder, tmp_path, moment):
     wait = "lambda *_: (print('now', file=sys.stderr, flush=True), time.sleep(600))"
     (tmp_path / "out.npz").write_bytes(b"earlier")
     command = f"run {folder}/model.onnx --dim batch=1 -o out.npz"
-    with start(tmp_path, f"sys.modules[{module!r}].{name} = {wait}", command) as process:
+    patch = f"import {module}; sys.modules[{module!r}].{name} = {wait}"
+    with start(tmp_path, patch, command) as process:
         assert process.stderr.readline() == "now\n"
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=60)[1]
