@@ -60,7 +60,7 @@ def processes(load, tmp_path):
         np.savez(tmp_path / "inputs.npz", **inputs)
         ours = ["-m", "ipusim", command, path, *(f"--dim={dim}={n}" for dim, n in dims.items())]
         peer = ["-c", ONNXRUNTIME_ONCE, path, tmp_path / "inputs.npz"]
-        return np.min([[cost_of(ours), cost_of(peer)] for _ in range(3)], axis=0).T
+        return np.min([[cost_of(ours), cost_of(peer)] for _ in range(7)], axis=0).T
 
     return measure
 
