@@ -40,7 +40,9 @@ class Comparison:
     @property
     def error(self) -> float | None:
         """Signed, and relative to the measurement."""
-        return self.predicted / self.row.value - 1 if self.predicted is not None and self.row.value else None
+        if self.predicted is None or not self.row.value or self.row.metric == "fits":
+            return None
+        return self.predicted / self.row.value - 1
 
     def to_dict(self) -> dict[str, object]:
         row = self.row
@@ -99,6 +101,10 @@ def _errors(errors: list[float | None]) -> Errors:
     return Errors(len(errors), len(errors) - len(known), *figures)
 
 
+def outcome_of_row(row: Measurement) -> Outcome:
+    return _outcome(Target.load(row.target), row.kind, json.dumps(row.workload))
+
+
 def _outcome(target: Target, kind: str, text: str) -> Outcome:
     keys = json.loads(text)
     if "clock_hz" in keys:
@@ -119,6 +125,10 @@ def _builder(kind: str, keys: Mapping[str, object]) -> Callable[[Workload], Outc
 
 
 def _reading(outcome: Outcome, metric: str, unit: str) -> float:
+    if metric == "fits":
+        if unit != "bool":
+            raise unknown("unit of fits", unit, ["bool"])
+        return float(outcome.profile.fits)
     peaks, clock_hz = outcome.profile.peak_bytes, outcome.profile.target.clock_hz
     memory = {"mean_tile_memory": peaks.mean(), "max_tile_memory": peaks.max(), "total_memory": peaks.sum()}
     readings = {**dict.fromkeys(_DURATIONS, outcome.cycles), **memory, **outcome.readings}
@@ -130,7 +140,7 @@ def _reading(outcome: Outcome, metric: str, unit: str) -> float:
         tiles = outcome.amounts.get("tiles", peaks.size) if metric.endswith("_per_tile") else 1
         return outcome.amounts[amount] / tiles / scale * clock_hz / max(outcome.cycles, 1)
     if metric not in readings:
-        raise unknown("metric of this workload", metric, [*readings, *_THROUGHPUTS])
+        raise unknown("metric of this workload", metric, [*readings, *_THROUGHPUTS, "fits"])
     scales: Mapping[str, float] = _SIZES
     if not metric.endswith(("_memory", "_code")):
         scales = {"cycles": 1} | {name: seconds * clock_hz for name, seconds in _TIMES.items()}

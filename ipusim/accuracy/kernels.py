@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ipusim import bench, ops, tilelib
+from ipusim.accuracy.attention import decode_attention
 from ipusim.accuracy.transfers import system_of, tiles_of
 from ipusim.accuracy.workload import Outcome, Workload, outcome_of
 from ipusim.bench.communication import rows_layout
@@ -154,7 +155,7 @@ def _elementwise(w: Workload) -> Outcome:
 def _cast(w: Workload) -> Outcome:
     """A 2D vertex is what a tile runs when its elements lie in several regions."""
     g, ipus = system_of(w)
-    elements = w.count("max_elements_per_tile" if "max_elements_per_tile" in w.keys else "elements_per_tile")
+    elements = w.count(w.spelling("elements_per_tile", "max_elements_per_tile"))
     regions = 2 if "2D" in w.get("vertex", str, "") else 1
     tiles = np.tile(tiles_of(g, ipus, max(w.count("tiles"), regions)), regions)
     x = operand(g, "x", w.dtype("src"), (len(tiles), -(-elements // regions)))
@@ -197,6 +198,7 @@ _BUILDERS: dict[str, Callable[[Workload], Outcome]] = {
     "per_tile_matmul": _per_tile_matmul,
     **dict.fromkeys(("matmul", "fully_connected", "gemm_square"), _matmul),
     "matmul_then_axpby": _matmul_then_axpby,
+    "decode_attention": decode_attention,
     "conv2d": _conv,
     "max_pool": _max_pool,
     **dict.fromkeys(_BINARY, _elementwise),

@@ -18,6 +18,7 @@ from ipusim.errors import Error, listed, unknown
 PUBLISHED = Path(__file__).with_name("published.csv")
 _NEEDED = ("id", "target", "kind", "workload", "metric", "value", "unit")
 _KINDS = (
+    "attention",
     "collective",
     "conv",
     "elementwise",
@@ -27,6 +28,7 @@ _KINDS = (
     "matmul",
     "model",
     "reduce",
+    "streaming",
     "sync",
 )
 _USES = ("score", "context")
@@ -48,7 +50,13 @@ class Measurement:
 
     @property
     def is_scored(self) -> bool:
-        return self.use == "score" and bool(self.value)
+        """A verdict on memory is right or wrong, and has no error."""
+        return self.use == "score" and bool(self.value) and self.metric != "fits"
+
+    @property
+    def fitted(self) -> bool | None:
+        """Whether the workload fitted the tiles' memory. What was measured did."""
+        return None if self.value is None else self.metric != "fits" or bool(self.value)
 
 
 def read_measurements(path: str | os.PathLike[str] | None = None) -> list[Measurement]:

@@ -41,7 +41,7 @@ def between_tiles(w: Workload) -> Outcome:
         raise Error(f"{pattern} needs two IPUs of its topology")
     # Every message crosses the middle of the ladder, to the IPU that mirrors its own.
     senders = ipus[: len(ipus) // 2] if pattern == "p2p_one_way" else ipus
-    count = w.count("transfers" if "transfers" in w.keys else "tiles")
+    count = w.count(w.spelling("transfers", "tiles"))
     receivers = tiles_of(g, ipus[::-1][: len(senders)], count)
     add_messages(g, tiles_of(g, senders, count), receivers, size, pattern)
     return outcome_of(g, bytes=count * size, tiles=count)

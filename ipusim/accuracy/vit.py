@@ -26,7 +26,7 @@ def vit(sizes: Sizes) -> Example:
     if len(sizes.image) != 4 or sizes.width % sizes.heads or sizes.patch < 1:
         raise Error(f"there is no ViT of {sizes}")
     net, (batch, channels, _, _), width = Layers(training=False), sizes.image, sizes.width
-    config = Config(sizes.layers, width, sizes.heads, 0, 0, _EPSILON, dropout=0)
+    config = Config(sizes.layers, width, sizes.heads, 0, 0, _EPSILON, joins_projections=True)
     image = net.input("image", FLOAT, sizes.image, lambda random: random.standard_normal(sizes.image))
 
     patches, square = net / "patches", (sizes.patch, sizes.patch)

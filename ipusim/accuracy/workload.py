@@ -14,6 +14,7 @@ from ipusim.target import Target
 from ipusim.tile import Graph
 
 T = TypeVar("T")
+IO_TILES = 64  # where a source overlaps its I/O, but does not say with how many
 _KINDS: dict[type, str] = {
     int: "a whole number",
     float: "a number",
@@ -40,6 +41,10 @@ class Workload:
         if not isinstance(value, int | float if kind is float else kind):
             raise Error(f"the workload's {key!r} is {value!r}, and must be {_KINDS[kind]}")
         return value  # type: ignore[return-value]
+
+    def spelling(self, *keys: str) -> str:
+        """The first of these names for one thing that the workload uses."""
+        return next((key for key in keys if key in self.keys), keys[0])
 
     def count(self, key: str, default: int | None = None) -> int:
         check_sizes(**{key: (value := self.get(key, int, default))})

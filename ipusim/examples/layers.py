@@ -11,7 +11,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT, INT32, Array, DType, Shape
-from ipusim.ir import Builder, Data, Graph, Op, Role, Type, Value
+from ipusim.ir import Builder, Data, Graph, Op, Role, Settings, Type, Value
 from ipusim.ops import training_forms
 
 Sampler: TypeAlias = Callable[[np.random.Generator], Array]
@@ -31,16 +31,20 @@ class Layers:
     graph: Graph = field(default_factory=Graph)
     path: str = ""
     samplers: dict[str, Sampler] = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
 
     def __truediv__(self, name: str) -> Layers:
         return replace(self, path=f"{self.path}/{name}".lstrip("/"))
+
+    def in_stage(self, stage: int, ipu: int) -> Layers:
+        return replace(self, settings=self.settings.but(ipu=ipu, stage=stage))
 
     def __call__(self, op: Op, *inputs: Value | float) -> Value:
         return self.builder(op, *inputs, output=self.path)
 
     @property
     def builder(self) -> Builder:
-        return Builder(self.graph, self.path, sources=(self.path,))
+        return Builder(self.graph, self.path, sources=(self.path,), settings=self.settings)
 
     def input(self, name: str, dtype: DType, shape: Shape, sample: Sampler) -> Value:
         self.samplers[name] = lambda random: np.asarray(sample(random), dtype)
@@ -86,16 +90,15 @@ class Layers:
             lambda random: {name: sample(random) for name, sample in self.samplers.items()},
         )
 
-    def minimising_cross_entropy(self, logits: Value, labels: Value) -> Example:
+    def cross_entropy(self, logits: Value, labels: Value) -> Value:
         """The classes are the last axis of the logits."""
         net, rows = self / "cross_entropy", labels.type.size
         logits, labels = net(ops.Reshape((rows, logits.shape[-1])), logits), net(ops.Reshape((rows,)), labels)
-        return self.returning(loss=training_forms.cross_entropy(net.builder, logits, labels))
+        return training_forms.cross_entropy(net.builder, logits, labels)
 
     def classifying(self, logits: Value) -> Example:
         if not self.training:
             return self.returning(logits=logits)
         self.graph.rename(logits, "logits")
-        return self.minimising_cross_entropy(
-            logits, self.indices("labels", logits.shape[:-1], logits.shape[-1])
-        )
+        labels = self.indices("labels", logits.shape[:-1], logits.shape[-1])
+        return self.returning(loss=self.cross_entropy(logits, labels))

@@ -19,6 +19,8 @@ class Config(NamedTuple):
     positions: int
     epsilon: float
     dropout: float = 0.1
+    attention_dropout: float = 0.1
+    joins_projections: bool = False  # queries, keys and values come from one matmul
 
 
 BERT_BASE = Config(layers=12, width=768, heads=12, vocabulary=30522, positions=512, epsilon=1e-12)
@@ -26,34 +28,46 @@ BERT_LARGE = BERT_BASE._replace(layers=24, width=1024, heads=16)
 GPT2 = Config(layers=12, width=768, heads=12, vocabulary=50257, positions=1024, epsilon=1e-5)
 
 _MASKED_SHARE = 0.15  # of the positions, in BERT's training
-_HIDDEN = -10000.0  # added to a score; it leaves a weight of exactly 0, and fits half
+HIDDEN = -10000.0  # added to a score; it leaves a weight of exactly 0, and fits half
 
 
 def bert(net: Layers, batch: int, sequence: int, config: Config) -> Example:
     shape = (batch, sequence)
     ids = net.indices("input_ids", shape, config.vocabulary)
     mask = net.input("attention_mask", INT32, shape, lambda _: np.ones(shape))
-    types = net.indices("token_type_ids", shape, 2)
-
-    embedding = net / "embedding"
-    x, table = _embed(embedding, ids, config)
-    kinds = (embedding / "type")(
-        ops.Gather(0), embedding.weight("type/weight", (2, config.width), 0.02), types
-    )
-    x = (embedding / "norm").layer_norm((embedding / "type")(ops.Add(), x, kinds), config.epsilon)
-    x = embedding.dropout(x, config.dropout)
+    x, table = bert_embedding(net / "embedding", ids, net.indices("token_type_ids", shape, 2), config)
 
     masking = net / "mask"
     padding = masking(ops.Equal(), masking(ops.Reshape((batch, 1, 1, sequence)), mask), 0)
-    bias = masking(ops.Where(), padding, _HIDDEN, 0.0)
+    bias = masking(ops.Where(), padding, HIDDEN, 0.0)
     for index in range(config.layers):
         layer = net / f"encoder/layer{index}"
-        mixing, mlp = layer / "attention", layer / "feed_forward"
-        x = _residual(mixing, x, attention(mixing, x, x, bias, config), config)
-        x = (mixing / "norm").layer_norm(x, config.epsilon)
-        x = _residual(mlp, x, feed_forward(mlp, x, 4 * config.width), config)
-        x = (mlp / "norm").layer_norm(x, config.epsilon)
-    return _masked_tokens(net, x, table, config) if net.training else _answer_span(net, x)
+        x = bert_attention(layer / "attention", x, bias, config)
+        x = bert_feed_forward(layer / "feed_forward", x, config)
+    if not net.training:
+        return _answer_span(net, x)
+    masked = max(1, round(_MASKED_SHARE * sequence))
+    return net.returning(loss=masked_token_loss(net, x, table, masked, config))
+
+
+def bert_embedding(
+    net: Layers, ids: Value, types: Value, config: Config, positions: Value | None = None
+) -> tuple[Value, Value]:
+    """The first activations, and the table of tokens."""
+    x, table = _embed(net, ids, config, positions)
+    kinds = (net / "type")(ops.Gather(0), net.weight("type/weight", (2, config.width), 0.02), types)
+    x = (net / "norm").layer_norm((net / "type")(ops.Add(), x, kinds), config.epsilon)
+    return net.dropout(x, config.dropout), table
+
+
+def bert_attention(net: Layers, x: Value, bias: Value, config: Config) -> Value:
+    x = _residual(net, x, attention(net, x, x, bias, config), config)
+    return (net / "norm").layer_norm(x, config.epsilon)
+
+
+def bert_feed_forward(net: Layers, x: Value, config: Config) -> Value:
+    x = _residual(net, x, feed_forward(net, x, 4 * config.width), config)
+    return (net / "norm").layer_norm(x, config.epsilon)
 
 
 def _answer_span(net: Layers, x: Value) -> Example:
@@ -66,25 +80,28 @@ def _answer_span(net: Layers, x: Value) -> Example:
     return net.returning(start_logits=start, end_logits=end)
 
 
-def _masked_tokens(net: Layers, x: Value, table: Value, config: Config) -> Example:
-    batch, sequence, width = x.shape
-    shape = (batch, max(1, round(_MASKED_SHARE * sequence)))
-
-    def sample_positions(random: np.random.Generator) -> Array:
-        return np.sort(random.random((batch, sequence)).argsort()[:, : shape[1]])
-
-    positions = net.input("masked_positions", INT32, shape, sample_positions)
-    labels = net.indices("labels", shape, config.vocabulary)
+def masked_token_loss(net: Layers, x: Value, table: Value, masked: int, config: Config) -> Value:
     head = net / "prediction"
-    select = head / "select"
-    starts = _table(select / "starts", Type(INT32, (batch, 1)), sequence)
-    x = select(
-        ops.Gather(0), select(ops.Reshape((batch * sequence, width)), x), select(ops.Add(), positions, starts)
-    )
-    x = (head / "activation")(ops.GeluTanh(), (head / "transform").linear(x, width))
+    x = rows_at(head / "select", x, "masked_positions", masked)
+    labels = net.indices("labels", x.shape[:2], config.vocabulary)
+    x = (head / "activation")(ops.GeluTanh(), (head / "transform").linear(x, config.width))
     logits = _project(head / "logits", (head / "norm").layer_norm(x, config.epsilon), table)
     logits = (head / "logits")(ops.Add(), logits, head.weight("logits/bias", (config.vocabulary,), 0.02))
-    return net.minimising_cross_entropy(logits, labels)
+    return net.cross_entropy(logits, labels)
+
+
+def rows_at(net: Layers, x: Value, name: str, count: int) -> Value:
+    """From each sequence, `count` positions, which a new input of this name chooses."""
+    batch, sequence, width = x.shape
+
+    def sample_positions(random: np.random.Generator) -> Array:
+        return np.sort(random.random((batch, sequence)).argsort()[:, :count])
+
+    positions = net.input(name, INT32, (batch, count), sample_positions)
+    starts = _table(net / "starts", Type(INT32, (batch, 1)), sequence)
+    return net(
+        ops.Gather(0), net(ops.Reshape((batch * sequence, width)), x), net(ops.Add(), positions, starts)
+    )
 
 
 def gpt2(net: Layers, batch: int, sequence: int, config: Config) -> Example:
@@ -97,7 +114,7 @@ def gpt2(net: Layers, batch: int, sequence: int, config: Config) -> Example:
     masking = net / "mask"
     queries = _table(masking / "queries", Type(INT32, (sequence, 1)))
     future = masking(ops.Less(), queries, _table(masking / "keys", Type(INT32, (sequence,))))
-    bias = masking(ops.Where(), future, masking.builder.constant(_HIDDEN, FLOAT), 0.0)
+    bias = masking(ops.Where(), future, masking.builder.constant(HIDDEN, FLOAT), 0.0)
     for index in range(config.layers):
         layer = net / f"decoder/layer{index}"
         mixing, mlp = layer / "attention", layer / "feed_forward"
@@ -111,9 +128,8 @@ def gpt2(net: Layers, batch: int, sequence: int, config: Config) -> Example:
     x = (head / "norm").layer_norm(head(ops.Slice.along(x.shape, 1, predicting), x), config.epsilon)
     logits = _project(head / "logits", x, table)
     if net.training:
-        return net.minimising_cross_entropy(
-            logits, head(ops.Slice.along(ids.shape, 1, range(1, sequence)), ids)
-        )
+        following = head(ops.Slice.along(ids.shape, 1, range(1, sequence)), ids)
+        return net.returning(loss=net.cross_entropy(logits, following))
     return net.returning(logits=head(ops.Reshape((batch, config.vocabulary)), logits))
 
 
@@ -123,14 +139,17 @@ def _table(net: Layers, type: Type, step: int = 1) -> Value:
     return net.graph.add_value(net.path, type, Role.CONSTANT, data)
 
 
-def _embed(net: Layers, ids: Value, config: Config) -> tuple[Value, Value]:
-    """Tokens plus positions, and the table of tokens."""
+def _embed(net: Layers, ids: Value, config: Config, positions: Value | None = None) -> tuple[Value, Value]:
+    """Tokens plus positions, which by default count from 0, and the table of tokens."""
     if (sequence := ids.shape[1]) > config.positions:
         raise Error(f"the model has {config.positions} positions, so sequence cannot be {sequence}")
     token, position = net / "token", net / "position"
     table = token.weight("weight", (config.vocabulary, config.width), 0.02)
     places = position.weight("weight", (config.positions, config.width), 0.02)
-    places = position(ops.Slice.along(places.shape, 0, range(sequence)), places)
+    if positions is None:
+        places = position(ops.Slice.along(places.shape, 0, range(sequence)), places)
+    else:
+        places = position(ops.Gather(0), places, positions)
     return position(ops.Add(), token(ops.Gather(0), table, ids), places), table
 
 
@@ -140,19 +159,20 @@ def _project(net: Layers, x: Value, table: Value) -> Value:
 
 def attention(net: Layers, x: Value, seen: Value, bias: Value | None, config: Config) -> Value:
     """The queries come from x, and the keys and values from `seen`."""
-    depth = config.width // config.heads
+    width, depth = config.width, config.width // config.heads
+    joined = (net / "projection").linear(x, 3 * width) if config.joins_projections and x is seen else None
 
-    def heads(name: str, x: Value, perm: tuple[int, ...]) -> Value:
-        part = net / name
-        split = part(ops.Reshape((*x.shape[:2], config.heads, depth)), part.linear(x, config.width))
-        return part(ops.Transpose(perm), split)
+    def heads(name: str, third: int, x: Value, perm: tuple[int, ...]) -> Value:
+        part, columns = net / name, range(third * width, (third + 1) * width)
+        x = part(ops.Slice.along(joined.shape, 2, columns), joined) if joined else part.linear(x, width)
+        return part(ops.Transpose(perm), part(ops.Reshape((*x.shape[:2], config.heads, depth)), x))
 
-    query, key = heads("query", x, (0, 2, 1, 3)), heads("key", seen, (0, 2, 3, 1))
-    value = heads("value", seen, (0, 2, 1, 3))
+    query, key = heads("query", 0, x, (0, 2, 1, 3)), heads("key", 1, seen, (0, 2, 3, 1))
+    value = heads("value", 2, seen, (0, 2, 1, 3))
     scoring, context = net / "scores", net / "context"
     scores = scoring(ops.Mul(), scoring(ops.MatMul(), query, key), depth**-0.5)
     scores = scores if bias is None else scoring(ops.Add(), scores, bias)
-    weights = (net / "softmax").dropout((net / "softmax")(ops.Softmax(3), scores), config.dropout)
+    weights = (net / "softmax").dropout((net / "softmax")(ops.Softmax(3), scores), config.attention_dropout)
     mixed = context(ops.Transpose((0, 2, 1, 3)), context(ops.MatMul(), weights, value))
     return (net / "output").linear(context(ops.Reshape(x.shape), mixed), config.width)
 

@@ -79,4 +79,5 @@ def test_a_kind_may_be_a_label_of_ones_own(tmp_path):
 
 def test_every_published_row_has_a_source_and_an_id_of_its_own():
     rows = read_measurements()
-    assert all(row.source and row.value for row in rows) and len({row.id for row in rows}) == len(rows)
+    assert all(row.source and row.value is not None for row in rows)
+    assert len({row.id for row in rows}) == len(rows)

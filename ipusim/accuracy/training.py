@@ -1,0 +1,166 @@
+"""Training jobs, as the configuration files of Graphcore's MLPerf submissions describe them."""
+
+import re
+from typing import Any, NamedTuple
+
+from ipusim import optim
+from ipusim.accuracy.packed_bert import Packing, Stage, packed_bert
+from ipusim.accuracy.workload import IO_TILES, Outcome, Workload
+from ipusim.compiler import compile
+from ipusim.compiler.model import Model
+from ipusim.dtypes import FLOAT, HALF
+from ipusim.errors import Error, unknown
+from ipusim.examples import Example, build_example
+from ipusim.examples.transformers import BERT_BASE, BERT_LARGE
+
+_BERTS = {"bert-base": BERT_BASE, "bert-large": BERT_LARGE}
+_PERIODS = {"block_time": "samples_per_block", "epoch_time": "samples_per_epoch"}
+_UPDATES = 32  # in one run of a job that overlaps its I/O, so that the first transfers count for little
+_MOST_LAYERS = 1000
+
+
+class _Job(NamedTuple):
+    example: Example
+    options: dict[str, Any]
+
+
+def run(w: Workload, name: str) -> Outcome:
+    config = Workload(w.target, w.get("config", dict))
+    batch = config.count(config.spelling("micro_batch_size", "batch_size"))
+    replicas = config.count(config.spelling("replicas", "replication_factor"))
+    if w.count("ipus") % replicas:
+        raise Error(f"{replicas} replicas cannot share {w.count('ipus')} IPUs")
+    ipus = w.count("ipus") // replicas
+    (graph, loss, _), options = (_bert if name in _BERTS else _example)(config, name, batch, ipus)
+    weights = [x.name for x in graph.values.values() if x.initializer]
+    profile = compile(
+        Model(graph, parameters=weights, loss=loss, name=name),
+        target=w.target,
+        precision="half",
+        partials="half" if config.get("enable_half_partials", bool, False) else "float",
+        memory_proportion=_proportions(config, ipus),
+        optimizer=_optimizer(config),
+        shard_state=replicas > 1 and config.get("replicated_tensor_sharding", bool, False),
+        offload_state=config.get("optimizer_state_offchip", bool, False),
+        clip_norm=config.keys.get("gradient_clipping_norm"),
+        ipus=ipus,
+        replicas=replicas,
+        accumulation=w.count("gradient_accumulation"),
+        pipeline=ipus > 1,
+        recompute=config.get("enable_recomputation", bool, True),
+        **options,
+    ).profile()
+    cycles, samples = profile.cycles.total / options.get("iterations", 1), w.count("global_batch")
+    readings = {metric: w.count(key) / samples * cycles for metric, key in _PERIODS.items() if key in w.keys}
+    return Outcome(profile, cycles, {"samples": samples}, {"step_time": cycles, **readings})
+
+
+def _bert(config: Workload, name: str, batch: int, ipus: int) -> _Job:
+    usual, length = _BERTS[name], config.count("sequence_length")
+    drops = not config.get("no_dropout", bool, False)
+    sizes = usual._replace(
+        layers=config.count("num_layers", usual.layers),
+        width=config.count("hidden_size", usual.width),
+        heads=config.count("attention_heads", usual.heads),
+        vocabulary=config.count("vocab_length", usual.vocabulary),
+        dropout=usual.dropout * drops,
+        attention_dropout=usual.attention_dropout
+        * (drops and not config.get("no_attn_dropout", bool, False)),
+        joins_projections=not config.get("split_qkv", bool, False),
+    )
+    if sizes.layers > _MOST_LAYERS or sizes.width % sizes.heads:
+        raise Error(f"a BERT has at most {_MOST_LAYERS:,} layers, and heads that divide its width")
+    masked = config.count("mask_tokens", max(round(0.15 * length), 1))
+    packing = Packing(batch, length, config.count("max_sequences_per_pack", 1), masked)
+    pieces = config.count("embedding_serialization_vocab_steps", 1)
+    return _Job(
+        packed_bert(sizes, packing, _stages(config) if ipus > 1 else []),
+        {
+            "serialize": dict.fromkeys(["embedding/token", "prediction/logits"], pieces)
+            if pieces > 1
+            else None
+        },
+    )
+
+
+def _stages(config: Workload) -> list[Stage]:
+    """IPU 0 starts with the embeddings, and ends with the losses, which read the table of tokens again."""
+    if "att_ffn_placement" in config.keys:
+        stages = [_stage(entry) for entry in config.get("att_ffn_placement", list)]
+        starts_apart = config.get("encoder_start_pipeline_stage", int, 1) > 0
+    elif "layers_per_ipu" in config.keys:
+        first = config.get("encoder_start_ipu", int, 1)
+        layers = enumerate(config.counts("layers_per_ipu", least=0), first)
+        stages, starts_apart = [Stage(ipu, 2 * count) for ipu, count in layers], False
+    else:
+        return []
+    stages = [stage for stage in stages if stage.halves]
+    if not stages or starts_apart or stages[0].ipu:
+        stages.insert(0, Stage(0, 0))
+    return stages + [Stage(0, 0)] * bool(stages[-1].ipu)
+
+
+def _stage(entry: object) -> Stage:
+    match entry:
+        case [int(ipu), [int(attentions), int(networks)]] if min(ipu, attentions, networks) >= 0:
+            return Stage(ipu, attentions + networks)
+    raise Error(f"an entry of att_ffn_placement is [IPU, [attentions, feed-forwards]], unlike {entry!r}")
+
+
+def _example(config: Workload, name: str, batch: int, ipus: int) -> _Job:
+    """Its inputs are fetched ahead, while it computes."""
+    dims = {"batch": batch}
+    if (length := config.spelling("sequence_length", "sequence")) in config.keys:
+        dims["sequence"] = config.count(length)
+    example = build_example(name, dims, training=True)
+    options = {
+        "uint8_inputs": ["image"] * config.get("eight_bit_io", bool, False),
+        "io_tiles": config.get("num_io_tiles", int, IO_TILES),
+        "iterations": _UPDATES,
+    }
+    ends = [_block_end(split) for split in config.get("pipeline_splits", list, [])]
+    if ipus == len(ends) + 1 > 1:
+        names = [node.name for node in example.graph.sorted()]
+        if strange := [end for end in ends if end not in names]:
+            raise unknown("node to split at", strange[0], names)
+        options["split"] = [names[names.index(end) + 1] for end in ends]
+    return _Job(example, options)
+
+
+def _block_end(split: object) -> str:
+    """Our name for the end of a block of ResNet."""
+    if found := re.fullmatch(r"b(\d)/(\d)/relu", str(split)):
+        return f"stage{int(found[1]) - 1}/block{found[2]}/relu"
+    if found := re.fullmatch(r"stage(\d)/unit(\d)/relu", str(split)):
+        return f"stage{int(found[1]) - 1}/block{int(found[2]) - 1}/relu"
+    raise Error(
+        f"a pipeline split is a block's end, such as 'b1/0/relu' or 'stage1/unit1/relu', unlike {split!r}"
+    )
+
+
+def _proportions(config: Workload, ipus: int) -> Any:
+    """An IPU that is given several, for its stages, takes the least."""
+    given = config.keys.get("available_memory_proportion")
+    if not isinstance(given, list) or len(given) <= 1:
+        return next(iter(given), None) if isinstance(given, list) else given
+    if len(given) % ipus or not all(isinstance(each, int | float) for each in given):
+        raise Error(f"available_memory_proportion must be one number, or as many for each of {ipus} IPUs")
+    each = len(given) // ipus
+    return [min(given[start : start + each]) for start in range(0, len(given), each)]
+
+
+def _optimizer(config: Workload) -> optim.Optimizer:
+    name = config.get(config.spelling("optimizer", "optimiser"), str, "momentum").lower()
+    if name.startswith("lamb"):
+        both = config.get("lamb_accl_dtype", str, "FLOAT")
+        dtypes = {
+            state: HALF if config.get(key, str, both) == "FLOAT16" else FLOAT
+            for state, key in (("Accl1", "lamb_m_dtype"), ("Accl2", "lamb_v_dtype"))
+        }
+        return optim.Lamb(float_accumulators=False, handling=optim.Handling(dtypes=dtypes))
+    if name == "lars":  # MLPerf's rules leave biases and norms unscaled
+        plain = {glob: {"eta": 0, "weight_decay": 0} for glob in ("*/bias", "*/scale")}
+        return optim.Lars(weight_decay=1e-4, float_accumulators=False, overrides=plain)
+    if name in ("momentum", "sgd"):
+        return optim.SGD(lr=0.1, momentum=0.9, separate_accumulator=False, float_accumulators=False)
+    raise unknown("optimiser", name, ("lamb", "lars", "momentum", "sgd"))
