@@ -19,7 +19,8 @@ from ipusim.ir import Data, Graph, Kind, Role, Tag, Type, Value
 from ipusim.kernels.program import NARROW_FLOATS
 from ipusim.ops.rules import normal_range
 from ipusim.optim import Optimizer
-from ipusim.optim.step import STATE_NAME
+from ipusim.optim.batching import Batching
+from ipusim.optim.step import ROOT, STATE_NAME
 from ipusim.passes.training.state import FileNames
 
 FORMAT = 1
@@ -42,7 +43,7 @@ def is_state(name: str, weights: Container[str]) -> bool:
     return name in counts or name.startswith(_MARKER) or bool(_LOSS_SCALE.fullmatch(name))
 
 
-def take_saved_state(graph: Graph, optimizer: Optimizer) -> None:
+def take_saved_state(graph: Graph, optimizer: Optimizer, state_dtype: DType | None) -> None:
     """Move the state from the graph's values to `graph.saved`, or drop it if it is another optimiser's."""
     stored = {x.name: x for x in graph.values.values() if x.initializer}
     unread = (name for name, x in stored.items() if not x.consumers and not graph.is_output(x))
@@ -65,8 +66,18 @@ def take_saved_state(graph: Graph, optimizer: Optimizer) -> None:
         else:
             graph.saved[name] = x
     for weight, state in by_weight.items():
-        resumed = optimizer.overridden(optimizer.overrides_of(weight)).resumed(state, stored[weight])
-        graph.saved |= {f"{name}___{weight}": x for name, x in resumed.items()}
+        own = optimizer.overridden(optimizer.overrides_of(weight))
+        needed = {x.name for x in own.recipe(FLOAT, Batching(state_dtype=state_dtype)).states}
+        resumed = (_as_needed(name, x, needed) for name, x in own.resumed(state, stored[weight]).items())
+        graph.saved |= {f"{name}___{weight}": x for name, x in resumed}
+
+
+def _as_needed(name: str, x: Value, needed: Container[str]) -> tuple[str, Value]:
+    """Squares are stored as they are in float, and as their roots in half."""
+    for other, convert in ((name + ROOT, np.sqrt), (name.removesuffix(ROOT), np.square)):
+        if other in needed and name not in needed and x.data:
+            return other, replace(x, data=Data(partial(convert, dtype=FLOAT), x.data, deferred=True))
+    return name, x
 
 
 def stale(graph: Graph) -> Callable[[str], bool]:

@@ -7,6 +7,7 @@ from functools import partial
 
 from ipusim.compiler.optimizing import inspects_gradients
 from ipusim.compiler.options import Options
+from ipusim.dtypes import FLOAT
 from ipusim.errors import Error
 from ipusim.ir import Graph
 from ipusim.passes.calls import place_callees
@@ -34,7 +35,8 @@ class Partition:
 
 def estimator(options: Options, target: Target) -> Estimator:
     optimizer = options.optimizer
-    state = 4 * (optimizer.moments if optimizer else 0) / (options.replicas if options.shard_state else 1)
+    moments = (optimizer.moments if optimizer else 0) / (options.replicas if options.shard_state else 1)
+    state = moments * (options.state_dtype or FLOAT).itemsize
     held, loaded = (0, state) if options.offload_state else (state, 0)
     accumulator = (
         partial(optimizer.accumulator_type, micro_batches=options.accumulation) if optimizer else None
@@ -94,7 +96,9 @@ def recompute_as_asked(graph: Graph, options: Options) -> None:
 def recompute_mode(options: Options) -> Mode | None:
     if isinstance(options.recompute, str):
         return options.recompute
-    return None if not options.recompute else "pipeline" if options.pipeline else "standard"
+    if not options.recompute:
+        return None
+    return "pipeline" if options.pipeline else "all" if options.checkpoints else "standard"
 
 
 def copy_between_ipus(graph: Graph, options: Options) -> None:

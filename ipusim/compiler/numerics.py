@@ -30,7 +30,8 @@ from ipusim.profile.words import named
 
 _REWRITING_PASSES = ("Simplify", "Recognize")
 _NARROWING_PASSES = ("SetPrecision", "UseFP8")
-_LEFT_OUT = ("anchors", "ipus", "split", "stage_ipus", "pipeline", "recompute", "io_tiles")  # change no value
+_PLACING = ("ipus", "split", "stage_ipus", "pipeline", "io_tiles")
+_LEFT_OUT = ("anchors", *_PLACING, "recompute", "checkpoints", "stash_precision")  # change no forward value
 _limits: Any = ml_dtypes.finfo
 
 

@@ -11,7 +11,7 @@ from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, HALF, Array, DType
 from ipusim.errors import Error
 from ipusim.ir import Builder, Data, Graph, Kind, Role, Tag, Type, Value
-from ipusim.ops.combos import ComboKind
+from ipusim.ops.combos import Combo, ComboKind
 from ipusim.ops.rules import normal_range
 from ipusim.optim.batching import Batching
 from ipusim.optim.combos import add_combos, scalar_values
@@ -52,6 +52,9 @@ def add_updates(graph: Graph, options: Options, gradients: dict[Value, Value]) -
     """`gradients` is by weight."""
     assert options.optimizer
     add_combos(graph, options.optimizer, _batching(options, _loss_scale(options)), gradients)
+    states = (x for node in graph if isinstance(node.op, Combo) for x in node.op.recipe.states)
+    if options.state_precision and all(x.is_scalar for x in states):
+        raise _no_state("state_precision")
 
 
 def scale_loss(graph: Graph, options: Options) -> None:
@@ -108,8 +111,8 @@ class Hyperparameters:
 
 def _batching(options: Options, scale: Hyper) -> Batching:
     assert options.optimizer
-    inspected = inspects_gradients(options)
-    return Batching(options.accumulation, options.replicas, scale, inspected, options.optimizer.handling)
+    inspected, handling = inspects_gradients(options), options.optimizer.handling
+    return Batching(options.accumulation, options.replicas, scale, inspected, handling, options.state_dtype)
 
 
 def _clip_groups(options: Options) -> list[ClipGroup]:
@@ -149,5 +152,9 @@ def _representable(scale: float, dtype: DType) -> Array:
 def _large_state(graph: Graph, option: str) -> list[Value]:
     """Step counts and other single numbers stay on the tiles of every replica."""
     if not (state := [x for x in graph.with_kind(Kind.STATE) if x.type.size > 1 or x.whole_shape]):
-        raise Error(f"{option} has nothing to work on: this optimiser keeps no state for the weights")
+        raise _no_state(option)
     return state
+
+
+def _no_state(option: str) -> Error:
+    return Error(f"{option} has nothing to work on: this optimiser keeps no state for the weights")

@@ -14,7 +14,7 @@ from ipusim.compiler import kinds
 from ipusim.compiler.kinds import Arrays, ByName, Choice, CountByGlob, Names, Switch, Whole
 from ipusim.compiler.option_objects import LossKind, LossScale, OptimizerKind, Positive, TargetKind
 from ipusim.compiler.schema import Option, schema_of
-from ipusim.dtypes import Array
+from ipusim.dtypes import F143, FLOAT, HALF, Array, DType
 from ipusim.errors import Error, unknown
 from ipusim.kernels.numerics import OVERFLOWS, Overflow
 from ipusim.optim import Optimizer, Tunable
@@ -26,6 +26,7 @@ from ipusim.tile.graph import MOST_IPUS
 
 _MODEL, _ARITHMETIC, _MEMORY = "Chip and shapes", "Arithmetic", "Memory"
 _IPUS, _TRAINING, _ANCHORS, _PASSES = "IPUs and loops", "Training", "Anchors", "Passes"
+_DTYPES: dict[str | None, DType] = {"float": FLOAT, "half": HALF, "fp8": F143}
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,36 @@ class Options:
     shard_state: Annotated[
         bool, Option(_MEMORY, Switch(), "Divide the optimiser's state among the replicas", for_training=True)
     ] = False
+    state_precision: Annotated[
+        Literal["float", "half"] | None,
+        Option(
+            _MEMORY,
+            Choice("float", "half"),
+            "The dtype of the optimiser's [moments and velocities](memory.md#state-in-half)",
+            unset="the optimiser's own",
+            for_training=True,
+        ),
+    ] = None
+    stash_precision: Annotated[
+        Literal["half", "fp8"] | None,
+        Option(
+            _MEMORY,
+            Choice("half", "fp8"),
+            "The dtype of a pipeline's [stashes, and of checkpoints](memory.md#narrow-stashes)",
+            unset="each tensor's own",
+            for_training=True,
+        ),
+    ] = None
+    checkpoints: Annotated[
+        Collection[str],
+        Option(
+            _MEMORY,
+            Names("GLOB"),
+            "Nodes whose results [recomputation keeps](memory.md#checkpoints)",
+            flag_name="checkpoint",
+            for_training=True,
+        ),
+    ] = ()
     serialize: Annotated[
         Mapping[str, int],
         Option(
@@ -277,6 +308,14 @@ class Options:
         """How each anchor comes back."""
         return dict(self.anchors) if isinstance(self.anchors, Mapping) else dict.fromkeys(self.anchors, "all")
 
+    @property
+    def state_dtype(self) -> DType | None:
+        return _DTYPES.get(self.state_precision)
+
+    @property
+    def stash_dtype(self) -> DType | None:
+        return _DTYPES.get(self.stash_precision)
+
     def memory_proportions(self, ipus: int) -> float | tuple[float, ...]:
         """One for all IPUs, or one for each."""
         if not isinstance(given := self.memory_proportion, Sequence):
@@ -301,6 +340,10 @@ class Options:
             for name, option in SCHEMA.items():
                 if option.for_training and not option.is_default(getattr(self, name)):
                     raise Error(f"{name} is for training; give an optimizer too")
+        if self.checkpoints and not self.recompute:
+            raise Error("checkpoints are what recomputation keeps; turn recompute on too")
+        if self.stash_precision and not (self.pipeline or self.recompute):
+            raise Error("stash_precision is for stashes and checkpoints; turn pipeline or recompute on too")
         if self.shard_state and self.replicas == 1:
             raise Error("shard_state divides the optimiser's state among replicas; give replicas=2 or more")
 

@@ -64,6 +64,7 @@ def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
         yield Remedy({"precision": "half"}, (WEIGHTS, OPTIMIZER_STATE, *_ACTIVATIONS), caveat="rounds more")
     elif options.partials != "half":
         yield Remedy({"partials": "half"}, (TEMPORARIES, EXCHANGE_BUFFERS), caveat="rounds more")
+    yield from _narrower_storage(options)
     if (batch := batch_size(profile.setup.model, options.dims, "batch") or 1) > 1:
         smaller = next(size for size in range(batch // 2, 0, -1) if batch % size == 0)
         changes = {"dims": {"batch": smaller}}
@@ -74,6 +75,14 @@ def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
     yield Remedy({"ipus": 2 * profile.ipus}, (WEIGHTS, OPTIMIZER_STATE), caveat="takes more IPUs")
 
 
+def _narrower_storage(options: Options) -> Iterator[Remedy]:
+    if options.optimizer and options.optimizer.moments and options.state_precision != "half":
+        yield Remedy({"state_precision": "half"}, (OPTIMIZER_STATE,), caveat="rounds more")
+    if options.optimizer and options.pipeline and options.stash_precision != "fp8":
+        is_half = "half" in (options.precision, options.stash_precision)
+        yield Remedy({"stash_precision": "fp8" if is_half else "half"}, (STASHES,), caveat="rounds more")
+
+
 def batch_size(model: object, dims: Mapping[str, int], name: str) -> int | None:
     is_example = isinstance(model, str) and model.startswith("example:")
     return {**(default_dims(str(model).removeprefix("example:")) if is_example else {}), **dims}.get(name)
@@ -81,8 +90,9 @@ def batch_size(model: object, dims: Mapping[str, int], name: str) -> int | None:
 
 def relaxations(options: Options) -> Iterator[Remedy]:
     """Each gives memory back for speed, which a later remedy may have left room for."""
+    needs_recompute = options.checkpoints or (options.stash_precision and not options.pipeline)
     for name, speedup in (("recompute", 1.25), ("offload_state", 1.1), ("shard_state", 1.01)):
-        if getattr(options, name):
+        if getattr(options, name) and not (name == "recompute" and needs_recompute):
             yield Remedy({name: False}, slowdown=1 / speedup)
     if options.serialize:
         yield Remedy({"serialize": {}}, slowdown=0.98)
@@ -114,7 +124,7 @@ def _training_savings(profile: Figures, options: Options, tile: TileMemory) -> I
         sharers = min(profile.ipus * options.replicas, target.machine_ipus)
         seconds = options.iterations * 2 * state * target.tiles * sharers / target.streaming_bytes_per_second
         yield Remedy({"offload_state": True}, (OPTIMIZER_STATE,), 0.9 * state, 1 + seconds / profile.seconds)
-    if options.pipeline and stashes:
+    if options.pipeline and stashes and (options.recompute or not options.stash_precision):
         yield Remedy({"pipeline": False}, (STASHES,), stashes, profile.ipus)
 
 

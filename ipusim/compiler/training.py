@@ -66,7 +66,7 @@ def add_loss(graph: Graph, model: Model, options: Options) -> None:
 def select_weights(graph: Graph, model: Model, options: Options) -> None:
     """Make variables of what is trained, of running statistics, and of what the host may write."""
     if options.optimizer:
-        checkpoints.take_saved_state(graph, options.optimizer)
+        checkpoints.take_saved_state(graph, options.optimizer, options.state_dtype)
     for name in model.parameters if model.writable else ():
         if name in graph.values:
             graph.values[name].role = Role.VARIABLE

@@ -29,7 +29,8 @@ class Adadelta(Optimizer):
 
     def update(self, step: Step) -> None:
         g, decay = with_decay(step, self.weight_decay, self.decoupled_weight_decay)
-        squares, deltas, rho = step.state("Accl1"), step.state("Accl2"), self.rho
+        squares, deltas = step.state("Accl1", squares=True), step.state("Accl2", squares=True)
+        rho = self.rho
         squares.assign(rho * squares + (1 - rho) * g * g)
         direction = g * np.sqrt(deltas + self.eps) / np.sqrt(squares + self.eps)
         direction = step.keep(direction, "AdaptiveUpdater", like=squares)

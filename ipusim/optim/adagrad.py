@@ -34,7 +34,7 @@ class Adagrad(Optimizer):
 
     def update(self, step: Step) -> None:
         g, decay = with_decay(step, self.weight_decay, self.decoupled_weight_decay)
-        squares = step.state("Accl1", float(self.initial_accumulator_value))
+        squares = step.state("Accl1", float(self.initial_accumulator_value), squares=True)
         squares += g * g
         direction = step.keep(g / (np.sqrt(squares) + self.eps), "AdaptiveUpdater", like=squares)
         step.weight.apply(ops.ScaledVarUpdate, direction, lr=self.lr, wd=decay)

@@ -32,7 +32,8 @@ class Adam(Optimizer):
 
     def direction(self, step: Step) -> Any:
         g, decay = with_decay(step, self.weight_decay, self.decoupled_weight_decay)
-        m, v, steps = step.state("Accl1"), step.state("Accl2"), step.state("Step", scalar=True)
+        m, v = step.state("Accl1"), step.state("Accl2", squares=True)
+        steps = step.state("Step", scalar=True)
         beta1, beta2 = self.betas
         m.assign(beta1 * m + (1 - beta1) * g)
         v.assign(beta2 * v + (1 - beta2) * g * g)

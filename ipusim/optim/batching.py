@@ -32,13 +32,14 @@ class Handling:
 
 @dataclass(frozen=True)
 class Batching:
-    """What an update's gradient is made of."""
+    """What an update's gradient is made of, and how its state is stored."""
 
     accumulation: int = 1
     replicas: int = 1
     loss_scale: Hyper = ONE
     inspected: bool = False  # clipping or loss scaling looks at it before the optimiser does
     handling: Handling = field(default_factory=Handling)
+    state_dtype: DType | None = None  # of all state with a weight's shape; None leaves it to the optimiser
 
     @property
     def accumulates(self) -> bool:

@@ -5,11 +5,14 @@ from dataclasses import KW_ONLY
 import numpy as np
 
 from ipusim import ops
+from ipusim.dtypes import HALF
 from ipusim.ops.combos import ComboKind
 from ipusim.optim.base import Optimizer, optimizer
 from ipusim.optim.formulas import with_decay, with_momentum
 from ipusim.optim.step import Step
 from ipusim.optim.values import Bounds, Number, hyper
+
+_HALF_STEP = 2.0**-10  # between neighbouring halves, relative to them
 
 
 @optimizer
@@ -34,12 +37,14 @@ class RMSprop(Optimizer):
 
     def update(self, step: Step) -> None:
         g, decay = with_decay(step, self.weight_decay, self.decoupled_weight_decay)
-        squares = variance = step.state("Accl1", float(self.tf_variant))
+        squares = variance = step.state("Accl1", float(self.tf_variant), squares=True)
         squares.assign(self.alpha * squares + (1 - self.alpha) * g * g)
         if self.centered:
             mean = step.state("Accl2")
             mean.assign(self.alpha * mean + (1 - self.alpha) * g)
             variance = squares - mean * mean
+            if step.batching.state_dtype is HALF:  # the difference is known only to half's precision
+                variance = np.maximum(variance, _HALF_STEP * squares)
         spread = np.sqrt(variance + self.eps) if self.tf_variant else np.sqrt(variance) + self.eps
         direction = step.keep(g / spread, "AdaptiveUpdater", like=squares)
         velocity = step.state("Accl3", dtype=self.velocity_type)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT, HALF, Array, DType
+from ipusim.dtypes import DOUBLE, FLOAT, HALF, LARGEST_HALF, Array, DType
 from ipusim.errors import Error
 from ipusim.ir import Op
 from ipusim.kernels import expr
@@ -72,6 +72,27 @@ class Variable(Traced):
         self.expr = self._stages.read(self.slot)
 
 
+class _Squares(Variable):
+    """State in half that averages squares. Half would flush the square of 1e-4, so its root is stored."""
+
+    __slots__ = ()
+
+    def __init__(self, stages: _Stages, slot: Slot, role: str, label: str) -> None:
+        super().__init__(stages, slot, role, label)
+        self.expr = expr.apply("square", self.expr)
+
+    def assign(self, x: Any, name: str = "") -> None:
+        """The root never rounds down to 0, since a step is divided by it."""
+        super().assign(np.clip(np.sqrt(x), _SMALLEST_HALF, LARGEST_HALF), name)
+        self.expr = expr.apply("square", self.expr)
+
+    def add(self, x: Any, scale: Any = 1.0, name: str = "") -> None:
+        self.assign(self + scale * x, name)
+
+    def apply(self, op: type[Update], /, *inputs: Any, name: str = "", **attributes: Any) -> None:
+        raise Error(f"{op.__name__} cannot update squares that are kept in half; use assign")
+
+
 class Step:
     """What `Optimizer.update` is given: one weight, its gradient, and the means to keep state for it."""
 
@@ -106,20 +127,27 @@ class Step:
         initial: float | Callable[[Array], Array] = 0.0,
         dtype: DType | None = FLOAT,
         scalar: bool = False,
+        squares: bool = False,
     ) -> Any:
         """The variable `<name>___<weight>`, which checkpoints hold.
 
         It has the weight's shape unless it is `scalar`, and the weight's dtype if `dtype` is None. `initial`
-        may be a function of the initial weight.
+        may be a function of the initial weight. Say if it sums or averages `squares`: the option
+        `state_precision="half"` then stores its root, as `<name>Root___<weight>`.
         """
         if not isinstance(name, str) or not STATE_NAME.fullmatch(name) or name in _TAKEN:
             raise Error(f"state cannot be named {name!r}; use letters and digits, and none of {_TAKEN}")
+        asked, kind = None if scalar else self.batching.state_dtype, Variable
+        dtype = asked or self.batching.handling.dtypes.get(name, dtype)
+        if dtype is not None and dtype not in (HALF, FLOAT):
+            raise Error(f"the state {name} can be float16 or float32, not {dtype}")
+        if squares and asked is HALF:
+            name, kind, initial = name + ROOT, _Squares, _root(initial)
         if name not in self._states:
-            dtype = self.batching.handling.dtypes.get(name, dtype)
-            if dtype is not None and dtype not in (HALF, FLOAT):
-                raise Error(f"the state {name} can be float16 or float32, not {dtype}")
             slot = StateSlot(self.dtype if dtype is None else np.dtype(dtype), scalar, name, initial)
-            self._states[name] = slot, Variable(self._stages, slot, name.lower(), "AcclUpdate")
+            self._states[name] = slot, kind(self._stages, slot, name.lower(), "AcclUpdate")
+            if asked is HALF and not squares:
+                self._stages.plain_halves[slot] = name
         return self._states[name][1]
 
     def keep(self, x: Any, name: str = "", like: Any = None) -> Any:
@@ -170,7 +198,13 @@ class Step:
 
 
 STATE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*")
+ROOT = "Root"  # ends the name of state that is stored as its square root
+_SMALLEST_HALF = 2.0**-24
 _TAKEN = ("Accum", "Gradient", "FinalReducedGradient", "UpdatedVar", "Unrounded", "Optimizer")
+
+
+def _root(initial: float | Callable[[Array], Array]) -> float | Callable[[Array], Array]:
+    return (lambda weight: np.sqrt(initial(weight))) if callable(initial) else initial**0.5
 
 
 class _Stages:
@@ -179,6 +213,7 @@ class _Stages:
     def __init__(self, kind: ComboKind, wide: DType) -> None:
         self.kind, self._wide = kind, wide
         self.all: list[Stage] = []
+        self.plain_halves: dict[Slot, str] = {}  # state that was narrowed as it stands, with its name
         self._numbers: dict[Slot, int] = {}
         self._overwriters: dict[Slot, Stage] = {}
         self._copies: dict[Slot, Slot] = {}
@@ -192,11 +227,14 @@ class _Stages:
         self.all.append(Stage(op, tuple(map(self._surviving, inputs)), Slot(dtype, is_scalar), role, name))
         if op.updates is not None:
             self._overwriters[inputs[op.updates]] = self.all[-1]
+            if state := self.plain_halves.get(inputs[op.updates]):
+                self.plain_halves[self.all[-1].output] = state
         return self.all[-1].output
 
     def closed(self, x: Any, dtype: DType, first: Slot | None) -> tuple[Expr, tuple[Slot, ...]]:
         """The expression over its own inputs alone, and their slots."""
         body = self._expression(x)
+        self._refuse_undeclared_squares(body)
         inputs = tuple(dict.fromkeys([*filter(None, [first]), *self._read_by(body)]))
         leaves = [expr.placeholder(inputs.index(x) if x in inputs else 0, x.dtype) for x in self._numbers]
         return expr.cast(body.substitute(leaves), dtype), inputs
@@ -224,6 +262,12 @@ class _Stages:
         if body.op == "multiply" and all(slot.is_scalar for slot in self._read_by(body.args[0])):
             return Traced(body.args[0]), Traced(body.args[1])
         return 1.0, x
+
+    def _refuse_undeclared_squares(self, body: Expr) -> None:
+        for root in (node for node in body.nodes() if node.op in ("sqrt", "rsqrt")):
+            read = [slot for slot in self._read_by(root) if not slot.is_scalar]
+            if len(read) == 1 and (name := self.plain_halves.get(read[0])):
+                raise Error(f"the state {name} would underflow in half; declare it with squares=True")
 
     def _expression(self, x: Any) -> Expr:
         if isinstance(x, Traced):
@@ -256,6 +300,8 @@ def _simplified(body: Expr) -> Expr:
                 new[node] = args[0]
             case ("multiply", [_, 0] | [1, _]) | ("add", [0, _]):
                 new[node] = args[1]
+            case ("sqrt", _) if args[0].op == "square":
+                new[node] = expr.apply("absolute", *args[0].args)
             case _:
                 new[node] = Expr(node.op, args, node.dtype, node.value)
     return new[body]

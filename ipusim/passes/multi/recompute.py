@@ -5,15 +5,16 @@ its mask.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from ipusim import ops
-from ipusim.errors import Error
+from ipusim.errors import Error, unknown
 from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
+from ipusim.passes.globs import matches
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.multi.stages import last_forward_stage, stage_of
 from ipusim.passes.prune import erase_dead
@@ -39,6 +40,21 @@ def recompute(graph: Graph, mode: Mode | None, pipelined: bool) -> None:
         _clone_for_gradients(graph, set(marked), 2 * last_forward_stage(graph))
         erase_dead(graph, marked)
         order_updates(graph)
+
+
+def mark_checkpoints(graph: Graph, globs: Collection[str]) -> None:
+    """Of the nodes that one of the model's has become, those whose results leave it are kept."""
+    made_from: dict[str, dict[Node, None]] = {}
+    for node in graph:
+        for name in (node.name, *node.origin.sources):
+            made_from.setdefault(name, {})[node] = None
+    for glob in globs:
+        if not (groups := [nodes for name, nodes in made_from.items() if matches(name, glob)]):
+            raise unknown("node to checkpoint", glob, made_from)
+        for nodes in groups:
+            for node in nodes:
+                if any(graph.is_output(y) or y.consumers.keys() - nodes.keys() for y in node.outputs):
+                    node.settings = node.settings.but(recompute=False)
 
 
 def inside_regions(mode: Mode | None) -> Callable[[Node], bool] | None:
