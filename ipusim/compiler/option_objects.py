@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from ipusim import optim
@@ -13,9 +13,8 @@ from ipusim.errors import Error, unknown
 from ipusim.optim import Optimizer, Tunable
 from ipusim.optim.losses import CrossEntropy, Loss, MeanSquaredError
 from ipusim.optim.values import Hyper
-from ipusim.target import Target, builtin_names
+from ipusim.target import CONSTANTS, Target, builtin_names
 
-TARGET_FIELDS = tuple(each.name for each in fields(Target) if each.metadata)
 _LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError}
 
 
@@ -28,20 +27,15 @@ class TargetKind(Kind):
     def to_toml(self, value: Any) -> Any:
         """As its differences from the nearest built-in chip, so that it needs no other file."""
         target = Target.load(value)
-        changes = {
-            base.name: {
-                x: getattr(target, x) for x in TARGET_FIELDS if getattr(target, x) != getattr(base, x)
-            }
-            for base in map(Target.load, builtin_names())
-        }
-        base = target.name if target.name in changes else min(changes, key=lambda name: len(changes[name]))
-        return {"base": base, **({} if target.name == base else {"name": target.name}), **changes[base]}
+        base = Target.load(target.name) if target.name in builtin_names() else target.nearest_builtin()
+        label = {} if target.name == base.name else {"name": target.name}
+        return {"base": base.name, **label, **target.changes_from(base)}
 
     def from_toml(self, name: str, entry: Any) -> Target:
         base, constants = _headed(name, entry, "base")
         label = constants.pop("name", base)
         check_keys("base", [base], builtin_names())
-        check_keys("target field", constants, TARGET_FIELDS)
+        check_keys("target field", constants, CONSTANTS)
         return replace(Target.load(base, **constants), name=str(label))
 
 

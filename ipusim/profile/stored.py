@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sized
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,7 @@ def read(path: str | os.PathLike[str]) -> Stored:
             raise ValueError("it is other JSON")
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']!r}, and this ipusim reads format {FORMAT}")
+        data["target"] = asdict(Target.restored(msgspec.convert(data.get("target"), dict[str, Any])))
         stored = msgspec.convert(data, Stored, dec_hook=lambda _, packed: Counts.unpacked(packed))
         _check(stored)
     except OSError as error:
@@ -73,8 +74,6 @@ def _check(stored: Stored) -> None:
     """The types are right already. Here, every number that points at something must find it."""
     execution, memory, placement = stored.detail.execution, stored.detail.memory, stored.detail.placement
     steps, variables, ipus = execution.steps, memory.variables, stored.tiles.peak_bytes
-    constants = {name: x for name, x in vars(stored.target).items() if name in stored.target.basis}
-    Target.load(**constants)
     if {len(row) for row in ipus} != {stored.target.tiles} or stored.replicas < 1:
         raise ValueError("its tiles do not match its target")
     if critical_cycles(steps).to_dict() != stored.cycles:

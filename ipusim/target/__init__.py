@@ -1,5 +1,5 @@
 """Chips, as data."""
 
-from ipusim.target.target import Target, builtin_names
+from ipusim.target.target import CONSTANTS, Target, builtin_names
 
-__all__ = ["Target", "builtin_names"]
+__all__ = ["CONSTANTS", "Target", "builtin_names"]

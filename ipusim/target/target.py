@@ -9,11 +9,13 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ipusim.errors import Error, unknown
+from ipusim.target import released
+from ipusim.target.vertices import ROWS
 
 FORMAT = 1
 BASES = ("published", "derived", "fitted", "guessed")
@@ -45,6 +47,8 @@ class Target:
     workers: int = _compute("threads that take turns on a tile, one cycle each", 1, 64)
     vector_bytes: int = _compute("width of the data path, and alignment of variables", 4, 1024)
     launch_cycles: int = _compute("starting a compute set", 0, 1e9)
+    supervisor_cycles: int = _compute("handing an element-wise vertex to the workers", 0, 1e9)
+    scaled_add_cycles: int = _compute("the supervisor's work on a scaled add", 0, 1e9)
     reduce_setup_cycles: int = _compute("a reduction vertex unpacking its description", 0, 1e9)
 
     amp_units_float: int = _compute("AMP units on float operands", 1, 4096)
@@ -57,6 +61,7 @@ class Target:
     mac_tap_cycles: float = _compute("moving a dot product on to the kernel's next tap", 0, 1e9)
     narrow_convolutions: int = _compute("1 if the library has methods for groups of few channels", 0, 1)
     padding_cycles: int = _compute("copying out one short row of channels, with zeros after it", 0, 1e9)
+    slot_worker_cycles: int = _compute("reading a count, and finding that slot of a stash", 0, 1e9)
 
     sync_cycles: int = _exchange("barrier over the tiles of one IPU", 0, 1e9)
     exchange_latency_cycles: int = _exchange("first byte to a nearby tile", 0, 1e9)
@@ -91,52 +96,91 @@ class Target:
     startup_code_bytes: int = _memory("control and host-exchange code of an empty program", 0, 2**40)
     step_code_bytes: int = _memory("control code of one step", 0, 2**20)
     message_code_bytes: int = _memory("exchange code to send or receive one message", 0, 2**20)
+    executable_bytes: int = _memory("low memory, which is not interleaved, and alone can hold code", 0, 2**40)
+    memory_element_bytes: int = _memory("a bank of that memory; interleaved elements are two banks", 8, 2**40)
+    pointer_bytes: int = _memory("an address or a count in vertex state, or in a call", 1, 64)
+    vertex_code_bytes: int = _memory("code of a simple vertex", 0, 2**20)
 
-    basis: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """For each constant, "published", "derived", "fitted" or "guessed", then a colon and its source."""
+    vertex: Mapping[str, Mapping[str, float]] = field(repr=False, kw_only=True)
+    """Worker cycles, by row and column. As a constant, each is named like "vertex.exp.half"."""
+    basis: Mapping[str, str] = field(repr=False, kw_only=True)
+    """For each field and row, "published", "derived", "fitted" or "guessed", then a colon and its source."""
 
     @staticmethod
-    def load(target: str | os.PathLike[str] | Target = "gc200", **overrides: float) -> Target:
+    def load(target: str | os.PathLike[str] | Target = "gc200", **overrides: Any) -> Target:
         """A built-in chip by name, or a TOML file, with any constants overridden."""
-        if isinstance(target, Target):
-            table = {**target._constants(), "name": target.name, "basis": target.basis}
-        elif isinstance(target, str | os.PathLike):
-            table = _read(target)
-        else:
+        if not isinstance(target, str | os.PathLike | Target):
             raise Error(f"target must be a chip's name, a TOML file or an ipusim.Target, not {target!r}")
-        return Target(**_updated(table, overrides, "overridden"))
+        if not isinstance(target, Target):
+            target = _builtin(str(target)) if target in builtin_names() else _read(target)
+        return _derived(target, target.name, _flat(overrides), {}, "overridden") if overrides else target
+
+    @staticmethod
+    def restored(stored: Mapping[str, Any]) -> Target:
+        """From `dataclasses.asdict` of a target, in this version or an earlier one."""
+        if not released.CHIPS["gc200"].keys() <= _flat(stored).keys():
+            raise Error("its target lacks constants")
+        return _from_table(dict(stored), "gc200", "stored")
+
+    @cached_property
+    def constants(self) -> Mapping[str, float]:
+        """All of them, by the names that `load` takes."""
+        return _flat({key: getattr(self, key) for key in (*_FIELDS, "vertex")})
+
+    def changes_from(self, base: Target) -> dict[str, float]:
+        return {key: value for key, value in self.constants.items() if value != base.constants[key]}
+
+    def nearest_builtin(self) -> Target:
+        return min(map(_builtin, builtin_names()), key=lambda base: len(self.changes_from(base)))
 
     def to_toml(self) -> str:
         lines = [f"format = {FORMAT}", f"name = {_quoted(self.name)}", ""]
-        lines += [f"{key} = {value}  # {_LIMITS[key]['meaning']}" for key, value in self._constants().items()]
-        lines += ["", "[basis]", *(f"{key} = {_quoted(self.basis[key])}" for key in _LIMITS)]
+        lines += [f"{key} = {getattr(self, key)}  # {limits['meaning']}" for key, limits in _FIELDS.items()]
+        lines += ["", "[vertex]  # worker cycles"]
+        for name, row in ROWS.items():
+            cells = ", ".join(f"{column} = {self.vertex[name][column]:.15g}" for column in row.columns)
+            lines.append(f"{name} = {{ {cells} }}  # {row.meaning}")
+        lines += ["", "[basis]", *(f"{key} = {_quoted(self.basis[key])}" for key in _EXPLAINED)]
         return "\n".join(lines) + "\n"
 
     def cycles(self, seconds: float) -> int:
         return math.ceil(seconds * self.clock_hz)
 
     def guessed(self, phases: Collection[str]) -> dict[str, str]:
-        """The basis of each guessed constant of these phases. Memory counts as a phase."""
-        relevant = (key for key, limits in _LIMITS.items() if limits["phase"] in phases)
-        return {key: self.basis[key] for key in relevant if self.basis[key].startswith("guessed")}
-
-    def _constants(self) -> dict[str, float]:
-        return {key: getattr(self, key) for key in _LIMITS}
+        """The basis of each guessed field of these phases. Memory counts as a phase; `vertex`, as a field."""
+        keys = [key for key, limits in _FIELDS.items() if limits["phase"] in phases]
+        guessed = {key: self.basis[key] for key in keys if self.basis[key].startswith("guessed")}
+        rows = [name for name in ROWS if self.basis[f"vertex.{name}"].startswith("guessed")]
+        if rows and "compute" in phases:
+            guessed["vertex"] = f"guessed: the rows {', '.join(rows)}"
+        return guessed
 
     # Equal chips share cached plans, and every cache look-up hashes its target.
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash(tuple(self._constants().values())))
+    @cached_property
+    def _values(self) -> tuple[float, ...]:
+        return tuple(self.constants[key] for key in CONSTANTS)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._values)
 
     def __hash__(self) -> int:
-        return int(self.__dict__["_hash"])
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Target) and self._constants() == other._constants()
+        return isinstance(other, Target) and self._values == other._values
 
 
-_LIMITS: dict[str, dict[str, Any]] = {
+_FIELDS: dict[str, dict[str, Any]] = {
     each.name: {**each.metadata, "whole": each.type == "int"} for each in fields(Target) if each.metadata
 }
+_LIMITS = _FIELDS | {
+    f"vertex.{name}.{column}": {"least": 0, "most": 1e9, "whole": False}
+    for name, row in ROWS.items()
+    for column in row.columns
+}
+CONSTANTS = tuple(_LIMITS)
+_EXPLAINED = (*_FIELDS, *(f"vertex.{name}" for name in ROWS))  # the keys of a basis
 
 
 def _quoted(text: str) -> str:
@@ -144,10 +188,21 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _read(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """A file gives the constants in which it differs from its `base`, which is gc200 unless it says."""
-    builtin = source in builtin_names()
-    path = _CHIPS / f"{source}.toml" if builtin else Path(source)
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with dotted keys."""
+    flat = {}
+    for key, x in table.items():
+        flat.update(_flat(x, f"{prefix}{key}.") if isinstance(x, Mapping) and x else {f"{prefix}{key}": x})
+    return flat
+
+
+@cache
+def _builtin(name: str) -> Target:
+    return _read(_CHIPS / f"{name}.toml")
+
+
+def _read(source: str | os.PathLike[str]) -> Target:
+    path = Path(source)
     if not (path.suffix or path.exists()):
         raise unknown("target", str(source), builtin_names())
     try:
@@ -156,15 +211,7 @@ def _read(source: str | os.PathLike[str]) -> dict[str, Any]:
             raise Error("it is empty")
         if (version := table.pop("format", FORMAT)) != FORMAT:
             raise Error(f"this is target format {version!r}, and this ipusim reads only `format = {FORMAT}`")
-        base = table.pop("base", None if builtin else "gc200")
-        if base is not None and base not in builtin_names():
-            raise unknown("base", base, builtin_names())
-        inherited = _read(base) if base else {"basis": {}}
-        name, basis = str(table.pop("name", path.stem)), _checked_basis(table.pop("basis", {}))
-        if strange := [key for key in table if key not in _LIMITS]:
-            raise unknown("target field", strange[0], [*_LIMITS, "format", "name", "base", "basis"])
-        merged = _updated(inherited, table, f"set in {path.name}")
-        return {**merged, "name": name, "basis": {**merged["basis"], **basis}}
+        return _from_table(table, path.stem, f"set in {path.name}")
     except OSError as error:
         raise Error(f"cannot read the target {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -173,18 +220,53 @@ def _read(source: str | os.PathLike[str]) -> dict[str, Any]:
         raise Error(f"cannot read the target {path}: {error}") from None
 
 
-def _updated(table: dict[str, Any], changes: Mapping[str, Any], why: str) -> dict[str, Any]:
+def _from_table(table: dict[str, Any], name: str, why: str) -> Target:
+    """It gives the constants in which it differs from its `base`."""
+    name, base = str(table.pop("name", name)), table.pop("base", None)
+    basis, constants = _checked_basis(table.pop("basis", {})), _flat(table)
+    if strange := [key for key in constants if key not in _LIMITS]:
+        raise unknown("target field", strange[0], [*_LIMITS, "format", "name", "base", "basis"])
+    if base is not None and base not in builtin_names():
+        raise unknown("base", base, builtin_names())
+    inherited = None if len(constants) == len(_LIMITS) else _builtin(base or _implied_base(name, constants))
+    return _derived(inherited, name, constants, basis, why)
+
+
+def _implied_base(name: str, constants: Mapping[str, Any]) -> str:
+    """A chip written out whole lacks only later constants, and takes those of the chip that it was."""
+    if not released.CHIPS["gc200"].keys() <= constants.keys():
+        return "gc200"
+    changes = {
+        chip: sum(constants[key] != value for key, value in values.items())
+        for chip, values in released.CHIPS.items()
+    }
+    return name if name in changes else min(changes, key=changes.__getitem__)
+
+
+def _derived(
+    base: Target | None, name: str, changes: Mapping[str, Any], basis: Mapping[str, str], why: str
+) -> Target:
+    """A change that has no basis is a guess."""
+    inherited, inherited_basis = (base.constants, base.basis) if base else ({}, {})
     checked = {key: _checked(key, value) for key, value in changes.items()}
-    changed = {key: f"guessed: {why}" for key, value in checked.items() if table.get(key) != value}
-    return {**table, **checked, "basis": {**table["basis"], **changed}}
+    changed = (key for key, value in checked.items() if inherited.get(key) != value)
+    unexplained = {key if key in _FIELDS else key.rpartition(".")[0]: f"guessed: {why}" for key in changed}
+    constants, explained = {**inherited, **checked}, {**inherited_basis, **unexplained, **basis}
+    return Target(
+        name,
+        **{key: constants[key] for key in _FIELDS},  # type: ignore[arg-type]
+        vertex={x: {y: constants[f"vertex.{x}.{y}"] for y in row.columns} for x, row in ROWS.items()},
+        basis={key: explained[key] for key in _EXPLAINED},
+    )
 
 
-def _checked_basis(basis: object) -> dict[str, str]:
-    if not isinstance(basis, dict):
+def _checked_basis(table: object) -> dict[str, str]:
+    if not isinstance(table, dict):
         raise Error("basis must be a table")
+    basis = _flat(table)
     for key, text in basis.items():
-        if key not in _LIMITS:
-            raise unknown("target field in [basis]", key, _LIMITS)
+        if key not in _EXPLAINED:
+            raise unknown("target field in [basis]", key, _EXPLAINED)
         if not isinstance(text, str) or not text.startswith(BASES):
             raise Error(
                 f"in [basis], {key} must be text that starts with one of {', '.join(BASES)}, not {text!r}; "

@@ -48,9 +48,8 @@ class Map(Codelet):
         return watched(launch, self.expression, arrays[0].shape, inputs)
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        return map_cycles(
-            target, self.expression, self.scalars, work.total(work.boxes[0].sizes), work.total()
-        )
+        elements, regions = work.total(work.boxes[0].sizes), work.total()
+        return map_cycles(target, self.expression, self.scalars, elements, regions, self.in_place)
 
     def flops(self, work: Workload) -> int:
         arithmetic = (x for x in self.expression.nodes() if x.args and x.op != "cast" and is_float(x.dtype))

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, Shape, device_bytes
+from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
 from ipusim.errors import unknown
 from ipusim.kernels.linear import bind_pool
 from ipusim.kernels.numerics import Launch
@@ -42,20 +42,23 @@ class Pool(Codelet):
         return [local_pads(self.window, out[:, 2:], 0, x[:, 2:])]
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        """Guessed: as an element-wise maximum in place for each tap."""
-        vectors = np.ceil(
-            work.total(work.boxes[0].sizes) * device_bytes(work.dtypes[0]) / target.vector_bytes
-        )
-        return np.asarray(
-            target.workers
-            * (40 + math.prod(self.window.kernel) * (10 + 3 * np.ceil(vectors / target.workers)))
-        )
+        return window_cycles(target, work.dtypes[0], self.window, work.total(work.boxes[0].sizes))
 
     def flops(self, work: Workload) -> int:
         return int(work.boxes[0].sizes.sum()) * math.prod(self.window.kernel)
 
     def describe(self) -> str:
         return f"pool {self.kind} {'x'.join(map(str, self.window.kernel))}"
+
+
+def window_cycles(
+    target: Target, dtype: DType, window: Window, windows: Array, loop: str = "vector"
+) -> Array:
+    """For each tap, the workers share a loop over the tile's windows."""
+    vertex = target.vertex["pool"]
+    vectors = np.ceil(windows * device_bytes(dtype) / (target.vector_bytes * target.workers))
+    each_tap = vertex["tap"] + vertex[loop] * vectors
+    return np.asarray(target.workers * (vertex["setup"] + math.prod(window.kernel) * each_tap))
 
 
 def pool(

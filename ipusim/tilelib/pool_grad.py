@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ipusim.dtypes import Array, Shape, device_bytes
+from ipusim.dtypes import Array, Shape
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import bind_map
 from ipusim.kernels.numerics import Launch
@@ -19,7 +19,7 @@ from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor, full
-from ipusim.tilelib.pool import CHANNELS, by_channel_vectors
+from ipusim.tilelib.pool import CHANNELS, by_channel_vectors, window_cycles
 from ipusim.tilelib.reduce import wide_dtype
 from ipusim.tilelib.windows import input_span, local_window
 
@@ -71,12 +71,8 @@ class PoolGrad(Codelet):
         return taps
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        """Guessed: for each tap an addition in place, and for maxima a comparison and a selection too."""
-        vectors = np.ceil(
-            work.total(work.boxes[1].sizes) * device_bytes(work.dtypes[1]) / target.vector_bytes
-        )
-        per_tap = 10 + (5 if self.of_max else 3) * np.ceil(vectors / target.workers)
-        return np.asarray(target.workers * (40 + math.prod(self.window.kernel) * per_tap))
+        loop = "maximum_gradient" if self.of_max else "vector"
+        return window_cycles(target, work.dtypes[1], self.window, work.total(work.boxes[1].sizes), loop)
 
     def flops(self, work: Workload) -> int:
         return int(work.boxes[1].sizes.sum()) * math.prod(self.window.kernel)

@@ -5,32 +5,30 @@ import numpy as np
 from ipusim.dtypes import Array, DType, device_bytes
 from ipusim.target import Target
 
-_ROW_WORKER_CYCLES = 49  # for a result, its one region and its accumulator
-
 
 def row_cycles(target: Target, dtype: DType, rows: Array, length: Array) -> Array:
     """A worker takes whole rows. Or all share each row, and a second vertex adds up their results."""
-    workers = target.workers
-    per_element = 2 * device_bytes(dtype) / target.vector_bytes  # a float takes a cycle, in Jia et al.
+    workers, vertex = target.workers, target.vertex["reduce_rows"]
+    looping = vertex["vector"] * length * device_bytes(dtype) / target.vector_bytes
     rounds = np.ceil(rows / workers)
-    whole = workers * rounds * (_ROW_WORKER_CYCLES + length * per_element)
-    shared = rows * (workers * _ROW_WORKER_CYCLES + length * per_element)
-    second = (
-        target.launch_cycles + target.reduce_setup_cycles + workers * rounds * (_ROW_WORKER_CYCLES + workers)
-    )
+    whole = workers * rounds * (vertex["row"] + looping)
+    shared = rows * (workers * vertex["row"] + looping)
+    second = target.launch_cycles + target.reduce_setup_cycles + workers * rounds * (vertex["row"] + workers)
     return np.asarray(target.reduce_setup_cycles + np.minimum(whole, shared + second))
 
 
 def column_cycles(target: Target, dtype: DType, outputs: Array, depth: Array) -> Array:
     """Of adding up `depth` contiguous rows, two vectors at a time."""
+    vertex = target.vertex["reduce_columns"]
     rounds = np.ceil(outputs * device_bytes(dtype) / (2 * target.vector_bytes * target.workers))
-    return np.asarray(target.workers * (32 + rounds * (2 * depth + 7)))
+    return np.asarray(target.workers * (vertex["setup"] + rounds * (vertex["term"] * depth + vertex["pair"])))
 
 
 def cast_cycles(target: Target, elements: Array) -> Array:
     """What is left of a reduction of one term."""
+    looping = np.ceil(2 * target.vertex["cast"]["float"] * elements / (target.vector_bytes * target.workers))
     return np.asarray(
-        12 + target.workers * (37 + np.ceil(4 * elements / (target.vector_bytes * target.workers)))
+        target.supervisor_cycles + target.workers * (target.vertex["map_setup"]["cast"] + looping)
     )
 
 

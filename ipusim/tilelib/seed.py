@@ -12,8 +12,6 @@ from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.tensor import Tensor
 
-_WORKER_CYCLES = 60  # guessed: a few rounds of integer hashing
-
 
 @dataclass(frozen=True)
 class NextSeed(Codelet):
@@ -29,7 +27,7 @@ class NextSeed(Codelet):
         return launch
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        return work.total(target.workers * _WORKER_CYCLES)
+        return np.asarray(work.total() * target.workers * target.vertex["seed"]["hash"])
 
 
 def next_seed(g: Graph, count: Tensor, seed: int) -> Tensor:

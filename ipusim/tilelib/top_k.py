@@ -21,8 +21,6 @@ from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor, concat, full
 
 _SHORTEST_PIECE = 64  # elements, below which a further round costs more than it saves
-_LEVEL_WORKER_CYCLES = 8  # guessed: two loads, a comparison, a branch and a swap, for each level of the heap
-_PIECE_WORKER_CYCLES = 30  # guessed
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,8 @@ class HeapSelect(Codelet):
     def cycles(self, target: Target, work: Workload) -> Array:
         """Every element is taken to sink through the whole heap, since cost may not depend on data."""
         (rows, pieces, length), k = work.boxes[2].extents.T, work.boxes[0].extents[:, 2]
-        each = _PIECE_WORKER_CYCLES + _LEVEL_WORKER_CYCLES * (length + k) * np.ceil(np.log2(k + 1))
+        vertex = target.vertex["top_k"]
+        each = vertex["piece"] + vertex["level"] * (length + k) * np.ceil(np.log2(k + 1))
         return work.total(target.workers * np.ceil(rows * pieces / target.workers) * each)
 
 

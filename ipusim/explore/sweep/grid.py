@@ -11,12 +11,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ipusim.compiler.option_objects import TARGET_FIELDS
 from ipusim.compiler.options import SCHEMA, Options
 from ipusim.compiler.plan import with_plan
 from ipusim.errors import Error, unknown
 from ipusim.explore.sweep.point import COLUMNS
-from ipusim.target import Target
+from ipusim.target import CONSTANTS, Target
 
 MOST_POINTS = 10_000
 DEFAULT = "default"  # the label of an option that is left alone
@@ -73,7 +72,7 @@ class Grid:
 
 def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS) -> tuple[Kind, str]:
     """A name may lead with its kind, as in `dim.seed`, and must where it could mean two things."""
-    kinds: dict[Kind, Collection[str]] = {"dim": dims, "option": options, "target": TARGET_FIELDS}
+    kinds: dict[Kind, Collection[str]] = {"dim": dims, "option": options, "target": CONSTANTS}
     meanings: dict[str, list[tuple[Kind, str]]] = {}
     for kind, keys in kinds.items():
         for key in keys:
@@ -81,7 +80,7 @@ def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS
                 meanings.setdefault(spelling, []).append((kind, key))
                 meanings.setdefault(f"{kind}.{spelling}", []).append((kind, key))
     if name not in meanings:
-        raise unknown("dimension, option or target field", name, [*dims, *options, *TARGET_FIELDS])
+        raise unknown("dimension, option or target field", name, [*dims, *options, *CONSTANTS])
     choices = " or ".join(f"{kind}.{key}" for kind, key in meanings[name])
     if len(meanings[name]) > 1:
         raise Error(f"{name!r} is ambiguous; write {choices}")

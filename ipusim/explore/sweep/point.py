@@ -6,7 +6,7 @@ import hashlib
 import threading
 import warnings
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -81,13 +81,14 @@ def fingerprints(options: Options) -> dict[str, str]:
     """Of each option that is not at its default."""
     defaults = vars(Options())
     forms = {name: (_canonical(x), _canonical(defaults[name])) for name, x in vars(options).items()}
-    return {name: _digest(form) for name, (form, default) in forms.items() if form != default}
+    return {name: digest(form) for name, (form, default) in forms.items() if form != default}
 
 
 def _canonical(option: object) -> object:
     match option:
-        case Target():
-            return [getattr(option, each.name) for each in fields(option) if each.metadata]
+        case Target():  # the built-in chips are part of the compiler
+            base = option.nearest_builtin()
+            return base.name, _canonical(option.changes_from(base))
         case Mapping():
             return sorted((name, _canonical(each)) for name, each in option.items())
         case np.ndarray():  # its repr leaves out digits and elements
@@ -101,5 +102,5 @@ def _canonical(option: object) -> object:
     return option
 
 
-def _digest(form: object) -> str:
+def digest(form: object) -> str:
     return hashlib.sha256(repr(form).encode()).hexdigest()[:16]

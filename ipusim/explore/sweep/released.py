@@ -1,4 +1,4 @@
-"""Recognise an optimiser in a sweep's record from version 0.1.0, which hashed the text of its internals."""
+"""Recognise an optimiser or a target in a sweep's record from version 0.1.0, which hashed their internals."""
 
 import hashlib
 import itertools
@@ -8,6 +8,9 @@ from typing import Any
 from ipusim import optim
 from ipusim.compiler.options import Options
 from ipusim.dtypes import HALF
+from ipusim.explore.sweep.point import digest
+from ipusim.target import Target
+from ipusim.target.released import CHIPS
 
 _MOST_SPELLINGS = 2**14
 _POINT = "\0"  # stands where a whole number may have been written with ".0"
@@ -16,6 +19,15 @@ _REST = (
     "averaging=<Averaging.POST: 'Post'>, accum_type=None, clip_groups=(), delay_updates=True, "
     "accumulate_early=True"
 )
+
+
+def is_same_target(options: Options | None, fingerprint: str | None) -> bool:
+    """Whether the same changes to a built-in chip could have made it."""
+    if options is None:
+        return False
+    target = Target.load(options.target)
+    chips = (chip | target.changes_from(Target.load(name)) for name, chip in CHIPS.items())
+    return any(digest(list(chip.values())) == fingerprint for chip in chips)
 
 
 def is_same_optimizer(options: Options, fingerprint: str | None) -> bool:

@@ -84,6 +84,10 @@ class Table:
             ):
                 is_current = released.is_same_program(self._tasks[point], stored)
                 old = old | {"optimizer": new["optimizer"]}
+            if old.get("target") != new.get("target") and released.is_same_target(
+                self._tasks.get(point), old.get("target")
+            ):
+                old, new = ({**each, "target": ""} for each in (old, new))
             if changed := [name for name in old | new if old.get(name) != new.get(name)]:
                 cause = f"differs in: {listed(changed)}" if new else "has options that are refused"
                 raise Error(f"{self._path} is from another sweep, and this one {cause}; {_AFRESH}")

@@ -1,0 +1,50 @@
+"""The rows and columns of a target's table of vertices. Every figure in it is worker cycles."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    columns: tuple[str, ...]
+    meaning: str
+
+
+def _rows(names: str, columns: str, meaning: str) -> dict[str, Row]:
+    return dict.fromkeys(names.split(), Row(tuple(columns.split()), meaning))
+
+
+VECTOR_LOOPS = _rows(
+    "add subtract multiply divide add_scalar subtract_scalar multiply_scalar divide_scalar "
+    "floor_divide remainder fmod maximum minimum compare not_equal where dropout "
+    "negative square reciprocal sqrt rsqrt round exp expm1 log log1p sinh cosh tanh arcsinh arccosh arctanh "
+    "relu sigmoid gelu_tanh relu_gradient sigmoid_gradient tanh_gradient gelu_tanh_gradient uniform",
+    "float half",
+    "for a vector",
+)
+SCALAR_LOOPS = _rows(
+    "absolute sign power erf gelu erf_gradient gelu_gradient sin cos tan arcsin arccos arctan arctan2",
+    "float half",
+    "for an element",
+)
+ROWS = {
+    **VECTOR_LOOPS,
+    **SCALAR_LOOPS,
+    **_rows("integer", "simple division", "for an element"),
+    **_rows("logic", "bool", "for four elements"),
+    **_rows("cast", "float fp8 uint8_to_half half_to_byte other", "for four elements"),
+    **_rows("map_setup", "unary with_scalar binary in_place cast fp8", "starting an element-wise vertex"),
+    **_rows(
+        "map_loop", "restart store_and_load", "starting each further region; what fusing two loops saves"
+    ),
+    **_rows(
+        "scaled_add",
+        "setup alike half_into_float float_into_half integer",
+        "to start; for a vector, or an integer",
+    ),
+    **_rows("reduce_rows", "row vector", "for a result; for a vector of its terms"),
+    **_rows(
+        "reduce_columns", "setup pair term", "to start; for two vectors of results; for a row of their terms"
+    ),
+    **_rows("pool", "setup tap vector maximum_gradient", "to start; for a tap; for a vector under it"),
+    **_rows("top_k", "piece level", "to start a heap; to sink an element by one level"),
+    **_rows("seed", "hash", "making a random seed"),
+}
