@@ -101,6 +101,10 @@ class Target:
     pointer_bytes: int = _memory("an address or a count in vertex state, or in a call", 1, 64)
     vertex_code_bytes: int = _memory("code of a simple vertex", 0, 2**20)
 
+    checkpoint_bytes_per_second: float = _constant(
+        "checkpoint", "the host reading weights back and storing them, in benchmarks that save", 1
+    )
+
     vertex: Mapping[str, Mapping[str, float]] = field(repr=False, kw_only=True)
     """Worker cycles, by row and column. As a constant, each is named like "vertex.exp.half"."""
     basis: Mapping[str, str] = field(repr=False, kw_only=True)

@@ -28,7 +28,8 @@ def test_every_constant_has_a_basis_and_survives_toml(name, tmp_path):
 
 def test_nothing_fitted_on_gc2_passes_for_fitted_on_a_later_chip():
     for name in builtin_names()[1:]:
-        assert not [key for key, basis in Target.load(name).basis.items() if basis.startswith("fitted")]
+        inherited = Target.load(name).basis.items() & Target.load("gc2").basis.items()
+        assert not [key for key, basis in inherited if basis.startswith("fitted")]
 
 
 def test_a_file_changes_its_base_and_what_it_leaves_unexplained_is_a_guess(tmp_path):
