@@ -11,7 +11,9 @@ from ipusim.passes.inplace.in_place import in_place
 from ipusim.passes.inplace.update_priorities import update_inplace_priorities_for_ipu
 from ipusim.passes.manager import Pass
 from ipusim.passes.multi.merge_copies import merge_copies
+from ipusim.passes.multi.narrow_stashes import narrow_stashes
 from ipusim.passes.multi.pipeline import pipeline
+from ipusim.passes.multi.recompute import mark_checkpoints
 from ipusim.passes.multi.stages import backward_stages
 from ipusim.passes.multi.tied import accumulate_tied_gradients
 from ipusim.passes.outline import outline
@@ -52,6 +54,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("SetPrecision", apply_precision, o, target),
         Pass("AssumeTrips", assume_trips, o.trips),
         Pass("Place", distribution.place, o, target),
+        Pass("MarkCheckpoints", mark_checkpoints, o.checkpoints, when=bool(o.checkpoints)),
         Pass("DivideBranches", divide_branches),
         Pass("HoistInvariants", hoist_invariants, optional=True),
         Pass("CloseRegions", close_regions),
@@ -75,6 +78,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("InterIpuCopy", distribution.copy_between_ipus, o),
         Pass("MergeCopies", merge_copies, when=not o.pipeline, everywhere=True, optional=True),
         Pass("Pipeline", pipeline, when=o.pipeline),
+        Pass("NarrowStashes", narrow_stashes, o.stash_dtype, when=bool(o.stash_precision)),
         Pass("Serialize", serialize, o.serialize, o.returns),
         Pass("AddLateAnchors", signature.add_late_anchors, o.returns),
         # The order in which nodes run, and where they write
