@@ -1,57 +1,86 @@
-"""Refit the constants that gc2.toml marks as fitted, on the published rows that are scored.
+"""Refit the constants that the chips mark as fitted, on all published rows and without each family of them.
 
 python scripts/refit.py                    prints the new values and the errors
-python scripts/refit.py --write            also stores them in ipusim/target/chips/gc2.toml
-python scripts/refit.py --without alexnet  leaves out the rows whose id matches, and then scores on those
+python scripts/refit.py --only jia/conv    only the fits that use such rows
+python scripts/refit.py --write            stores them in ipusim/target/chips and ipusim/accuracy/left_out.toml
 """
 
 import argparse
 import re
+import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ipusim import Target
-from ipusim.accuracy import Measurement, errors_by_kind, read_measurements, validate
+from ipusim.accuracy import Measurement, read_measurements, validate
+from ipusim.accuracy.left_out import LEFT_OUT
 from ipusim.files import replacing
 
-CHIP = Path(__file__).parents[1] / "ipusim/target/chips/gc2.toml"
-# Each set of constants is fitted on the kinds of row that isolate it, given those before it.
-STAGES = {
-    ("exchange",): ["exchange_latency_cycles", "exchange_turnaround_cycles", "copy_setup_cycles"],
-    ("reduce",): ["reduce_setup_cycles"],
-    ("link", "collective"): ["link_senders_in_flight"],
-    ("conv",): [
-        "amp_setup_cycles",
-        "amp_block_cycles",
-        "mac_tap_cycles",
-        "padding_cycles",
-        "multicast_efficiency",
-    ],
-}
+CHIPS = Path(__file__).parents[1] / "ipusim/target/chips"
 PROBE = 0.8  # the factor by which a constant is moved to find the slopes; plans change in jumps
 OUTLYING = 0.1  # the error beyond which a row counts for less and less
+RESTRAINT = 0.01  # the error that a constant counts as, for each factor of e from its guess
 
 
-def fit(rows: list[Measurement], values: dict[str, float], names: list[str], rounds: int) -> dict[str, float]:
+class Fit(NamedTuple):
+    chip: str
+    guesses: dict[str, float]
+    """What each constant would be without measurements. One that no row exercises returns to it."""
+    families: list[str]
+    """Globs of the ids of the rows that isolate these constants, given those before."""
+
+
+FITS = [
+    Fit(
+        "gc2",
+        {"exchange_latency_cycles": 59, "exchange_turnaround_cycles": 59, "copy_setup_cycles": 122},
+        [f"jia/exchange/{each}/*" for each in ("p2p_random", "broadcast", "gather", "scatter", "all_to_all")],
+    ),
+    Fit("gc2", {"reduce_setup_cycles": 198}, ["jia/reduce/latency/*", "jia/reduce/input_bandwidth*"]),
+    Fit("gc2", {"link_senders_in_flight": 1216}, ["jia/link/*", "jia/collective/*"]),
+    Fit(
+        "gc2",
+        {
+            "amp_setup_cycles": 115,
+            "amp_block_cycles": 25,
+            "mac_tap_cycles": 7,
+            "padding_cycles": 20,
+            "multicast_efficiency": 1,
+        },
+        [f"jia/conv/{network}/*" for network in ("alexnet", "resnet50", "resnext")],
+    ),
+    Fit("gc200", {"checkpoint_bytes_per_second": 11.7e9}, ["mlperf/v1.*/bert/*", "mlperf/v2.*/bert/*"]),
+]
+
+
+def fitted(
+    rows: list[Measurement], start: dict[str, float], guesses: dict[str, float], rounds: int
+) -> dict[str, float]:
     """Gauss-Newton on the logarithms, under a Cauchy loss, since some measurements are erratic."""
-    errors = residuals(rows, values)
+
+    def residuals(values: dict[str, float]) -> np.ndarray:
+        strays = [RESTRAINT * np.log(values[name] / guess) for name, guess in guesses.items()]
+        return np.array([*np.log1p(errors_of(rows, values)), *strays])
+
+    values, errors = start, residuals(start)
     for _ in range(rounds):
-        probes = [moved(values, {name: PROBE}) for name in names]
+        probes = {name: moved(values, {name: PROBE}) for name in guesses}
         slopes = np.column_stack(
             [
-                (residuals(rows, probe) - errors) / np.log(probe[name] / values[name])
-                for name, probe in zip(names, probes, strict=True)
+                (residuals(probe) - errors) / np.log(probe[name] / values[name])
+                for name, probe in probes.items()
             ]
         )
-        step = np.zeros(len(names))
+        step = np.zeros(len(guesses))
         for _ in range(20):
             weights = 1 / np.sqrt(1 + ((errors + slopes @ step) / OUTLYING) ** 2)
             step = np.linalg.lstsq(slopes * weights[:, None], -errors * weights)[0]
         step /= max(1, np.abs(step).max())
         for share in (1, 0.5):
-            trial = moved(values, dict(zip(names, np.exp(share * step), strict=True)))
-            if loss(trial_errors := residuals(rows, trial)) < loss(errors):
+            trial = moved(values, dict(zip(guesses, np.exp(share * step), strict=True)))
+            if trial != values and loss(trial_errors := residuals(trial)) < loss(errors):
                 values, errors = trial, trial_errors
                 break
         else:
@@ -70,8 +99,8 @@ def moved(values: dict[str, float], factors: dict[str, float]) -> dict[str, floa
     }
 
 
-def residuals(rows: list[Measurement], values: dict[str, float]) -> np.ndarray:
-    return np.log1p([each.error for each in validate(rows, values)])
+def errors_of(rows: list[Measurement], values: dict[str, float]) -> np.ndarray:
+    return np.array([each.error for each in validate(rows, values)], float)
 
 
 def loss(errors: np.ndarray) -> float:
@@ -79,39 +108,49 @@ def loss(errors: np.ndarray) -> float:
 
 
 def report(title: str, rows: list[Measurement], values: dict[str, float]) -> None:
-    for kind, errors in errors_by_kind(validate(rows, values)).items():
-        print(
-            f"{title} {kind}: {errors.rows} rows, median {errors.median:.1%}, 90% {errors.percentile90:.1%}"
-        )
+    median, worst = np.percentile(abs(errors_of(rows, values)), [50, 100])
+    print(f"{title}: {len(rows)} rows, median {median:.1%}, worst {worst:.1%}, with {values}", flush=True)
+
+
+def store(chips: dict[str, dict[str, float]], left_out: dict[str, dict[str, float]]) -> None:
+    for chip, values in chips.items():
+        text = (path := CHIPS / f"{chip}.toml").read_text()
+        for name, value in values.items():
+            text = re.sub(rf"(?m)^{name} = [\d.e+-]+$", f"{name} = {value:g}", text)
+        with replacing(path) as scratch:
+            scratch.write_text(text)
+    lines = ["# Written by scripts/refit.py: for each family of rows, the constants as fitted without it."]
+    for family, values in left_out.items():
+        lines += ["", f'["{family}"]', *(f"{name} = {value:g}" for name, value in values.items())]
+    with replacing(LEFT_OUT) as scratch:
+        scratch.write_text("\n".join(lines) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--write", action="store_true")
-    parser.add_argument("--without", metavar="REGEX")
-    parser.add_argument("--kind", help="fit only the constants of this kind of row")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", metavar="PREFIX", default="")
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
 
-    chip = Target.load("gc2")
-    values = {name: getattr(chip, name) for name, basis in chip.basis.items() if basis.startswith("fitted")}
-    assert set(values) == {name for names in STAGES.values() for name in names}
-    scored = [row for row in read_measurements() if row.target == "gc2" and row.use == "score"]
-    unseen = [row for row in scored if options.without and re.search(options.without, row.id)]
-    for kinds, names in STAGES.items():
-        if options.kind in (None, *kinds) and (
-            rows := [r for r in scored if r.kind in kinds and r not in unseen]
-        ):
-            values = fit(rows, values, names, options.rounds)
-            print(*(f"{name} = {values[name]}  # was {getattr(chip, name)}" for name in names), sep="\n")
-            report("fitted", rows, values)
-    report("left out", unseen, values)
+    published = [row for row in read_measurements() if row.is_scored or row.id.startswith("mlperf/")]
+    chips: dict[str, dict[str, float]] = {fit.chip: {} for fit in FITS}
+    left_out = tomllib.loads(LEFT_OUT.read_text()) if options.only else {}
+    for chip, guesses, families in FITS:
+        if not any(family.startswith(options.only) for family in families):
+            continue
+        members = {family: [row for row in published if row.is_of(family)] for family in families}
+        rows = [row for each in members.values() for row in each]
+        stored = {name: getattr(Target.load(chip), name) for name in guesses}
+        values = fitted(rows, chips[chip] | stored, guesses, options.rounds)
+        report("fitted", rows, values)
+        for family, unseen in members.items():
+            without = fitted([row for row in rows if row not in unseen], values, guesses, options.rounds)
+            report(f"  without {family}", unseen, without)
+            left_out[family] = left_out.get(family, {}) | {name: without[name] for name in guesses}
+        chips[chip] = values
     if options.write:
-        text = CHIP.read_text()
-        for name, value in values.items():
-            text = re.sub(rf"(?m)^{name} = [\d.]+$", f"{name} = {value}", text)
-        with replacing(CHIP) as scratch:
-            scratch.write_text(text)
+        store(chips, left_out)
 
 
 if __name__ == "__main__":

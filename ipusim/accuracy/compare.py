@@ -24,6 +24,7 @@ _RATES = {
     "Gbit/s": ("bytes", 1e9 / 8),
     "samples/s": ("samples", 1),
 }
+_COUNTS = {"fits": "bool", "largest_n_that_fits": "elements"}  # each with its one unit
 _DURATIONS = ("latency", "time", "cycles", "run_duration")
 _THROUGHPUTS = ("throughput", "bandwidth", "aggregate_bandwidth", "input_bandwidth")
 
@@ -125,13 +126,14 @@ def _builder(kind: str, keys: Mapping[str, object]) -> Callable[[Workload], Outc
 
 
 def _reading(outcome: Outcome, metric: str, unit: str) -> float:
-    if metric == "fits":
-        if unit != "bool":
-            raise unknown("unit of fits", unit, ["bool"])
-        return float(outcome.profile.fits)
     peaks, clock_hz = outcome.profile.peak_bytes, outcome.profile.target.clock_hz
     memory = {"mean_tile_memory": peaks.mean(), "max_tile_memory": peaks.max(), "total_memory": peaks.sum()}
-    readings = {**dict.fromkeys(_DURATIONS, outcome.cycles), **memory, **outcome.readings}
+    readings = {
+        **dict.fromkeys(_DURATIONS, outcome.cycles),
+        **memory,
+        "fits": outcome.profile.fits,
+        **outcome.readings,
+    }
     if metric.removesuffix("_per_tile") in _THROUGHPUTS:
         units = [name for name, (amount, _) in _RATES.items() if amount in outcome.amounts]
         if unit not in units:
@@ -140,9 +142,11 @@ def _reading(outcome: Outcome, metric: str, unit: str) -> float:
         tiles = outcome.amounts.get("tiles", peaks.size) if metric.endswith("_per_tile") else 1
         return outcome.amounts[amount] / tiles / scale * clock_hz / max(outcome.cycles, 1)
     if metric not in readings:
-        raise unknown("metric of this workload", metric, [*readings, *_THROUGHPUTS, "fits"])
+        raise unknown("metric of this workload", metric, [*readings, *_THROUGHPUTS])
     scales: Mapping[str, float] = _SIZES
-    if not metric.endswith(("_memory", "_code")):
+    if metric in _COUNTS:
+        scales = {_COUNTS[metric]: 1}
+    elif not metric.endswith(("_memory", "_code")):
         scales = {"cycles": 1} | {name: seconds * clock_hz for name, seconds in _TIMES.items()}
     if unit not in scales:
         raise unknown(f"unit of {metric}", unit, scales)

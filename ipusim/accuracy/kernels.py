@@ -1,6 +1,7 @@
 """Workloads of one operation, with their operands on the chip already, where the operation wants them."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from ipusim.target import Target
 from ipusim.tile import Graph, Tensor
 
 _PASSES = ("fwd", "bwd", "wu")  # the result, the gradient of the input, and the update of the weights
+_SQUARE_STEP = 128  # between the sizes of a published sweep
 _BINARY = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": np.divide}
 _REDUCTIONS = {
     "reduce_add": "add",
@@ -50,6 +52,21 @@ def _per_tile_matmul(w: Workload) -> Outcome:
     result = _product(w, chip, memory_proportion=1)
     flops = w.count("flops", result.flops * w.count("tiles", w.target.tiles))
     return Outcome(result.profile, _arithmetic_cycles(result), {"flops": flops})
+
+
+def _square(w: Workload) -> Outcome:
+    """Without a size, the largest that fits."""
+    if "n" in w.keys:
+        return _matmul(w)
+
+    def of_size(n: int) -> Outcome:
+        return _matmul(replace(w, keys={**w.keys, "n": n}))
+
+    elements = _chip(w).tiles * w.target.tile_bytes // w.dtype().itemsize
+    sizes = range(_SQUARE_STEP, math.isqrt(elements // 3) + 1, _SQUARE_STEP)
+    if not (fitting := bisect_left(sizes, True, key=lambda n: not of_size(n).profile.fits)):
+        raise Error(f"no square of {_SQUARE_STEP} or more fits")
+    return replace(of_size(n := sizes[fitting - 1]), readings={"largest_n_that_fits": n})
 
 
 def _matmul(w: Workload) -> Outcome:
@@ -196,7 +213,8 @@ def _memory_proportion(w: Workload) -> float:
 
 _BUILDERS: dict[str, Callable[[Workload], Outcome]] = {
     "per_tile_matmul": _per_tile_matmul,
-    **dict.fromkeys(("matmul", "fully_connected", "gemm_square"), _matmul),
+    **dict.fromkeys(("matmul", "fully_connected"), _matmul),
+    "gemm_square": _square,
     "matmul_then_axpby": _matmul_then_axpby,
     "decode_attention": decode_attention,
     "conv2d": _conv,

@@ -10,6 +10,7 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,9 @@ class Measurement:
     def fitted(self) -> bool | None:
         """Whether the workload fitted the tiles' memory. What was measured did."""
         return None if self.value is None else self.metric != "fits" or bool(self.value)
+
+    def is_of(self, family: str) -> bool:
+        return fnmatchcase(self.id, family)
 
 
 def read_measurements(path: str | os.PathLike[str] | None = None) -> list[Measurement]:

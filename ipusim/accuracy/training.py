@@ -8,13 +8,12 @@ from ipusim.accuracy.packed_bert import Packing, Stage, packed_bert
 from ipusim.accuracy.workload import IO_TILES, Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.model import Model
-from ipusim.dtypes import FLOAT, HALF
+from ipusim.dtypes import HALF
 from ipusim.errors import Error, unknown
 from ipusim.examples import Example, build_example
 from ipusim.examples.transformers import BERT_BASE, BERT_LARGE
 
 _BERTS = {"bert-base": BERT_BASE, "bert-large": BERT_LARGE}
-_PERIODS = {"block_time": "samples_per_block", "epoch_time": "samples_per_epoch"}
 _UPDATES = 32  # in one run of a job that overlaps its I/O, so that the first transfers count for little
 _MOST_LAYERS = 1000
 
@@ -25,9 +24,9 @@ class _Job(NamedTuple):
 
 
 def run(w: Workload, name: str) -> Outcome:
-    config = Workload(w.target, w.get("config", dict))
-    batch = config.count(config.spelling("micro_batch_size", "batch_size"))
-    replicas = config.count(config.spelling("replicas", "replication_factor"))
+    config = Workload(w.target, w.get("config", dict, dict(w.keys)))
+    batch = config.count(config.spelling("micro_batch", "micro_batch_size", "batch_size"))
+    replicas = config.count(config.spelling("replicas", "replication_factor"), 1)
     if w.count("ipus") % replicas:
         raise Error(f"{replicas} replicas cannot share {w.count('ipus')} IPUs")
     ipus = w.count("ipus") // replicas
@@ -36,8 +35,10 @@ def run(w: Workload, name: str) -> Outcome:
     profile = compile(
         Model(graph, parameters=weights, loss=loss, name=name),
         target=w.target,
-        precision="half",
-        partials="half" if config.get("enable_half_partials", bool, False) else "float",
+        precision=w.get("precision", str, "half"),
+        partials=w.get(
+            "partials", str, "half" if config.get("enable_half_partials", bool, False) else "float"
+        ),
         memory_proportion=_proportions(config, ipus),
         optimizer=_optimizer(config),
         shard_state=replicas > 1 and config.get("replicated_tensor_sharding", bool, False),
@@ -50,9 +51,16 @@ def run(w: Workload, name: str) -> Outcome:
         recompute=config.get("enable_recomputation", bool, True),
         **options,
     ).profile()
-    cycles, samples = profile.cycles.total / options.get("iterations", 1), w.count("global_batch")
-    readings = {metric: w.count(key) / samples * cycles for metric, key in _PERIODS.items() if key in w.keys}
-    return Outcome(profile, cycles, {"samples": samples}, {"step_time": cycles, **readings})
+    cycles = profile.cycles.total / options.get("iterations", 1)
+    samples = w.count("global_batch", batch * replicas * w.count("gradient_accumulation"))
+    readings = {"step_time": cycles}
+    if "samples_per_epoch" in w.keys:
+        readings["epoch_time"] = w.count("samples_per_epoch") / samples * cycles
+    if "samples_per_block" in w.keys:  # MLPerf evaluates the weights after each block, so they are saved
+        saved = sum(profile.setup.trained.values()) * HALF.itemsize
+        saving = w.target.cycles(saved / w.target.checkpoint_bytes_per_second)
+        readings["block_time"] = w.count("samples_per_block") / samples * cycles + saving
+    return Outcome(profile, cycles, {"samples": samples}, readings)
 
 
 def _bert(config: Workload, name: str, batch: int, ipus: int) -> _Job:
@@ -73,14 +81,13 @@ def _bert(config: Workload, name: str, batch: int, ipus: int) -> _Job:
     masked = config.count("mask_tokens", max(round(0.15 * length), 1))
     packing = Packing(batch, length, config.count("max_sequences_per_pack", 1), masked)
     pieces = config.count("embedding_serialization_vocab_steps", 1)
-    return _Job(
-        packed_bert(sizes, packing, _stages(config) if ipus > 1 else []),
-        {
-            "serialize": dict.fromkeys(["embedding/token", "prediction/logits"], pieces)
-            if pieces > 1
-            else None
-        },
-    )
+    options = {
+        "serialize": dict.fromkeys(["embedding/token", "prediction/logits"], pieces) if pieces > 1 else None,
+        "checkpoints": ["*/feed_forward/norm"],
+        "stash_precision": "fp8" if config.keys.get("activation_checkpoint_dtype") == "FLOAT8" else None,
+        "state_precision": "half" if config.keys.get("lamb_accl_dtype") == "FLOAT16" else None,
+    }
+    return _Job(packed_bert(sizes, packing, _stages(config) if ipus > 1 else []), options)
 
 
 def _stages(config: Workload) -> list[Stage]:
@@ -114,7 +121,7 @@ def _example(config: Workload, name: str, batch: int, ipus: int) -> _Job:
         dims["sequence"] = config.count(length)
     example = build_example(name, dims, training=True)
     options = {
-        "uint8_inputs": ["image"] * config.get("eight_bit_io", bool, False),
+        "uint8_inputs": ["image"] * config.get("eight_bit_io", bool, config.keys.get("input") == "uint8"),
         "io_tiles": config.get("num_io_tiles", int, IO_TILES),
         "iterations": _UPDATES,
     }
@@ -124,6 +131,8 @@ def _example(config: Workload, name: str, batch: int, ipus: int) -> _Job:
         if strange := [end for end in ends if end not in names]:
             raise unknown("node to split at", strange[0], names)
         options["split"] = [names[names.index(end) + 1] for end in ends]
+    elif config.get("enable_recomputation", bool, True):
+        options["checkpoints"] = ends
     return _Job(example, options)
 
 
@@ -152,15 +161,12 @@ def _proportions(config: Workload, ipus: int) -> Any:
 def _optimizer(config: Workload) -> optim.Optimizer:
     name = config.get(config.spelling("optimizer", "optimiser"), str, "momentum").lower()
     if name.startswith("lamb"):
-        both = config.get("lamb_accl_dtype", str, "FLOAT")
-        dtypes = {
-            state: HALF if config.get(key, str, both) == "FLOAT16" else FLOAT
-            for state, key in (("Accl1", "lamb_m_dtype"), ("Accl2", "lamb_v_dtype"))
-        }
+        moments = {"Accl1": "lamb_m_dtype", "Accl2": "lamb_v_dtype"}
+        dtypes = {state: HALF for state, key in moments.items() if config.keys.get(key) == "FLOAT16"}
         return optim.Lamb(float_accumulators=False, handling=optim.Handling(dtypes=dtypes))
     if name == "lars":  # MLPerf's rules leave biases and norms unscaled
         plain = {glob: {"eta": 0, "weight_decay": 0} for glob in ("*/bias", "*/scale")}
         return optim.Lars(weight_decay=1e-4, float_accumulators=False, overrides=plain)
-    if name in ("momentum", "sgd"):
+    if name.startswith(("momentum", "sgd")):
         return optim.SGD(lr=0.1, momentum=0.9, separate_accumulator=False, float_accumulators=False)
     raise unknown("optimiser", name, ("lamb", "lars", "momentum", "sgd"))

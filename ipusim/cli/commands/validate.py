@@ -23,12 +23,20 @@ _MOST_LISTED = 40  # rows of a user's file that are listed unasked
 @click.option("--rows", is_flag=True, help="List every row, and not just the errors by kind.")
 @click.option("--only", default="", metavar="PREFIX", help="Only the rows whose id starts so.")
 @click.option("--plot", type=Path, help="Plot predicted against measured: .png, .svg or .pdf.")
+@click.option("--left-out", is_flag=True, help="Use constants that were fitted without each row's family.")
 @option(SET)
-def command(file: Path | None, as_json: bool, rows: bool, only: str, plot: Path | None, **typed: Any) -> None:
+def command(
+    file: Path | None, as_json: bool, rows: bool, only: str, left_out: bool, plot: Path | None, **typed: Any
+) -> None:
     """Compare predictions with measurements from real IPUs.
 
     FILE has them as CSV. The default is the published ones.
     """
+    overrides = assignments(str(SET), typed[SET.name], float)
+    if left_out and (file or overrides):
+        raise Error(
+            "--left-out is for the published rows and the fitted constants; give no FILE and no --set"
+        )
     if plot:
         check_plot_path(plot)
     measurements = [row for row in accuracy.read_measurements(file) if row.id.startswith(only)]
@@ -40,7 +48,10 @@ def command(file: Path | None, as_json: bool, rows: bool, only: str, plot: Path 
     if not (rows or as_json or plot):  # only errors are shown, and the largest jobs are context
         measurements = scored
     with working(f"profiling {len(measurements)} workloads"):
-        comparisons = accuracy.validate(measurements, assignments(str(SET), typed[SET.name], float))
+        if left_out:
+            comparisons = accuracy.validate_left_out(measurements)
+        else:
+            comparisons = accuracy.validate(measurements, overrides)
         if plot:
             accuracy.plot(comparisons, plot)
     kinds = accuracy.errors_by_kind(comparisons)
@@ -58,7 +69,7 @@ def command(file: Path | None, as_json: bool, rows: bool, only: str, plot: Path 
                     *("" if x is None else f"{x:.5g}" for x in (each.row.value, each.predicted)),
                     each.row.unit,
                     "" if each.error is None else f"{each.error:+.1%}",
-                    each.reason or ("" if each.fits else "does not fit"),
+                    each.reason or _verdict(each),
                 ]
                 for each in comparisons
             ),
@@ -75,3 +86,9 @@ def command(file: Path | None, as_json: bool, rows: bool, only: str, plot: Path 
         print("\n--rows lists every row, with the reason where there is no prediction.")
     if not plot:
         print("--plot FILE.png plots predicted against measured.")
+
+
+def _verdict(each: accuracy.Comparison) -> str:
+    if each.row.fitted is None or each.fits == each.row.fitted:
+        return "" if each.fits else "does not fit"
+    return "fits, but did not" if each.fits else "does not fit, but did"
