@@ -84,6 +84,11 @@ class Target:
     link_senders_in_flight: float = _link("tiles whose packets can be on their way at once", 1)
     rack_ipus: int = _link("IPUs whose ladder closes into a loop; 0 if it never does", 0, 4096)
     gateway_bytes_per_second: float = _link("between a machine and its like in the next rack, one way", 1)
+    gateway_latency_seconds: float = _link("crossing to the next rack", 0, 1)
+    collective_round_cycles: int = _link(
+        "starting the vertices that add what a round of a collective brought", 0, 1e9
+    )
+    collective_add_cycles: float = _link("adding one vector that a collective brought", 0, 1e9)
 
     host_bytes_per_second: float = _host("between the host and one IPU", 1)
     machine_ipus: int = _host("IPUs that share one link to the host", 1, 4096)
@@ -91,6 +96,8 @@ class Target:
     host_latency_seconds: float = _host("starting a host transfer", 0, 1)
     streaming_bytes: int = _host("streaming memory of one machine; 0 if it has none", 0, 2**50)
     streaming_bytes_per_second: float = _host("between that memory and the machine's IPUs together", 1)
+    streaming_ipu_bytes_per_second: float = _host("between that memory and one IPU", 1)
+    streaming_latency_seconds: float = _host("starting a transfer to or from that memory", 0, 1)
 
     stack_bytes: int = _memory("stacks of the supervisor and the workers", 0, 2**40)
     startup_code_bytes: int = _memory("control and host-exchange code of an empty program", 0, 2**40)
