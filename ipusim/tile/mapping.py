@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints, Shape
+from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.tile.layout import UNMAPPED, Layout, last_long_axis, widths
 
@@ -16,6 +17,11 @@ LEAST_BYTES = 128  # on a tile, below which spreading a tensor costs more code t
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def word_elements(dtype: DType) -> int:
+    """The fewest that a tile can store, or the exchange move, alone."""
+    return ceil_div(4, device_bytes(dtype))
 
 
 def even_cuts(extent: int, parts: int, grain: int = 1) -> Ints:
@@ -72,10 +78,51 @@ def balanced(shape: Shape, tiles: range, grain: int, least: int, offset: int = 0
     if not (size := math.prod(shape)):
         return Layout.uniform(shape, UNMAPPED)
     inner = last_long_axis(shape)
-    grains = [grain if axis == inner else 1 for axis in range(len(shape))]
-    splits = best_splits(tuple(map(ceil_div, shape, grains)), min(len(tiles), max(1, size // least)))
+    extents = tuple(map(ceil_div, shape, _grains(len(shape), inner, grain)))
+    splits = best_splits(extents, min(len(tiles), max(1, size // least)))
+    return grid(shape, splits, tiles, inner, grain, offset)
+
+
+def grid(shape: Shape, splits: Shape, tiles: range, inner: int | None, grain: int, offset: int = 0) -> Layout:
+    """So many even pieces along each axis, one block a tile. Those of `inner` are whole grains."""
     table = tiles.start + (offset + np.arange(math.prod(splits))) % len(tiles)
-    return Layout(list(map(even_cuts, shape, splits, grains)), table.reshape(splits), inner)
+    cuts = map(even_cuts, shape, splits, _grains(len(shape), inner, grain))
+    return Layout(list(cuts), table.reshape(splits), inner)
+
+
+def _grains(rank: int, inner: int | None, grain: int) -> list[int]:
+    return [grain if axis == inner else 1 for axis in range(rank)]
+
+
+class RowGrids(NamedTuple):
+    """Grids over a tensor whose rows lie along some of its axes. Each array has an entry for each grid."""
+
+    rows: Ints  # that the largest block crosses
+    length: Ints  # of its piece of each
+    pieces: Ints  # of a whole row
+    across: Ints  # pieces along each axis, but 1 along the rows
+    along: Ints  # and the reverse
+    pairs: Ints  # the entry of `across` and of `along`
+
+    def splits(self, index: int) -> Shape:
+        return tuple((self.across[self.pairs[index, 0]] * self.along[self.pairs[index, 1]]).tolist())
+
+
+@lru_cache(256)
+def row_grids(shape: Shape, axes: tuple[int, ...], inner: int | None, grain: int, most: int) -> RowGrids:
+    """Those on up to `most` tiles that no other beats, by rising tiles. More tiles only add to them."""
+    grains = np.array(_grains(len(shape), inner, grain), np.int64)
+    is_along = np.isin(np.arange(len(shape)), axes)
+    frontiers, blocks = [], []
+    for extents in (np.where(is_along, 1, shape), np.where(is_along, shape, 1)):
+        counts = -(-extents // grains)
+        frontiers.append(split_frontier(tuple(counts.tolist()), most))
+        blocks.append(np.minimum(-(-counts // frontiers[-1]) * grains, extents).prod(axis=1))
+    across, along = (each.prod(axis=1) for each in frontiers)
+    pairs = all_choices([across, along], most)
+    pairs = pairs[np.argsort(across[pairs[:, 0]] * along[pairs[:, 1]], kind="stable")]
+    i, j = pairs.T
+    return RowGrids(blocks[0][i], blocks[1][j], along[j], frontiers[0], frontiers[1], pairs)
 
 
 def best_splits(extents: Shape, most: int) -> Shape:
@@ -102,7 +149,7 @@ def split_frontier(extents: Shape, most: int) -> Ints:
 def shared_out(cuts: Sequence[Ints], users: Array, grain: int, inner: int | None) -> Layout:
     """Divide each cell of a grid among the tiles that use it, which `users` lists along its last axis."""
     count = users.shape[-1]
-    grains = [grain if axis == inner else 1 for axis in range(len(cuts))]
+    grains = _grains(len(cuts), inner, grain)
     widest = tuple(ceil_div(int(widths(each).max()), grain) for each, grain in zip(cuts, grains, strict=True))
     splits = best_splits(widest, count)
     finer, cells, parts = [], [], []

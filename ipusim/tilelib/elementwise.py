@@ -1,4 +1,4 @@
-"""Element-wise operations. The vertices follow the output's layout, and the other operands come to them."""
+"""Element-wise operations. They run where an operand lies, unless spreading them repays the exchange."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ from ipusim.tile.layout import Layout
 from ipusim.tile.program import Copy
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tilelib.elementwise_cycles import map_cycles, scaled_add_cycles
+from ipusim.tilelib.spread import Share, cheapest_layout
 
 Formula: TypeAlias = Expr | Callable[..., Any]
 """An expression, or a function to trace into one, as for `ipusim.kernels.map_in_place`."""
@@ -70,6 +71,15 @@ class Map(Codelet):
 
 
 @dataclass(frozen=True)
+class _Cost:
+    vertex: Map
+
+    def __call__(self, target: Target, share: Share) -> Array:
+        x = self.vertex
+        return map_cycles(target, x.expression, x.scalars, share.rows, np.array(1), x.in_place)
+
+
+@dataclass(frozen=True)
 class ScaledAdd(Codelet):
     """x <- a*x + b*y. A scale that is None is a further operand."""
 
@@ -95,16 +105,17 @@ class ScaledAdd(Codelet):
 
 
 def map(g: Graph, formula: Formula, *operands: Tensor, name: str = "map") -> Tensor:
-    """A new tensor, laid out like the best-spread operand. The operands broadcast."""
+    """A new tensor, on the tiles that compute it. The operands broadcast."""
     expression = _expression(formula, operands)
     try:
         shape = np.broadcast_shapes(*(x.shape for x in operands))
     except ValueError:
         raise Error(f"{name}: {list(operands)} do not broadcast") from None
-    out = g.variable(
-        expression.dtype, shape, name, layout=_output_layout(g, shape, expression.dtype, operands)
-    )
-    _map(g, expression, out, operands, name, in_place=False)
+    codelet, inputs = _vertex(expression, operands, in_place=False)
+    usual = _usual_layout(g, shape, expression.dtype, operands)
+    layout = cheapest_layout(g, _Cost(codelet), shape, expression.dtype, (), usual, inputs)
+    out = g.variable(expression.dtype, shape, name, layout=layout)
+    execute_over(g, name, codelet, out, Access.OUTPUT, inputs)
     return out
 
 
@@ -112,7 +123,11 @@ def map_in_place(g: Graph, formula: Formula, x: Tensor, *others: Tensor, name: s
     expression = _expression(formula, (x, *others))
     if expression.dtype != x.dtype:
         raise Error(f"{name}: a result of {expression.dtype} cannot be written to {x}")
-    _map(g, expression, x, others, name, in_place=True)
+    codelet, inputs = _vertex(expression, (x, *others), in_place=True)
+    is_mapped = x.layout.is_complete
+    usual = x.layout if is_mapped else _usual_layout(g, x.shape, x.dtype, inputs[1:])
+    layout = cheapest_layout(g, _Cost(codelet), x.shape, x.dtype, (), usual, inputs, [x])
+    execute_over(g, name, codelet, x, Access.INOUT, inputs[1:], layout)
 
 
 def cast(g: Graph, x: Tensor, dtype: DTypeLike, name: str = "cast") -> Tensor:
@@ -141,13 +156,19 @@ def scaled_add_to(
 
 
 def execute_over(
-    g: Graph, name: str, codelet: Codelet, out: Tensor, access: Access, inputs: Sequence[Tensor]
+    g: Graph,
+    name: str,
+    codelet: Codelet,
+    out: Tensor,
+    access: Access,
+    inputs: Sequence[Tensor],
+    layout: Layout | None = None,
 ) -> None:
-    """Run a codelet on the tiles that hold `out`, its first operand. The inputs broadcast against it."""
+    """Run a codelet on `layout`, or else where its first operand `out` lies. The inputs broadcast."""
     if not out.size:
         return
-    g.suggest(out, partial(_output_layout, g, out.shape, out.dtype, inputs))
-    layout = g.layout(out)
+    g.suggest(out, lambda: layout or _usual_layout(g, out.shape, out.dtype, inputs))
+    layout = layout or g.layout(out)
     operands = [Operand(out, holdings(layout), access)]
     for x in (x.broadcast(out.shape) for x in inputs):
         stored = x.reshape([1] * x.rank) if x.size == 1 else x.before_broadcast()
@@ -157,21 +178,19 @@ def execute_over(
     g.execute(name, codelet, *operands)
 
 
-def _map(
-    g: Graph, expression: Expr, out: Tensor, operands: Sequence[Tensor], name: str, *, in_place: bool
-) -> None:
-    """Fills become literals, and operands that the expression ignores are not fetched."""
-    used = {node.value for node in expression.nodes() if node.op == "input"}
-    inputs, leaves = ([out], [expr.placeholder(0, out.dtype)]) if in_place else ([], [])
-    for x in operands:
-        if isinstance(x.source, Fill):
+def _vertex(expression: Expr, operands: Sequence[Tensor], *, in_place: bool) -> tuple[Map, list[Tensor]]:
+    """With its inputs. Fills become literals, and operands that the expression ignores are not fetched."""
+    used = {node.value for node in expression.nodes() if node.op == "input"} | ({0} if in_place else set())
+    inputs: list[Tensor] = []
+    leaves = []
+    for index, x in enumerate(operands):
+        if isinstance(x.source, Fill) and not (in_place and index == 0):
             leaves.append(expr.literal(x.source.value, x.dtype))
         else:
             leaves.append(expr.placeholder(len(inputs), x.dtype))
-            inputs += [x] * (len(leaves) - 1 in used)
+            inputs += [x] * (index in used)
     scalars = frozenset(index for index, x in enumerate(inputs) if x.before_broadcast().size == 1)
-    codelet = Map(expression.substitute(leaves), in_place, scalars)
-    execute_over(g, name, codelet, out, Access.INOUT if in_place else Access.OUTPUT, inputs[in_place:])
+    return Map(expression.substitute(leaves), in_place, scalars), inputs
 
 
 def _expression(formula: Formula, operands: Sequence[Tensor]) -> Expr:
@@ -184,7 +203,7 @@ def _expression(formula: Formula, operands: Sequence[Tensor]) -> Expr:
     return trace(formula, [x.dtype for x in operands])
 
 
-def _output_layout(g: Graph, shape: Shape, dtype: DType, operands: Sequence[Tensor]) -> Layout:
+def _usual_layout(g: Graph, shape: Shape, dtype: DType, operands: Sequence[Tensor]) -> Layout:
     """That of the operand with the least on its fullest tile, then the most tiles, then the fewest cells."""
     size = math.prod(shape)
     layouts = [x.reshape(shape).layout for x in operands if x.size == size and not x.has_repeats]

@@ -22,9 +22,10 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.moves import Reshape, move_layout
 from ipusim.tile.tensor import Tensor, Variable
-from ipusim.tilelib.reduce_cycles import cast_cycles, column_cycles, gathering_cycles, row_cycles
+from ipusim.tilelib.reduce_cycles import gathering_cycles, reduction_cycles, vertex_cycles
+from ipusim.tilelib.spread import Share, cheapest_layout
 
-_MOST_BOXES_A_TILE = 8  # beyond this, the partials are nearly as many as the elements, so those are moved
+_MOST_CELLS_A_TILE = 8  # beyond this, a layout is worth simplifying
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,25 @@ class Reduce(Codelet):
 
     def cycles(self, target: Target, work: Workload) -> Array:
         outputs, elements = work.total(work.boxes[0].sizes), work.total(work.boxes[1].sizes)
-        depth = elements / np.maximum(outputs, 1)
-        if self.along_rows:
-            return row_cycles(target, work.dtypes[1], outputs, depth)
-        columns = column_cycles(target, work.dtypes[1], outputs, depth)
-        return np.where(depth == 1, cast_cycles(target, outputs), columns)
+        return vertex_cycles(
+            target, work.dtypes[1], outputs, elements / np.maximum(outputs, 1), self.along_rows
+        )
 
     def flops(self, work: Workload) -> int:
         return int(work.boxes[1].sizes.sum()) * is_float(work.dtypes[1])
 
     def describe(self) -> str:
         return f"reduce {self.op}" + (f" scale={self.scale:.6g}" if self.scale != 1 else "")
+
+
+@dataclass(frozen=True)
+class _Cost:
+    terms: DType
+    partials: DType
+    is_scalar: bool
+
+    def __call__(self, target: Target, share: Share) -> Array:
+        return reduction_cycles(target, self.terms, self.partials, share, self.is_scalar)
 
 
 def reduce(
@@ -95,34 +104,47 @@ def reduce_into(g: Graph, out: Tensor, x: Tensor, op: str, scale: float, name: s
     if not x.size:
         _last_stage(g, name, Reduce(op, scale), out, x, g.layout(out))
         return
-    layout = g.balanced(x.shape, x.dtype) if x.has_repeats else g.layout(x)
-    out, x, layout = _with_fewer_cells(out, x, layout)
-    axes = tuple(axis for axis in range(x.rank) if out.shape[axis] != x.shape[axis])
-    if len(holdings(layout, axes)) > _MOST_BOXES_A_TILE * max(len(g.tiles), len(layout.elements.tiles())):
-        layout = g.balanced(x.shape, x.dtype)
+    held = _partials_dtype(op, x.dtype, out.dtype)
+    out, x, layout = _first_layout(g, out, x, held)
+    axes = _reduced_axes(out, x)
     if all(layout.tiles.shape[axis] == 1 for axis in axes):
         result = mapping.collapsed(layout, axes, 1)
         _last_stage(g, name, Reduce(op, scale, layout.inner in axes or out.size == 1), out, x, result)
         return
 
-    result = mapping.collapsed(layout, axes, g.grain(out.dtype))
-    held = _partials_dtype(op, x.dtype, out.dtype)
+    result = mapping.collapsed(layout, axes, mapping.word_elements(out.dtype))
     if any(layout.tiles.shape[axis] < x.shape[axis] for axis in axes):
         x = _partial_stage(g, f"{name}/onTile", op, x, layout, axes, held)
         op, layout = op.removeprefix("square_"), x.layout
     while _worth_another_stage(g.target, x.dtype, fan_in := x.size // out.size, layout, result):
-        groups = _coarsened(layout, axes, g.tiles, g.grain(x.dtype))
+        groups = _coarsened(layout, axes, g.tiles, mapping.word_elements(held))
         x = _partial_stage(g, f"{name}/gather{fan_in}", op, x, groups, axes, held)
         op, layout = op.removeprefix("square_"), x.layout
     _last_stage(g, name, Reduce(op, scale, out.size == 1), out, x, result)
 
 
+def _reduced_axes(out: Tensor, x: Tensor) -> tuple[int, ...]:
+    return tuple(axis for axis in range(x.rank) if out.shape[axis] != x.shape[axis])
+
+
+def _first_layout(g: Graph, out: Tensor, x: Tensor, partials: DType) -> tuple[Tensor, Tensor, Layout]:
+    """Where the first stage runs, and the views of the operands that this layout is for."""
+    if isinstance(x.source, Variable) and x.source.partial_axes:  # another function did the first stage
+        return out, x, g.layout(x)
+    usual = None
+    if x.layout.is_complete and x.layout.elements and not x.has_repeats:
+        out, x, usual = _with_fewer_cells(out, x, x.layout)
+    cost = _Cost(x.dtype, partials, out.size == 1)
+    layout = cheapest_layout(g, cost, x.shape, x.dtype, _reduced_axes(out, x), usual, [x])
+    if not x.has_repeats:
+        g.suggest(x, lambda: layout)
+    return out, x, layout
+
+
 def _with_fewer_cells(out: Tensor, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Layout]:
     """Join neighbouring reduced axes where a reshape had split one, and so multiplied its cuts."""
-    if isinstance(x.source, Variable) and x.source.partial_axes:
-        return out, x, layout
     for axis in reversed(range(x.rank - 1)):
-        if layout.tiles.size <= _MOST_BOXES_A_TILE * len(layout.elements.tiles()):
+        if layout.tiles.size <= _MOST_CELLS_A_TILE * len(layout.elements.tiles()):
             break  # there is little to gain, and joining the axes of a plain grid is slow
         if out.shape[axis : axis + 2] == (1, 1) and layout.tiles.shape[axis + 1] > 1:
             joined = move_layout(
@@ -140,12 +162,9 @@ def _with_fewer_cells(out: Tensor, x: Tensor, layout: Layout) -> tuple[Tensor, T
 @lru_cache(1024)
 def _worth_another_stage(target: Target, dtype: DType, fan_in: int, terms: Layout, results: Layout) -> bool:
     """It is if the results are too few to keep the tiles busy."""
-    if fan_in < 16:
-        return False
-    one, two = gathering_cycles(
-        target, dtype, *np.array([results.elements.max(), fan_in, terms.elements.max()])
-    )
-    return bool(two + target.reduce_setup_cycles * (results.elements.total() == 1) < one)
+    outputs, depth, held = np.array([results.elements.max(), fan_in, terms.elements.max()])
+    one, two = gathering_cycles(target, dtype, outputs, depth, held, results.elements.total() == 1)
+    return fan_in > 3 and bool(two < one)
 
 
 @lru_cache(1024)
@@ -155,8 +174,9 @@ def _coarsened(layout: Layout, axes: tuple[int, ...], home: range, grain: int) -
     As in PopLibs, the stages know nothing of IPUs, so partials from elsewhere all come to `home`.
     """
     cuts, users, groups = list(layout.cuts), layout.tiles[..., None], {}
-    for axis in axes:
-        groups[axis] = mapping.even_cuts(layout.shape[axis], math.isqrt(layout.shape[axis]))
+    extents = tuple(layout.shape[axis] for axis in axes)
+    for axis, count in zip(axes, mapping.best_splits(extents, math.isqrt(math.prod(extents))), strict=True):
+        groups[axis] = mapping.even_cuts(layout.shape[axis], count)
         members = groups[axis][:-1, None] + np.arange(np.diff(groups[axis]).min())
         users = np.moveaxis(users.take(np.searchsorted(cuts[axis], members, "right") - 1, axis), axis + 1, -1)
         users = users.reshape(*users.shape[:-2], -1)
@@ -176,7 +196,7 @@ def _partial_stage(
     g: Graph, name: str, op: str, x: Tensor, grid: Layout, axes: tuple[int, ...], dtype: DType
 ) -> Tensor:
     """Each cell of `grid` is reduced on its own tile."""
-    layout, reads, writes = _partials(grid, axes)
+    layout, reads, writes = partials_of(grid, axes)
     partials = g.variable(dtype, layout.shape, name, layout=layout, partial_axes=axes)
     codelet = Reduce(op, along_rows=grid.inner in axes)
     g.execute(name, codelet, Operand(partials, writes, Access.OUTPUT), Operand(x, reads))
@@ -184,7 +204,8 @@ def _partial_stage(
 
 
 @lru_cache(4096)
-def _partials(grid: Layout, axes: tuple[int, ...]) -> tuple[Layout, Boxes, Boxes]:
+def partials_of(grid: Layout, axes: tuple[int, ...]) -> tuple[Layout, Boxes, Boxes]:
+    """With a partial result for each cell along `axes`: their layout, the boxes read and those written."""
     held = holdings(grid, axes)
     low, high, cuts = held.low.copy(), held.high.copy(), list(grid.cuts)
     for axis in axes:

@@ -4,6 +4,8 @@ import numpy as np
 
 from ipusim.dtypes import Array, DType, device_bytes
 from ipusim.target import Target
+from ipusim.tile.mapping import word_elements
+from ipusim.tilelib.spread import Share, exchange_cycles
 
 
 def row_cycles(target: Target, dtype: DType, rows: Array, length: Array) -> Array:
@@ -32,20 +34,45 @@ def cast_cycles(target: Target, elements: Array) -> Array:
     )
 
 
+def vertex_cycles(target: Target, dtype: DType, outputs: Array, depth: Array, along_rows: bool) -> Array:
+    if along_rows:
+        return row_cycles(target, dtype, outputs, depth)
+    return np.where(depth == 1, cast_cycles(target, outputs), column_cycles(target, dtype, outputs, depth))
+
+
 def step_overhead(target: Target) -> int:
     """Of an exchange and a compute set, however small."""
-    latency = target.exchange_latency_cycles + target.exchange_turnaround_cycles
-    return target.sync_cycles + latency + target.launch_cycles
+    return int(exchange_cycles(target, np.array(0))) + target.launch_cycles
+
+
+def reduction_cycles(
+    target: Target, terms: DType, partials: DType, share: Share, is_scalar: bool = False
+) -> Array:
+    """An estimate of all the stages. The tiles that share a row also share its results."""
+    rows, length, pieces, along_rows = share
+    first = target.launch_cycles + vertex_cycles(target, terms, rows, length, along_rows or is_scalar)
+    outputs = _outputs(partials, rows, pieces)
+    gathering = np.minimum(*gathering_cycles(target, partials, outputs, pieces, rows, is_scalar))
+    return np.asarray(first * ((length > 1) | (pieces == 1)) + gathering * (pieces > 1))
 
 
 def gathering_cycles(
-    target: Target, dtype: DType, outputs: Array, depth: Array, held: Array
+    target: Target, dtype: DType, outputs: Array, depth: Array, held: Array, is_scalar: bool = False
 ) -> tuple[Array, Array]:
     """Of one stage and of two, if each tile holds `held` partials and is to finish `outputs` results."""
 
-    def stage(outputs: Array, depth: Array) -> Array:
-        fetching = outputs * depth * device_bytes(dtype) / target.exchange_bytes_per_cycle
-        return np.asarray(step_overhead(target) + fetching + column_cycles(target, dtype, outputs, depth))
+    def stage(held: Array, outputs: Array, depth: Array, along_rows: bool) -> Array:
+        fetching = exchange_cycles(target, np.maximum(held, outputs * depth) * device_bytes(dtype))
+        adding = (row_cycles if along_rows else column_cycles)(target, dtype, outputs, depth)
+        return np.asarray(fetching + target.launch_cycles + adding)
 
-    root = np.ceil(np.sqrt(depth))
-    return stage(outputs, depth), stage(np.ceil(held / root), root) + stage(outputs, root)
+    groups = np.floor(np.sqrt(depth))
+    between = _outputs(dtype, held, depth // groups)
+    two = stage(held, between, np.ceil(depth / groups), False) + stage(between, outputs, groups, is_scalar)
+    return stage(held, outputs, depth, is_scalar), two
+
+
+def _outputs(dtype: DType, results: Array, tiles: Array) -> Array:
+    """Of the fullest tile, when these share the results."""
+    grain = word_elements(dtype)
+    return np.asarray(np.minimum(np.ceil(results / (tiles * grain)) * grain, results))
