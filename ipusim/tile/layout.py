@@ -35,17 +35,20 @@ class Layout:
     """The tile of each cell."""
     inner: int | None
     """The axis along which elements are neighbours in tile memory. None if no axis is."""
+    grouping: int
+    """A tile stores the inner axis in groups of this many, with the other axes between them. 0: whole."""
 
-    def __new__(cls, cuts: Sequence[Array], tiles: Array, inner: int | None) -> Layout:
+    def __new__(cls, cuts: Sequence[Array], tiles: Array, inner: int | None, grouping: int = 0) -> Layout:
+        grouping *= inner is not None
         cuts, tiles = _coarsest(list(cuts), np.asarray(tiles, np.int32, order="C"))
         raw_tiles, raw_cuts = tiles.tobytes(), [np.asarray(each, np.int64).tobytes() for each in cuts]
-        key = (inner, raw_tiles, *raw_cuts)
+        key = (inner, grouping, raw_tiles, *raw_cuts)
         if (layout := _INTERNED.get(key)) is None:
             layout = _INTERNED[key] = super().__new__(cls)
             layout.cuts = tuple(np.frombuffer(each, np.int64) for each in raw_cuts)
             layout.tiles = np.frombuffer(raw_tiles, np.int32).reshape(tiles.shape)
             layout.shape = tuple(int(each[-1]) for each in cuts)
-            layout.inner = inner
+            layout.inner, layout.grouping = inner, grouping
         return layout
 
     @staticmethod
@@ -78,25 +81,28 @@ class Layout:
     def with_inner(self, inner: int | None) -> Layout:
         return self if inner == self.inner else Layout(self.cuts, self.tiles, inner)
 
+    def grouped(self, grouping: int) -> Layout:
+        return self if grouping == self.grouping else Layout(self.cuts, self.tiles, self.inner, grouping)
+
     def over(self, below: Layout) -> Layout:
         """This layout, and `below` wherever this one is unmapped."""
         if self.is_complete:
             return self
         cuts = [distinct(ours, theirs) for ours, theirs in zip(self.cuts, below.cuts, strict=True)]
         top = self._on_grid(cuts)
-        inner = self.inner if self.elements else below.inner
-        return Layout(cuts, np.where(top == UNMAPPED, below._on_grid(cuts), top), inner)
+        first = self if self.elements else below
+        return Layout(cuts, np.where(top == UNMAPPED, below._on_grid(cuts), top), first.inner, first.grouping)
 
     def transpose(self, perm: Sequence[int]) -> Layout:
         inner = None if self.inner is None else list(perm).index(self.inner)
-        return Layout([self.cuts[axis] for axis in perm], self.tiles.transpose(perm), inner)
+        return Layout([self.cuts[axis] for axis in perm], self.tiles.transpose(perm), inner, self.grouping)
 
     def broadcast(self, shape: Shape) -> Layout:
         """To a shape of the same rank."""
         if 0 in shape:
             return Layout.uniform(shape, UNMAPPED)
         cuts = [np.append(each[:-1], extent) for each, extent in zip(self.cuts, shape, strict=True)]
-        return Layout(cuts, self.tiles, self.inner)
+        return Layout(cuts, self.tiles, self.inner, self.grouping)
 
     def slice(self, ranges: Sequence[range]) -> Layout:
         cuts, tiles = list(self.cuts), self.tiles
@@ -107,7 +113,7 @@ class Layout:
             tiles = tiles.take(_cell_of(cuts[axis], kept.start + new[:-1] * kept.step), axis)
             cuts[axis] = new
         unbroken = self.inner is not None and ranges[self.inner].step == 1 and len(ranges[self.inner]) > 1
-        return Layout(cuts, tiles, self.inner if unbroken else None)
+        return Layout(cuts, tiles, self.inner if unbroken else None, self.grouping)
 
     def unslice(self, ranges: Sequence[range], shape: Shape) -> Layout:
         """The layout of `shape` whose slice this is, unmapped outside the slice."""
@@ -125,7 +131,7 @@ class Layout:
             tiles = tiles.take(_cell_of(cuts[axis], index * inside), axis)
             np.moveaxis(tiles, axis, 0)[~inside] = UNMAPPED
             cuts[axis] = new
-        return Layout(cuts, tiles, last_long_axis(shape) if self.inner is None else self.inner)
+        return Layout(cuts, tiles, last_long_axis(shape) if self.inner is None else self.inner, self.grouping)
 
     def reshape(self, shape: Shape) -> Layout:
         if 0 in shape:
@@ -139,7 +145,7 @@ class Layout:
             cuts += parts
             if self.inner is not None and self.inner == last_long_axis(self.shape, old):
                 inner = last_long_axis(shape, new)
-        return Layout(cuts, tiles, inner)
+        return Layout(cuts, tiles, inner, self.grouping)
 
     @staticmethod
     def concat(parts: Sequence[Layout], axis: int) -> Layout:
@@ -147,7 +153,7 @@ class Layout:
         tiles = [part._on_grid([*cuts[:axis], part.cuts[axis], *cuts[axis + 1 :]]) for part in parts]
         cuts[axis] = np.concatenate([[0], *(widths(part.cuts[axis]) for part in parts)]).cumsum()
         largest = max(parts, key=lambda part: part.elements.total())
-        return Layout(cuts, np.concatenate(tiles, axis), largest.inner)
+        return Layout(cuts, np.concatenate(tiles, axis), largest.inner, largest.grouping)
 
     def _on_grid(self, finer: Sequence[Ints]) -> Array:
         tiles = self.tiles

@@ -182,7 +182,8 @@ def collapsed(layout: Layout, axes: tuple[int, ...], grain: int) -> Layout:
 @lru_cache(4096)
 def shifted(layout: Layout, tiles: int) -> Layout:
     """The same layout, that many tiles further on."""
-    moved = Layout(layout.cuts, layout.tiles + np.int32(tiles) * (layout.tiles >= 0), layout.inner)
+    table = layout.tiles + np.int32(tiles) * (layout.tiles >= 0)
+    moved = Layout(layout.cuts, table, layout.inner, layout.grouping)
     moved.elements = layout.elements.shifted(tiles)
     return moved
 
