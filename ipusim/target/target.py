@@ -62,6 +62,22 @@ class Target:
     narrow_convolutions: int = _compute("1 if the library has methods for groups of few channels", 0, 1)
     padding_cycles: int = _compute("copying out one short row of channels, with zeros after it", 0, 1e9)
     slot_worker_cycles: int = _compute("reading a count, and finding that slot of a stash", 0, 1e9)
+    amp_unit_bytes: int = _compute("the weights of one AMP unit", 4, 4096)
+    amp_position_cycles_float: int = _compute(
+        "worker cycles for each position under a block of float weights", 1, 1e9
+    )
+    amp_position_cycles_half: int = _compute("the same for half and FP8", 1, 1e9)
+    amp_worker_cycles_float: int = _compute("worker cycles to start on a block of float weights", 0, 1e9)
+    amp_worker_cycles_half: int = _compute("worker cycles to start on a block of half weights", 0, 1e9)
+    amp_worker_cycles_fp8: int = _compute("worker cycles to start on a block of FP8 weights", 0, 1e9)
+    amp_fp8_block_cycles: int = _compute("more of the supervisor's work on a block of FP8 weights", 0, 1e9)
+    amp_row_cycles: int = _compute("worker cycles to start each row of the field under a kernel", 0, 1e9)
+    amp_tap_cycles: int = _compute("more for a block of weights under a kernel, to move to its tap", 0, 1e9)
+    amp_zeroes_halves: int = _compute("1 if a 1 x 1 vertex zeroes its partials for half, as for float", 0, 1)
+    mac_worker_cycles: int = _compute("worker cycles to start a vertex of dot products", 0, 1e9)
+    mac_dot_cycles: int = _compute("worker cycles to start and finish a dot product", 0, 1e9)
+    slic_taps: int = _compute("taps along a row that SLIC takes at once", 1, 4096)
+    slic_row_cycles: int = _compute("worker cycles for SLIC to start each row of the field", 0, 1e9)
 
     sync_cycles: int = _exchange("barrier over the tiles of one IPU", 0, 1e9)
     exchange_latency_cycles: int = _exchange("first byte to a nearby tile", 0, 1e9)
@@ -73,6 +89,10 @@ class Target:
     message_cycles: float = _exchange("least time that a message holds its sender or its receiver", 0, 1e9)
     copy_setup_cycles: int = _exchange("starting the vertices of a copy within a tile", 0, 1e9)
     transpose_bytes_per_cycle: float = _exchange("reordering elements within a tile", 0.01)
+    multicast_gap_cycles: float = _exchange(
+        "wait before each of many multicasts, until all its takers are free", 0, 1e9
+    )
+    copy_run_cycles: int = _exchange("starting each short run of a copy within a tile", 0, 1e9)
 
     external_sync_cycles: int = _link("barrier over several IPUs", 0, 1e9)
     link_bytes_per_second: float = _link("one IPU-Link, one way", 1)
