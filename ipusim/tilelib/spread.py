@@ -100,7 +100,8 @@ def _cheapest(
         return sum(_moving_cycles(target, moves, block) for moves in phases if moves)
 
     inner = last_long_axis(shape) if usual is None or usual.inner is None else usual.inner
-    grain = mapping.word_elements(dtype)
+    grouping = usual.grouping if usual else 0
+    grain = grouping or mapping.word_elements(dtype)
     grids = mapping.row_grids(shape, axes, inner, grain, len(tiles))
     cycles = cost(target, Share(grids.rows, grids.length, grids.pieces, inner in axes))
     cycles = cycles + moving(grids.rows * grids.length, None)
@@ -110,7 +111,7 @@ def _cheapest(
         staying = cost(target, share) + moving(share.rows * share.length, usual)
         if staying <= cycles[best] + _least_gain(target, staying):
             return usual
-    return mapping.grid(shape, grids.splits(best), tiles, inner, grain)
+    return mapping.grid(shape, grids.splits(best), tiles, inner, grain).grouped(grouping)
 
 
 def _least_gain(target: Target, cycles: Array) -> Array:
