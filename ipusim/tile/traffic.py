@@ -6,7 +6,7 @@ multicast. `routes` finds the messages, and this module puts bytes and cycles to
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -46,14 +46,14 @@ class Traffic:
     """The part that is on the tile already, and that a vertex copies."""
     reordered_bytes: PerTile
     """What the holders must transpose first, because the blocks are wanted in another order."""
+    reordering_cycles: PerTile
     links: Links
     """From one IPU to another, the bytes and the number of tiles that send them."""
 
     def reversed(self) -> Traffic:
         """Of delivering the blocks to their holders."""
         links = {(to, source): load for (source, to), load in self.links.items()}
-        rest = self.staged_bytes, self.looped_bytes, self.copied_bytes, self.reordered_bytes
-        return Traffic(self.received, self.sent, *rest, links)
+        return replace(self, sent=self.received, received=self.sent, links=links)
 
 
 @lru_cache(4096)
@@ -79,13 +79,15 @@ def fetch(layout: Layout, boxes: Boxes, item_bytes: int, target: Target) -> Traf
 
     vectors = -(-block_bytes // target.vector_bytes)
     transposed = reordered[pieces.block]
+    reordered_bytes = PerTile.tally(pieces.tile[transposed], messages.bytes[transposed])
     return Traffic(
         messages.sent(),
         messages.received(looping),
         staged_bytes=PerTile.tally(demands.tile, vectors[demands.block] * staged) * target.vector_bytes,
         looped_bytes=PerTile.tally(demands.tile, kept * (looping > 0)),
         copied_bytes=PerTile.tally(demands.tile, kept * copied),
-        reordered_bytes=PerTile.tally(pieces.tile[transposed], messages.bytes[transposed]),
+        reordered_bytes=reordered_bytes,
+        reordering_cycles=reordered_bytes * (1 / target.transpose_bytes_per_cycle),
         links=messages.links,
     )
 
