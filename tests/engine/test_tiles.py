@@ -90,7 +90,8 @@ def test_a_vertex_is_given_memory_of_its_own_tile_alone():
 def sum_across_tiles(g):
     x, y = (stored(g, np.ones(40, np.float32)) for _ in range(2))
     g.set_tile_mapping(x, 1), g.set_tile_mapping(y, 2)
-    return tilelib.map(g, np.add, x, y)
+    tilelib.scaled_add_to(g, x, y, 1.0)
+    return x
 
 
 @pytest.mark.parametrize("collective", [False, True])
