@@ -4,23 +4,20 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
-from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
+from ipusim.dtypes import Array, Ints, Shape
 from ipusim.errors import unknown
 from ipusim.kernels.linear import bind_pool
 from ipusim.kernels.numerics import Launch
 from ipusim.kernels.window import Window
 from ipusim.target import Target
-from ipusim.tile import mapping
 from ipusim.tile.boxes import Boxes, holdings
 from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor
+from ipusim.tilelib.pool_plan import CHANNELS, Problem, beside, covers_whole, result_layout, window_cycles
+from ipusim.tilelib.reduce import reduce
 from ipusim.tilelib.windows import Padding, PerAxis, input_span, local_pads, local_window, window_over
-
-CHANNELS = 1  # the vertices take a vector of channels at a time
 
 
 @dataclass(frozen=True)
@@ -51,16 +48,6 @@ class Pool(Codelet):
         return f"pool {self.kind} {'x'.join(map(str, self.window.kernel))}"
 
 
-def window_cycles(
-    target: Target, dtype: DType, window: Window, windows: Array, loop: str = "vector"
-) -> Array:
-    """For each tap, the workers share a loop over the tile's windows."""
-    vertex = target.vertex["pool"]
-    vectors = np.ceil(windows * device_bytes(dtype) / (target.vector_bytes * target.workers))
-    each_tap = vertex["tap"] + vertex[loop] * vectors
-    return np.asarray(target.workers * (vertex["setup"] + math.prod(window.kernel) * each_tap))
-
-
 def pool(
     g: Graph,
     x: Tensor,
@@ -76,30 +63,28 @@ def pool(
     if kind not in ("max", "sum", "average"):
         raise unknown("kind of pool", kind, ("max", "sum", "average"))
     window, field = window_over(x, kernel, kernel if stride is None else stride, padding, dilation)
-    out = g.variable(x.dtype, (*x.shape[:2], *field), name)
+    pooled = (*x.shape[:2], *field)
+    if covers_whole(window, x.shape, pooled):
+        scale = 1 / math.prod(window.kernel) if kind == "average" else 1.0
+        return reduce(g, x, range(2, x.rank), "maximum" if kind == "max" else "add", scale=scale, name=name)
+    out = g.variable(x.dtype, pooled, name)
     if out.size:
-        layout, writes, reads = _blocks(x.shape, out.shape, window, g.tiles, g.grain(x.dtype))
+        layout = result_layout(Problem(window, x.shape, pooled, x.dtype), g.target, g.tiles, [x])
         g.suggest(out, lambda: layout)
         if x.size:
-            g.suggest(x, lambda: by_channel_vectors(x.shape, g.tiles, g.grain(x.dtype)))
-        g.execute(name, Pool(kind, window), Operand(out, writes, Access.OUTPUT), Operand(x, reads))
+            steps = zip(layout.cuts[2:], window.strides, window.pads, strict=True)
+            starts = [cuts[:-1] * stride - pad for cuts, stride, pad in steps]
+            g.suggest(x, lambda: beside(layout, x.shape, starts))
+        writes = Operand(out, holdings(layout), Access.OUTPUT)
+        g.execute(name, Pool(kind, window), writes, Operand(x, _under(layout, x.shape, window)))
     return out
 
 
 @lru_cache(1024)
-def _blocks(
-    shape: Shape, out: Shape, window: Window, tiles: range, grain: int
-) -> tuple[Layout, Boxes, Boxes]:
-    layout = by_channel_vectors(out, tiles, grain)
+def _under(layout: Layout, shape: Shape, window: Window) -> Boxes:
+    """The inputs under each block of outputs."""
     writes = holdings(layout)
     spans = list(zip(writes.low.T, writes.high.T, strict=True))
     for axis, taps in enumerate(window.kernel):
         spans[2 + axis] = input_span(window, axis, shape[2 + axis], spans[2 + axis], (0, taps))
-    return layout, writes, Boxes.grid(writes.tiles, spans, CHANNELS)
-
-
-def by_channel_vectors(shape: Shape, tiles: range, grain: int) -> Layout:
-    grains = [grain if axis == CHANNELS else 1 for axis in range(len(shape))]
-    splits = mapping.best_splits(tuple(map(mapping.ceil_div, shape, grains)), len(tiles))
-    table = np.array(tiles[: math.prod(splits)]).reshape(splits)
-    return Layout(list(map(mapping.even_cuts, shape, splits, grains)), table, CHANNELS)
+    return Boxes.grid(writes.tiles, spans, CHANNELS)

@@ -19,7 +19,8 @@ from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor, full
-from ipusim.tilelib.pool import CHANNELS, by_channel_vectors, window_cycles
+from ipusim.tilelib import elementwise
+from ipusim.tilelib.pool_plan import CHANNELS, Problem, beside, covers_whole, result_layout, window_cycles
 from ipusim.tilelib.reduce import wide_dtype
 from ipusim.tilelib.windows import input_span, local_window
 
@@ -32,6 +33,10 @@ class PoolGrad(Codelet):
 
     window: Window
     of_max: bool
+
+    @property
+    def loop(self) -> str:
+        return "maximum_gradient" if self.of_max else "vector"
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
         dx, dy = arrays[:2]
@@ -71,8 +76,7 @@ class PoolGrad(Codelet):
         return taps
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        loop = "maximum_gradient" if self.of_max else "vector"
-        return window_cycles(target, work.dtypes[1], self.window, work.total(work.boxes[1].sizes), loop)
+        return window_cycles(target, work.dtypes[1], self.window, work.total(work.boxes[1].sizes), self.loop)
 
     def flops(self, work: Workload) -> int:
         return int(work.boxes[1].sizes.sum()) * math.prod(self.window.kernel)
@@ -93,21 +97,26 @@ def pool_grad(g: Graph, dy: Tensor, window: Window, shape: Shape, x: Tensor | No
     """The gradient of the pool's input, of `shape`. Give that input for a pool of maxima."""
     if not dy.size or not math.prod(shape):
         return full(shape, 0, dy.dtype)
-    dx = g.variable(dy.dtype, shape, "poolGrad")
-    layout, writes, touching, under = _blocks(shape, dy.shape, window, g.tiles, g.grain(dy.dtype))
-    g.suggest(dx, lambda: layout)
-    g.suggest(dy, lambda: by_channel_vectors(dy.shape, g.tiles, g.grain(dy.dtype)))
+    if x is None and covers_whole(window, shape, dy.shape):
+        taps, wide = math.prod(window.kernel), wide_dtype(dy.dtype)
+        shares = elementwise.map(g, lambda dy: (dy.astype(wide) / taps).astype(dy.dtype), dy, name="poolGrad")
+        return shares.broadcast(shape)
+    codelet = PoolGrad(window, x is not None)
+    problem = Problem(window, shape, dy.shape, dy.dtype, codelet.loop, is_gradient=True)
+    layout = result_layout(problem, g.target, g.tiles, [dy] if x is None else [dy, x])
+    dx = g.variable(dy.dtype, shape, "poolGrad", layout=layout)
+    steps = zip(layout.cuts[2:], window.strides, strict=True)
+    g.suggest(dy, lambda: beside(layout, dy.shape, [cuts[:-1] // stride for cuts, stride in steps]))
+    touching, under = _blocks(layout, dy.shape, window)
     inputs = [Operand(dy, touching)] if x is None else [Operand(dy, touching), Operand(x, under)]
-    g.execute("poolGrad", PoolGrad(window, x is not None), Operand(dx, writes, Access.OUTPUT), *inputs)
+    g.execute("poolGrad", codelet, Operand(dx, holdings(layout), Access.OUTPUT), *inputs)
     return dx
 
 
 @lru_cache(1024)
-def _blocks(
-    shape: Shape, field: Shape, window: Window, tiles: range, grain: int
-) -> tuple[Layout, Boxes, Boxes, Boxes]:
-    """The layout of dx and its blocks, the windows that touch each, and the inputs under those windows."""
-    layout = by_channel_vectors(shape, tiles, grain)
+def _blocks(layout: Layout, field: Shape, window: Window) -> tuple[Boxes, Boxes]:
+    """The windows that touch each block of dx, and the inputs under those windows."""
+    shape = layout.shape
     writes = holdings(layout)
     touching = list(zip(writes.low.T, writes.high.T, strict=True))
     under = list(touching)
@@ -118,4 +127,4 @@ def _blocks(
         touching[2 + axis] = first, np.clip((high - 1 + pad) // stride + 1, first, field[2 + axis])
         under[2 + axis] = input_span(window, axis, shape[2 + axis], touching[2 + axis], (0, taps))
     windows, inputs = (Boxes.grid(writes.tiles, spans, CHANNELS) for spans in (touching, under))
-    return layout, writes, windows, inputs
+    return windows, inputs
