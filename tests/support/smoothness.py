@@ -12,7 +12,7 @@ from ipusim import optim
 
 
 class Network:
-    """Tensors have the batch as their first axis. Weights are zeros, since cost does not depend on data."""
+    """Tensors have the batch as their first axis."""
 
     def __init__(self, random):
         self.random, self.nodes, self.inputs, self.stored, self.words = random, [], [], [], []
@@ -34,7 +34,7 @@ class Network:
 
     def weight(self, *shape):
         self.words.append(str(list(shape)))
-        return self.constant(np.zeros(shape, np.float32))
+        return self.constant(np.full(shape, 0.5, np.float32))
 
     def __call__(self, operator, *inputs, **attributes):
         name = f"{operator}{len(self.nodes)}"
@@ -59,7 +59,7 @@ class Network:
 
 
 def elementwise(net):
-    shape = [net.size(1, 200) for _ in range(net.pick(1, 2))]
+    shape = [net.size(2, 200) for _ in range(net.pick(1, 2))]
     x = net.input(*shape)
     if operator := net.pick("Add", "Mul", "Pow", None, None, None):
         return net(operator, x, net.input(*shape) if net.pick(0, 1) else net.weight(shape[-1]))
@@ -88,7 +88,7 @@ def pool(net):
 
 
 def norm(net):
-    rows, width = net.size(1, 128), net.size(8, 1024)
+    rows, width = net.size(2, 128), net.size(8, 1024)
     if net.pick(0, 1):
         return net.layer_norm(net.input(rows, width), width)
     return net("InstanceNormalization", net.input(rows, width), net.weight(rows), net.weight(rows))
@@ -158,7 +158,8 @@ class Job:
         net = Network(np.random.default_rng([self.seed, 0]))
         y = self.kind(net)
         if self.trains and not any(x.data_type == TensorProto.FLOAT for x in net.stored):
-            scaled = helper.make_node("Mul", ["x0", net.weight(1)], ["scaled"], "scale")  # something to train
+            width = net.inputs[0].type.tensor_type.shape.dim[-1].dim_value
+            scaled = helper.make_node("Mul", ["x0", net.weight(width)], ["scaled"])  # something to train
             for node in net.nodes:
                 node.input[:] = ["scaled" if name == "x0" else name for name in node.input]
             net.nodes.insert(0, scaled)
