@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Flag
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -96,6 +96,13 @@ class Workload:
         return np.bincount(self._grouped[1], np.broadcast_to(per_vertex, len(self.boxes[0])))
 
 
+class Banks(NamedTuple):
+    """Where a vertex needs its operands, by their index, to load and store them in one cycle."""
+
+    interleaved: tuple[int, ...] = ()  # in the interleaved region
+    apart: tuple[tuple[int, int], ...] = ()  # pairs that share no memory element
+
+
 class Codelet(ABC):
     """The code of a family of vertices, with its cost. Subclasses are frozen dataclasses."""
 
@@ -124,6 +131,9 @@ class Codelet(ABC):
     def preparation(self, target: Target, work: Workload) -> tuple[Array | int, Array | int]:
         """On each of `work.tiles`, the cycles and bytes to pad or repeat the operands for the vertices."""
         return 0, 0
+
+    def banks(self, target: Target, work: Workload) -> Banks:
+        return Banks()
 
     def flops(self, work: Workload) -> int:
         return 0
