@@ -2,7 +2,7 @@
 
 python scripts/refit.py                    prints the new values and the errors
 python scripts/refit.py --only jia/conv    only the fits that use such rows
-python scripts/refit.py --write            stores them in ipusim/target/chips and ipusim/accuracy/left_out.toml
+python scripts/refit.py --write            stores them in the chips and in ipusim/accuracy/left_out.toml
 """
 
 import argparse
