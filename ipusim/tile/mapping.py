@@ -19,9 +19,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def word_elements(dtype: DType) -> int:
-    """The fewest that a tile can store, or the exchange move, alone."""
-    return ceil_div(4, device_bytes(dtype))
+def finest_grain(dtype: DType) -> int:
+    """The fewest that are worth cutting apart: a word, which a tile can store alone, or a vector of floats.
+
+    So floats and halves are cut alike, and the narrower never gets the worse layout.
+    """
+    return max(2, 4 // device_bytes(dtype))
 
 
 def even_cuts(extent: int, parts: int, grain: int = 1) -> Ints:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import Array, DType, Shape, is_float
+from ipusim.dtypes import Array, Shape, is_float
 from ipusim.errors import Error
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import bind_map, bind_scaled_add
@@ -33,6 +33,10 @@ from ipusim.tilelib.spread import Share, cheapest_layout
 
 Formula: TypeAlias = Expr | Callable[..., Any]
 """An expression, or a function to trace into one, as for `ipusim.kernels.map_in_place`."""
+
+# Where no operand has a layout. In elements, so that a model is laid out alike in every precision.
+_FEWEST_ON_A_TILE = 32  # Poplar's 128 bytes of floats
+_SHORTEST_RUN = 16  # so that short rows stay whole, for the reductions that may follow
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ def map(g: Graph, formula: Formula, *operands: Tensor, name: str = "map") -> Ten
     except ValueError:
         raise Error(f"{name}: {list(operands)} do not broadcast") from None
     codelet, inputs = _vertex(expression, operands, in_place=False)
-    usual = _usual_layout(g, shape, expression.dtype, operands)
+    usual = _usual_layout(g, shape, operands)
     layout = cheapest_layout(g, _Cost(codelet), shape, expression.dtype, (), usual, inputs)
     out = g.variable(expression.dtype, shape, name, layout=layout)
     execute_over(g, name, codelet, out, Access.OUTPUT, inputs)
@@ -125,7 +129,7 @@ def map_in_place(g: Graph, formula: Formula, x: Tensor, *others: Tensor, name: s
         raise Error(f"{name}: a result of {expression.dtype} cannot be written to {x}")
     codelet, inputs = _vertex(expression, (x, *others), in_place=True)
     is_mapped = x.layout.is_complete
-    usual = x.layout if is_mapped else _usual_layout(g, x.shape, x.dtype, inputs[1:])
+    usual = x.layout if is_mapped else _usual_layout(g, x.shape, inputs[1:])
     layout = cheapest_layout(g, _Cost(codelet), x.shape, x.dtype, (), usual, inputs, [x])
     execute_over(g, name, codelet, x, Access.INOUT, inputs[1:], layout)
 
@@ -167,7 +171,7 @@ def execute_over(
     """Run a codelet on `layout`, or else where its first operand `out` lies. The inputs broadcast."""
     if not out.size:
         return
-    g.suggest(out, lambda: layout or _usual_layout(g, out.shape, out.dtype, inputs))
+    g.suggest(out, lambda: layout or _usual_layout(g, out.shape, inputs))
     layout = layout or g.layout(out)
     operands = [Operand(out, holdings(layout), access)]
     for x in (x.broadcast(out.shape) for x in inputs):
@@ -203,13 +207,13 @@ def _expression(formula: Formula, operands: Sequence[Tensor]) -> Expr:
     return trace(formula, [x.dtype for x in operands])
 
 
-def _usual_layout(g: Graph, shape: Shape, dtype: DType, operands: Sequence[Tensor]) -> Layout:
+def _usual_layout(g: Graph, shape: Shape, operands: Sequence[Tensor]) -> Layout:
     """That of the operand with the least on its fullest tile, then the most tiles, then the fewest cells."""
     size = math.prod(shape)
     layouts = [x.reshape(shape).layout for x in operands if x.size == size and not x.has_repeats]
     candidates = [layout for layout in layouts if layout.is_complete]
     if not candidates:
-        return g.balanced(shape, dtype)
+        return mapping.balanced(shape, g.tiles, _SHORTEST_RUN, _FEWEST_ON_A_TILE)
     return min(
         candidates, key=lambda x: (x.elements.max(), -np.count_nonzero(x.elements.counts), x.tiles.size)
     )

@@ -56,7 +56,7 @@ def _cheapest(problem: Problem, target: Target, tiles: range, must_move: bool, g
     window, shape, pooled, dtype, loop, is_gradient = problem
     result = shape if is_gradient else pooled
     grains = np.ones(len(shape), np.int64)
-    grains[CHANNELS] = grouping or mapping.word_elements(dtype)
+    grains[CHANNELS] = grouping or mapping.finest_grain(dtype)
     counts = -(-np.array(result) // grains)
     planes = mapping.split_frontier(tuple(counts[:2].tolist()), len(tiles))
     along = [mapping.useful_splits(extent, len(tiles)) for extent in result[2:]]

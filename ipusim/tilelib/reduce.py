@@ -112,12 +112,12 @@ def reduce_into(g: Graph, out: Tensor, x: Tensor, op: str, scale: float, name: s
         _last_stage(g, name, Reduce(op, scale, layout.inner in axes or out.size == 1), out, x, result)
         return
 
-    result = mapping.collapsed(layout, axes, mapping.word_elements(out.dtype))
+    result = mapping.collapsed(layout, axes, mapping.finest_grain(out.dtype))
     if any(layout.tiles.shape[axis] < x.shape[axis] for axis in axes):
         x = _partial_stage(g, f"{name}/onTile", op, x, layout, axes, held)
         op, layout = op.removeprefix("square_"), x.layout
     while _worth_another_stage(g.target, x.dtype, fan_in := x.size // out.size, layout, result):
-        groups = _coarsened(layout, axes, g.tiles, mapping.word_elements(held))
+        groups = _coarsened(layout, axes, g.tiles, mapping.finest_grain(held))
         x = _partial_stage(g, f"{name}/gather{fan_in}", op, x, groups, axes, held)
         op, layout = op.removeprefix("square_"), x.layout
     _last_stage(g, name, Reduce(op, scale, out.size == 1), out, x, result)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, DType, device_bytes
 from ipusim.target import Target
-from ipusim.tile.mapping import word_elements
+from ipusim.tile.mapping import finest_grain
 from ipusim.tilelib.spread import Share, exchange_cycles
 
 
@@ -74,5 +74,5 @@ def gathering_cycles(
 
 def _outputs(dtype: DType, results: Array, tiles: Array) -> Array:
     """Of the fullest tile, when these share the results."""
-    grain = word_elements(dtype)
+    grain = finest_grain(dtype)
     return np.asarray(np.minimum(np.ceil(results / (tiles * grain)) * grain, results))

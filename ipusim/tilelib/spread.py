@@ -101,7 +101,7 @@ def _cheapest(
 
     inner = last_long_axis(shape) if usual is None or usual.inner is None else usual.inner
     grouping = usual.grouping if usual else 0
-    grain = grouping or mapping.word_elements(dtype)
+    grain = grouping or mapping.finest_grain(dtype)
     grids = mapping.row_grids(shape, axes, inner, grain, len(tiles))
     cycles = cost(target, Share(grids.rows, grids.length, grids.pieces, inner in axes))
     cycles = cycles + moving(grids.rows * grids.length, None)

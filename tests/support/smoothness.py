@@ -170,7 +170,7 @@ class Job:
         target = ipusim.Target.load(tiles=self.tiles, exchange_bytes_per_cycle=self.exchange_bytes_per_cycle)
         training = {"loss": ipusim.MeanSquaredError(), "optimizer": optim.SGD(0.1)} if self.trains else {}
         options = {"dims": {"batch": self.batch}, "target": target, "precision": self.precision, **training}
-        return ipusim.compile(net.model(y), **options).profile()
+        return ipusim.compile(net.model(y), partials=self.precision, **options).profile()
 
     def __str__(self):
         return f"{' '.join(self.network()[0].words)}: {self!r}"
