@@ -8,7 +8,7 @@ from typing import Any
 
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.origin import Origin
-from ipusim.profile import timeline
+from ipusim.profile import blocks
 from ipusim.profile.collector import collector_paused
 from ipusim.profile.counts import Counts
 from ipusim.profile.notes import Notes
@@ -43,7 +43,7 @@ _KINDS = {
 
 
 @collector_paused()
-def record_execution(memory: MemoryMap, main: timeline.Block, notes: Notes) -> Execution:
+def record_execution(memory: MemoryMap, main: blocks.Block, notes: Notes) -> Execution:
     recorder = _Recorder(memory, main, notes)
     recorder.block(main, None)
     return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts)
@@ -83,7 +83,7 @@ def unnamed_origins(memory: MemoryMap) -> dict[object, Origin]:
 
 
 class _Recorder:
-    def __init__(self, memory: MemoryMap, main: timeline.Block, notes: Notes) -> None:
+    def __init__(self, memory: MemoryMap, main: blocks.Block, notes: Notes) -> None:
         self.steps: list[Step] = []
         self.blocks: list[Block] = []
         self.counts = Counts()
@@ -91,16 +91,16 @@ class _Recorder:
         self._explainer = Explainer(self._target, notes)
         self._variables = {x.holds: number for number, x in enumerate(memory.always + memory.temporaries)}
         self._origins = unnamed_origins(memory)
-        self._numbers: dict[timeline.Block | timeline.TimedStep, int] = {}
+        self._numbers: dict[blocks.Block | blocks.TimedStep, int] = {}
         self._code: dict[object, tuple[str, list[Variable]]] = {}
         self._shared: dict[tuple[Work, int], dict[str, Any]] = {}
 
-    def block(self, block: timeline.Block, stage: int | None) -> int:
+    def block(self, block: blocks.Block, stage: int | None) -> int:
         if block not in self._numbers:
             stage = stage if block.stage is None else block.stage
             events = [
                 Event(None, self.block(each.what, stage), each.count, each.start)
-                if isinstance(each.what, timeline.Block)
+                if isinstance(each.what, blocks.Block)
                 else Event(self._step(each.what, stage), None, each.count, each.start)
                 for each in block.events
             ]
@@ -108,7 +108,7 @@ class _Recorder:
             self.blocks.append(Block(block.name, block.kind, tuple(block.ipus), block.duration, events))
         return self._numbers[block]
 
-    def _step(self, timed: timeline.TimedStep, stage: int | None) -> int:
+    def _step(self, timed: blocks.TimedStep, stage: int | None) -> int:
         if timed not in self._numbers:
             step, frame, origin = timed.step, timed.frame, self._origins.get(timed.step, timed.origin)
             if (key := (timed.work, frame.shift)) not in self._shared:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.target import Target
-from ipusim.target.links import Load, host_seconds, transfer_seconds
+from ipusim.target.links import Load, channel, host_seconds, transfer_seconds
 from ipusim.tile.pertile import PerTile
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work
@@ -47,7 +47,7 @@ def step_cycles(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
         Cycles(compute=work.compute_cycles.max(), exchange=_on_tile(work, target)),
         _exchange(work.inbound, target, ipus * replicas),
         _exchange(work.outbound, target, ipus * replicas),
-        (_remote if work.is_remote else _host)(work.host_bytes, target, ipus, replicas),
+        _off_chip(work, target, ipus, replicas),
         _all_reduce(work, target, ipus, replicas),
     )
 
@@ -104,32 +104,20 @@ def _over_links(
     return target.cycles(latency) + max(target.cycles(flowing), port, least)
 
 
-def _host(held: PerTile, target: Target, ipus: int, replicas: int) -> Cycles:
-    """Every replica transfers at the same moment."""
-    if not held:
-        return Cycles()
-    loads = {
-        replica * ipus + ipu: size
-        for ipu, size in _per_ipu(held, target).items()
-        for replica in range(replicas)
-    }
-    return _off_chip(held, target, host_seconds(target, loads))
+def host_loads(held: PerTile, target: Target, ipus: int, replicas: int) -> dict[int, float]:
+    """The bytes of each IPU of the system. Every replica transfers at the same moment."""
+    own = _per_ipu(held, target)
+    return {replica * ipus + ipu: size for ipu, size in own.items() for replica in range(replicas)}
 
 
-def _remote(held: PerTile, target: Target, ipus: int, replicas: int) -> Cycles:
-    """The IPUs of a machine update their weights side by side, so each gets an equal share of its rate."""
-    if not held:
-        return Cycles()
-    share = target.streaming_bytes_per_second / min(ipus * replicas, target.machine_ipus)
-    rate = min(share, target.host_bytes_per_second)
-    return _off_chip(held, target, max(_per_ipu(held, target).values()) / rate)
-
-
-def _off_chip(held: PerTile, target: Target, wire_seconds: float) -> Cycles:
+def _off_chip(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
     """The latency, and then the slower of the wire and the fullest tile's port."""
-    wire = target.cycles(wire_seconds)
+    if not (held := work.host_bytes):
+        return Cycles()
+    latency = target.cycles(channel(target, work.is_remote).latency_seconds)
+    wire = target.cycles(host_seconds(target, host_loads(held, target, ipus, replicas), work.is_remote))
     port = math.ceil(held.max() / target.exchange_bytes_per_cycle)
-    return Cycles(sync=target.sync_cycles, host=target.cycles(target.host_latency_seconds) + max(wire, port))
+    return Cycles(sync=target.sync_cycles, host=latency + max(wire, port))
 
 
 def _all_reduce(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:

@@ -1,45 +1,159 @@
-"""Host transfers that share their latency, or that I/O tiles hide behind the computation."""
+"""What transfers off the chip do to each other. Each function gives the steps whose cycles change.
+
+They share their latency, compete for their machine's link, or hide on I/O tiles behind the computation.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Set
+from functools import cache
+from typing import NamedTuple
 
-from ipusim.profile.phases import Cycles
-from ipusim.target import Target
+import numpy as np
+
+from ipusim.profile.blocks import Block, TimedStep
+from ipusim.profile.phases import Cycles, host_loads
+from ipusim.target.links import by_machine, channel
 from ipusim.tile.graph import Graph
-from ipusim.tile.work import Work
+from ipusim.tile.program import RemoteLoad, RemoteStore, StreamIn, StreamOut
+
+_STREAMS = (StreamIn, StreamOut)
 
 
-def merged(cycles: Cycles, target: Target) -> Cycles:
-    """Of a transfer that directly follows another in the same direction, and so goes with it."""
-    return Cycles(host=max(cycles.host - target.cycles(target.host_latency_seconds), 0))
+def joined(block: Block, graph: Graph) -> dict[TimedStep, Cycles]:
+    """A transfer that directly follows another in the same direction goes with it, and has no latency."""
+    latency = graph.target.cycles(graph.target.host_latency_seconds)
+    return {
+        step: Cycles(host=max(step.cycles.host - latency, 0))
+        for event in block.events
+        if isinstance(step := event.what, TimedStep) and isinstance(step.step, _STREAMS)
+        if event.waited_for and isinstance(last := event.waited_for.what, TimedStep)
+        if (type(last.step), last.ipus) == (type(step.step), step.ipus) and not _is_in_background(step, graph)
+    }
 
 
-def is_in_background(work: Work, graph: Graph) -> bool:
-    """Whether only I/O tiles take part in this transfer."""
-    places = work.host_bytes.tiles() % graph.target.tiles
-    return bool(places.size and places.min() >= graph.target.tiles - graph.io_tiles)
+class _Flow(NamedTuple):
+    """One step's use of one link, in cycles."""
+
+    step: TimedStep
+    start: int
+    end: int
+    link_cycles: float  # what its bytes take at the link's whole rate
 
 
-def exposed_share(transfers: Iterable[tuple[list[int], int, int]], computing: int) -> float:
-    """The share of the background transfers for which a run of `computing` cycles has to wait.
+def sharing_links(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
+    """A transfer lasts until its link has carried all that the machine's IPUs ask of it meanwhile.
 
-    Each transfer is its IPUs, its cycles and its executions. I/O tiles fetch the next input and deliver the
-    last output during an iteration. So one round is never hidden, and nor is what the rest leave over.
+    A loop is judged by its first trip, and a step that runs at several times by the worst of them.
     """
-    first: Counter[int] = Counter()
-    total: Counter[int] = Counter()
-    for ipus, cycles, executions in transfers:
-        first.update(dict.fromkeys(ipus, cycles))
-        total.update(dict.fromkeys(ipus, cycles * executions))
-    if not total:
-        return 1
-    [(ipu, transferring)] = total.most_common(1)
-    one_round = first[ipu] / transferring
-    return max(one_round, 1 - computing * (1 - one_round) / transferring)
+    if graph.ipus == 1:
+        return {}
+    transfers = {x for x in main.executions if _is_transfer(x) and not _is_in_background(x, graph)}
+    demands = {step: _demands(step, graph) for step in transfers}
+    by_link: defaultdict[Hashable, list[_Flow]] = defaultdict(list)
+    for step, end in _ends(main, transfers, 0):
+        latency = graph.target.cycles(channel(graph.target, step.work.is_remote).latency_seconds)
+        flowing = step.cycles.host - latency * bool(step.cycles.sync)  # one that is joined has neither
+        for link, cycles in demands[step].items():
+            by_link[link].append(_Flow(step, end - max(flowing, 1), end, cycles))
+    delays: Counter[TimedStep] = Counter()
+    for flows in by_link.values():
+        for flow, delay in zip(flows, _delays(flows), strict=True):
+            delays[flow.step] = max(delays[flow.step], delay)
+    return {step: step.cycles._replace(host=step.cycles.host + delay) for step, delay in (+delays).items()}
 
 
-def overlapped(cycles: Cycles, exposed: float) -> Cycles:
-    return Cycles(host=math.ceil(cycles.total * exposed))
+def _delays(flows: list[_Flow]) -> list[int]:
+    start, end, cycles = np.array([flow[1:] for flow in flows], float).T
+    times, rates = np.concatenate([start, end]), cycles / (end - start)
+    order = times.argsort()
+    pressure = np.concatenate([rates, -rates])[order].cumsum()
+    asked = np.append(0, np.cumsum(pressure[:-1] * np.diff(times[order])))  # of the link, up to each time
+    meanwhile = np.interp(end, times[order], asked) - np.interp(start, times[order], asked)
+    return [round(delay) for delay in (meanwhile - (end - start)).tolist()]
+
+
+def _ends(block: Block, steps: Set[TimedStep], start: int) -> Iterator[tuple[TimedStep, int]]:
+    for event in block.events:
+        if isinstance(event.what, TimedStep):
+            if event.what in steps:
+                yield event.what, start + event.end
+        elif not event.what.executions.keys().isdisjoint(steps):
+            yield from _ends(event.what, steps, start + event.start)
+
+
+def _demands(step: TimedStep, graph: Graph) -> dict[Hashable, float]:
+    """The cycles for which it would fill each link. The host's has two directions, and the memory's one."""
+    target, is_remote = graph.target, step.work.is_remote
+    replicas = min(graph.replicas, target.machine_ipus)  # further ones lie in their machines as these do
+    loads = host_loads(step.work.host_bytes.shifted(step.frame.shift), target, graph.ipus, replicas)
+    rate = channel(target, is_remote).machine_bytes_per_second / target.clock_hz
+    way = None if is_remote else type(step.step)
+    return {(way, machine): size / rate for machine, size in by_machine(target, loads).items()}
+
+
+def overlapped(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
+    """Transfers on I/O tiles stay in their place, and last only as long as the other tiles wait for them.
+
+    I/O tiles fetch the next input and deliver the last output during a micro-batch. So the first round of
+    transfers is never hidden, and each later one only by what is computed since the round before.
+    """
+    if not graph.io_tiles:
+        return {}
+    runs = {x: count for x, count in main.executions.items() if _is_in_background(x, graph)}
+    if not runs:
+        return {}
+    by_lane: defaultdict[Hashable, dict[TimedStep, float]] = defaultdict(dict)  # an IPU, or a machine's link
+    for step, count in runs.items():
+        for lane, cycles in (*((ipu, step.duration) for ipu in step.ipus), *_demands(step, graph).items()):
+            by_lane[lane][step] = count * cycles
+    busiest = max(by_lane.values(), key=lambda steps: sum(steps.values()))
+    pacer = max(busiest, key=lambda step: runs[step])
+    one_round = sum(busiest.values()) / runs[pacer]
+    computing = main.retimed({step: Cycles() for step in runs if step is not pacer})
+    gaps = _spacing(computing, pacer).gaps.items()
+    waiting = one_round + sum(count * max(one_round - gap + pacer.duration, 0) for gap, count in gaps)
+    in_place = main.duration - computing.duration + runs[pacer] * pacer.duration
+    return {step: Cycles(host=math.ceil(step.duration * waiting / in_place)) for step in runs}
+
+
+class _Spacing(NamedTuple):
+    """When a step starts within a block."""
+
+    first: int
+    last: int
+    gaps: Counter[int]  # from one start to the next, and how often
+
+
+def _spacing(main: Block, step: TimedStep) -> _Spacing:
+    @cache
+    def within(what: Block | TimedStep) -> _Spacing:
+        if isinstance(what, TimedStep):
+            return _Spacing(0, 0, Counter())
+        starts: list[int] = []
+        gaps: Counter[int] = Counter()
+        for event in what.events:
+            if event.what is step or (isinstance(event.what, Block) and step in event.what.executions):
+                first, last, inner = within(event.what)
+                gaps.update({gap: event.count * count for gap, count in inner.items()})
+                gaps[event.what.duration - last + first] += event.count - 1
+                if starts:
+                    gaps[event.start + first - starts[-1]] += 1
+                starts += [event.start + first, event.end - event.what.duration + last]
+        return _Spacing(starts[0], starts[-1], gaps)
+
+    return within(main)
+
+
+def _is_transfer(step: TimedStep) -> bool:
+    return isinstance(step.step, (*_STREAMS, RemoteLoad, RemoteStore)) and bool(step.work.host_bytes)
+
+
+def _is_in_background(step: TimedStep, graph: Graph) -> bool:
+    """Whether it is a transfer in which only I/O tiles take part."""
+    if not (graph.io_tiles and _is_transfer(step)):
+        return False
+    places = step.work.host_bytes.tiles() % graph.target.tiles
+    return bool(places.min() >= graph.target.tiles - graph.io_tiles)

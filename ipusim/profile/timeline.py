@@ -1,4 +1,4 @@
-"""When each step runs. IPUs go side by side, and wait for each other at a step that they share.
+"""When each step of a program runs.
 
 A loop, a stage, a branch or a phase is timed once, as a block that all its IPUs enter together. A function
 with variables of its own is costed once, and its steps take their places at each call.
@@ -6,14 +6,11 @@ with variables of its own is costed once, and its steps take their places at eac
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from operator import attrgetter
-from typing import Literal, TypeAlias
+from dataclasses import replace
 
 from ipusim.origin import Origin
 from ipusim.profile import streams
+from ipusim.profile.blocks import Block, Kind, Part, TimedStep
 from ipusim.profile.phases import Cycles, added, barrier, step_cycles
 from ipusim.tile.frame import Frame
 from ipusim.tile.graph import NO_ORIGIN
@@ -26,155 +23,36 @@ from ipusim.tile.program import (
     Repeat,
     Sequence,
     Step,
-    StreamIn,
-    StreamOut,
     Sync,
     Test,
     While,
 )
 from ipusim.tile.work import Work
 
-Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
-_END = attrgetter("end")
-
-
-@dataclass(eq=False, slots=True)
-class TimedStep:
-    step: Step | Test
-    frame: Frame
-    origin: Origin
-    work: Work
-    ipus: list[int]
-    cycles: Cycles
-
-    @property
-    def duration(self) -> int:
-        return sum(self.cycles)
-
-
-@dataclass(eq=False, slots=True)
-class Event:
-    what: TimedStep | Block
-    count: int
-    start: int  # cycles from the start of the block
-    waited_for: Event | None
-    end: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.end = self.start + self.count * self.what.duration
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    name: str
-    events: list[Event]
-    kind: Kind
-    stage: int | None = None
-
-    @cached_property
-    def ipus(self) -> list[int]:
-        return sorted({ipu for event in self.events for ipu in event.what.ipus})
-
-    @cached_property
-    def duration(self) -> int:
-        return max((event.end for event in self.events), default=0)
-
-    @cached_property
-    def critical_events(self) -> list[Event]:
-        path = []
-        event = max(self.events, key=_END, default=None)
-        while event:
-            path.append(event)
-            event = event.waited_for
-        return path[::-1]
-
-    @cached_property
-    def executions(self) -> Counter[TimedStep]:
-        """How often each step runs."""
-        return _tally(self.events, "executions")
-
-    @cached_property
-    def critical_executions(self) -> Counter[TimedStep]:
-        """How often each step lies on the critical path."""
-        return _tally(self.critical_events, "critical_executions")
-
-    @cached_property
-    def phases(self) -> dict[str, int]:
-        """The cycles of the critical path in each phase, such as a pipeline's fill."""
-        totals: Counter[str] = Counter()
-        for event in self.critical_events:
-            if isinstance(inner := event.what, Block):
-                parts = {inner.name: inner.duration} if inner.kind == "phase" else inner.phases
-                totals.update({name: event.count * cycles for name, cycles in parts.items()})
-        return dict(totals)
-
-
-_Part: TypeAlias = tuple[TimedStep | Block, int]  # and how often it runs
-
-
-def _tally(events: list[Event], which: str) -> Counter[TimedStep]:
-    parts: Counter[TimedStep | Block] = Counter()
-    for event in events:
-        parts[event.what] += event.count
-    steps: Counter[TimedStep] = Counter()
-    for part, count in parts.items():
-        for step, times in getattr(part, which).items() if isinstance(part, Block) else [(part, 1)]:
-            steps[step] += count * times
-    return steps
-
 
 def timeline(memory: MemoryMap) -> Block:
-    """Transfers on I/O tiles stay in their place, and last only as long as the other tiles wait for them."""
-
-    def timed(exposed: float) -> Block:
-        return _Timer(memory, exposed).block(
-            "main", "main", memory.graph.program, memory.graph.frame, NO_ORIGIN
-        )
-
-    main = timed(1)
-    if not memory.graph.io_tiles:
-        return main
-    background = [
-        (step.ipus, step.duration, count)
-        for step, count in main.executions.items()
-        if streams.is_in_background(step.work, memory.graph)
-    ]
-    return timed(streams.exposed_share(background, timed(0).duration))
+    graph = memory.graph
+    main = _Timer(memory).block("main", "main", graph.program, graph.frame, NO_ORIGIN)
+    main = main.retimed(streams.sharing_links(main, graph))
+    return main.retimed(streams.overlapped(main, graph))
 
 
 class _Timer:
-    def __init__(self, memory: MemoryMap, exposed: float) -> None:
-        self._graph, self._work, self._exposed = memory.graph, memory.work, exposed
+    """Times each step as if it had the host to itself, and the IPU waited for it."""
+
+    def __init__(self, memory: MemoryMap) -> None:
+        self._graph, self._work = memory.graph, memory.work
         self._functions: dict[Function, Block] = {}
         self._ipus = memory.ipus
         self._costs: dict[tuple[Work, int], tuple[list[int], Cycles]] = {}
 
     def block(self, kind: Kind, name: str, program: Program, frame: Frame, origin: Origin) -> Block:
-        parts: list[_Part] = []
+        parts: list[Part] = []
         self._collect(parts, program, frame, origin)
-        latest: dict[int, Event] = {}
-        events = []
-        for what, count in parts:
-            if ipus := what.ipus:
-                before = latest.get(ipus[0])
-                if len(ipus) > 1:
-                    before = max((latest[ipu] for ipu in ipus if ipu in latest), key=_END, default=None)
-                if before and isinstance(what, TimedStep) and self._continues(what, before.what):
-                    what = replace(what, cycles=streams.merged(what.cycles, self._graph.target))
-                events.append(event := Event(what, count, before.end if before else 0, before))
-                for ipu in ipus:
-                    latest[ipu] = event
-        return Block(name, events, kind)
+        block = Block.of(name, parts, kind)
+        return block.retimed(joined) if (joined := streams.joined(block, self._graph)) else block
 
-    def _continues(self, step: TimedStep, last: TimedStep | Block) -> bool:
-        return (
-            isinstance(step.step, (StreamIn, StreamOut))
-            and isinstance(last, TimedStep)
-            and (type(last.step), last.ipus) == (type(step.step), step.ipus)
-            and not streams.is_in_background(step.work, self._graph)
-        )
-
-    def _collect(self, parts: list[_Part], program: Program, frame: Frame, origin: Origin) -> None:
+    def _collect(self, parts: list[Part], program: Program, frame: Frame, origin: Origin) -> None:
         match program:
             case Sequence() if program.phase is None:
                 origin = frame.origin(program.origin) if program.origin else origin
@@ -205,10 +83,9 @@ class _Timer:
             case While(body=body, trips=trips):
                 trip = self.block("loop", "while", body, frame, origin)
                 test = self._test(program, frame, origin, trip)
-                again = Event(test, 1, trip.duration, max(trip.events, key=_END, default=None))
                 parts.append((test, 1))
                 if trips:
-                    parts.append((replace(trip, events=[*trip.events, again]), trips))
+                    parts.append((Block.of(trip.name, [*trip.parts, (test, 1)], trip.kind), trips))
             case Sync():
                 graph, work = self._graph, self._work[program]
                 cycles = barrier(graph.target, graph.ipus * graph.replicas)
@@ -224,10 +101,9 @@ class _Timer:
         graph, work = self._graph, self._work[step]
         if frame.shift and work.reduced_bytes:
             work = replace(work, reduced_bytes=work.reduced_bytes.shifted(frame.shift))
-        cycles = step_cycles(work, graph.target, graph.ipus, graph.replicas)
-        if graph.io_tiles and streams.is_in_background(work, graph):
-            cycles = streams.overlapped(cycles, self._exposed)
-        return self._ipus(step, frame), cycles
+        if frame.shift and work.host_bytes:
+            work = replace(work, host_bytes=work.host_bytes.shifted(frame.shift))
+        return self._ipus(step, frame), step_cycles(work, graph.target, graph.ipus, graph.replicas)
 
     def _test(self, test: Test, frame: Frame, origin: Origin, *bodies: Block) -> TimedStep:
         """Every IPU that has work in a body must learn the predicate."""

@@ -74,12 +74,32 @@ def transfer_seconds(
     )
 
 
-def host_seconds(target: Target, loads: Mapping[int, float]) -> float:
-    """Of moving these bytes between the host and each IPU at once, after the first byte."""
+class Channel(NamedTuple):
+    """The way to the host, or to the streaming memory. The IPUs of a machine share it."""
+
+    latency_seconds: float
+    ipu_bytes_per_second: float
+    machine_bytes_per_second: float
+
+
+def channel(target: Target, is_remote: bool) -> Channel:
+    if is_remote:
+        rates = target.streaming_ipu_bytes_per_second, target.streaming_bytes_per_second
+        return Channel(target.streaming_latency_seconds, *rates)
+    return Channel(target.host_latency_seconds, target.host_bytes_per_second, target.machine_bytes_per_second)
+
+
+def by_machine(target: Target, loads: Mapping[int, float]) -> dict[int, float]:
     machines: defaultdict[int, float] = defaultdict(float)
     for ipu, size in loads.items():
         machines[ipu // target.machine_ipus] += size
+    return machines
+
+
+def host_seconds(target: Target, loads: Mapping[int, float], is_remote: bool = False) -> float:
+    """Of moving these bytes between the host and each IPU at once, after the first byte."""
+    way = channel(target, is_remote)
     return max(
-        max(loads.values()) / target.host_bytes_per_second,
-        max(machines.values()) / target.machine_bytes_per_second,
+        max(loads.values()) / way.ipu_bytes_per_second,
+        max(by_machine(target, loads).values()) / way.machine_bytes_per_second,
     )
