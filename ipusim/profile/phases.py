@@ -65,9 +65,8 @@ def _on_tile(work: Work, target: Target) -> int:
 def _exchange(traffic: Sequence[Traffic], target: Target, system_ipus: int) -> Cycles:
     if not traffic:
         return Cycles()
-    reordering = 0
-    if reordered := PerTile.sum(each.reordered_bytes for each in traffic).max():
-        reordering = target.copy_setup_cycles + math.ceil(reordered / target.transpose_bytes_per_cycle)
+    if reordering := PerTile.sum(each.reordering_cycles for each in traffic).max():
+        reordering += target.copy_setup_cycles
     if not (arriving := PerTile.sum(each.received.bytes for each in traffic)):
         return Cycles(exchange=reordering)
     sending = PerTile.sum(each.sent.cycles for each in traffic)

@@ -175,7 +175,7 @@ def _loads(operands: list[Operand], cycles: int, target: Target) -> Iterator[_Lo
         received, sent = sum(x.received.bytes.total() for x in each), sum(x.sent.bytes.total() for x in each)
         reordered = PerTile.sum(x.reordered_bytes for x in each).total()
         if received or reordered:
-            in_order = _moving_cycles([replace(x, reordered_bytes=NOTHING) for x in each], target)
+            in_order = _moving_cycles([replace(x, reordering_cycles=NOTHING) for x in each], target)
             yield _Load(
                 index,
                 received,

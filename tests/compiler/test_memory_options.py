@@ -178,7 +178,7 @@ def stack_profile(**options):
 def test_offloading_holds_one_weights_state_at_a_time_and_pays_for_every_byte(options):
     plain, offloaded = stack_profile(**options), stack_profile(**options, offload_state=True)
     assert plain.peak_bytes.max() - offloaded.peak_bytes.max() > 0.8 * STATE_BYTES / SMALL.tiles
-    seconds = 2 * STATE_BYTES / SMALL.host_bytes_per_second + 32 * SMALL.host_latency_seconds
+    seconds = 2 * STATE_BYTES / SMALL.streaming_ipu_bytes_per_second + 32 * SMALL.streaming_latency_seconds
     assert offloaded.cycles.host - plain.cycles.host == pytest.approx(SMALL.cycles(seconds), rel=0.01)
     assert "streaming memory" in [each.kind for each in offloaded.findings]
 
@@ -187,7 +187,7 @@ def test_the_ipus_of_a_machine_share_its_streaming_memory():
     def transfers(**options):
         profile = stack_profile(offload_state=True, replicas=4, **options)
         steps = [step for step in profile.steps if step.kind.startswith("remote")]
-        return sum(step.cycles.host - SMALL.cycles(SMALL.host_latency_seconds) for step in steps)
+        return sum(step.cycles.host - SMALL.cycles(SMALL.streaming_latency_seconds) for step in steps)
 
     whole = SMALL.cycles(4 * 2 * STATE_BYTES / SMALL.streaming_bytes_per_second)
     assert transfers() == pytest.approx(whole, rel=0.01)
