@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ipusim.cli.terminal import console, print_table
 from ipusim.compiler.options import as_flags
 from ipusim.profile import Profile
+from ipusim.profile.words import yes_or_no
 
 if TYPE_CHECKING:
     from ipusim.explore.suggest import Suggestion
@@ -23,7 +24,7 @@ def print_suggestions(suggestions: Sequence[Suggestion], profile: Profile) -> No
         rows = (
             [
                 str(number),
-                "yes" if each.fits else "no",
+                yes_or_no(each.fits, each.marginal),
                 f"{each.saved_bytes:,}",
                 f"{each.added_cycles:+,}",
                 f"{each.added_cycles / max(profile.cycles.total, 1):+.1%}",

@@ -20,9 +20,10 @@ def print_summary(profile: Profile) -> None:
     system = f"{profile.ipus * profile.replicas} x {target.name} ({target.tiles:,} tiles)"
     out.print(plain(f"{profile.setup.model} on {system}"), style="bold")
     out.print(
-        f"{'Fits' if profile.fits else 'Does not fit'}: tile {worst.tile} of IPU {worst.ipu} needs "
-        f"{worst.peak_bytes:,} of {target.tile_bytes:,} bytes; the mean is {profile.peak_bytes.mean():,.0f}",
-        style="green" if profile.fits else "red",
+        f"{profile.verdict.capitalize()}: {profile.verdict_reason}; "
+        f"the mean is {profile.peak_bytes.mean():,.0f}",
+        style=verdict_style(profile),
+        soft_wrap=True,
     )
     rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
     out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
@@ -47,10 +48,15 @@ def print_summary(profile: Profile) -> None:
         print()
         rows = ([reason, f"{len(nodes):,}", listed(nodes, 3)] for reason, nodes in reasons.items())
         print_table(["stays in float, for", ">nodes", "names"], rows)
+    out.print()
+    out.print(f"{profile.measured_error.sentence}.", soft_wrap=True)
     if guessed := profile.guessed:
         note = f"This rests on {counted(len(guessed), 'guessed constant')}: {listed(guessed, 4)}."
-        out.print()
         out.print(plain(f"{note} See `ipusim targets NAME`."), style="dim", soft_wrap=True)
+
+
+def verdict_style(profile: Profile) -> str:
+    return "red" if not profile.fits else "yellow" if profile.marginal else "green"
 
 
 def print_facts(setup: Setup) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ipusim.compiler.options import Options
-from ipusim.compiler.remedies import compromises, savings
+from ipusim.compiler.remedies import compromises, less_code, savings
 from ipusim.profile import Finding
 from ipusim.profile.figures import Figures
 from ipusim.profile.findings.finding import LARGE_INPUT, LAYOUTS, LITTLE_ROOM, PARTIAL_SUMS, SERIAL_SLICES
@@ -13,14 +13,26 @@ _ROOMY = 0.9  # of a tile; an IPU below it can take more layers
 
 
 def advice(options: Options, profile: Figures, finding: Finding) -> str:
+    if finding.kind == "code":
+        return f"Try {', or '.join(_for_code(options, profile))}."
     if finding.ipu is not None:
         choices = list(_for_memory(options, profile, finding.ipu, finding.causes))
         return f"Try {', or '.join(choices)}." if choices else finding.remedy
     if finding.kind == "utilisation":
-        full = profile.peak_bytes.max() / profile.target.tile_bytes
+        full = profile.fullness
         start = "Once it fits, try" if full > 1 else "If memory allows, try" if full > LITTLE_ROOM else "Try"
         return f"{start} {', or '.join(_for_products(options, finding.causes))}."
     return " ".join([finding.remedy, *_options_for(options, finding)])
+
+
+def _for_code(options: Options, profile: Figures) -> Iterator[str]:
+    if remedy := next((x for x in less_code(profile, options) if "memory_proportion" in x.changes), None):
+        yield f"{remedy}, which cuts matmuls and convolutions into fewer slices"
+    if options.serialize:
+        yield "fewer pieces in --serialize"
+    if "Outline" in options.disable_passes:
+        yield "leaving the pass Outline on"
+    yield "more IPUs (--ipus)"
 
 
 def _for_memory(options: Options, profile: Figures, ipu: int, causes: tuple[str, ...]) -> Iterator[str]:

@@ -73,8 +73,7 @@ class Executable:
         """The outputs and anchors by name. Mode `tiles` simulates every tile's memory, far more slowly."""
         feeds = self._signature.feeds(inputs)
         if not (profile := self.profile()).fits:
-            needed, available = profile.worst_tile.peak_bytes, profile.target.tile_bytes
-            message = f"the model would not fit a real IPU: a tile needs {needed:,} of {available:,} bytes"
+            message = f"the model would not fit a real IPU: {profile.verdict_reason}"
             warnings.warn(message, SimulationWarning, stacklevel=3)  # past within_memory
         self._hold_source()
         if not self._hyperparameters_sent:

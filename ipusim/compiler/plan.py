@@ -31,12 +31,15 @@ class Plan:
     def fits(self) -> bool:
         return self.profile.fits
 
+    @property
+    def marginal(self) -> bool:
+        return self.profile.marginal
+
     def to_toml(self) -> str:
         profile = self.profile
         return (
             f"# A plan for {profile.setup.model!r}. Use it with --plan or plan=.\n"
-            f"# It {'fits' if self.fits else 'does NOT fit'}: the fullest tile needs "
-            f"{profile.peak_bytes.max():,} of {profile.target.tile_bytes:,} bytes. "
+            f"# It {profile.verdict.replace('not', 'NOT')}: {profile.verdict_reason}. "
             f"One run takes {profile.cycles.total:,} cycles.\n{options_as_toml(self.options)}"
         )
 

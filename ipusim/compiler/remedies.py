@@ -107,6 +107,16 @@ def more_room(profile: Figures, options: Options) -> Iterator[Remedy]:
         yield Remedy(_proportion(np.where(_tight(profile), now, higher)), slowdown=0.995)
 
 
+def less_code(profile: Figures, options: Options) -> Iterator[Remedy]:
+    """Each slice or piece of an op has its own exchanges, so these give memory for code."""
+    now = _proportions(options, profile.ipus)
+    is_tight = profile.code_bytes.max(axis=1) >= _TIGHT * profile.target.executable_bytes
+    for proportion in [each for each in PROPORTIONS if each > 1.5 * now[profile.code_need.ipu]][:2]:
+        yield Remedy(_proportion(np.where(is_tight, np.maximum(now, proportion), now)), slowdown=0.99)
+    if options.serialize:
+        yield Remedy({"serialize": {}}, slowdown=0.98)
+
+
 def _training_savings(profile: Figures, options: Options, tile: TileMemory) -> Iterator[Remedy]:
     if not options.optimizer:
         return

@@ -9,7 +9,7 @@ from typing import Any
 from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import overridden
-from ipusim.compiler.remedies import compromises, savings
+from ipusim.compiler.remedies import compromises, less_code, savings
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.onnx_io import Source
@@ -25,21 +25,27 @@ class Suggestion:
     cycles: int  # for as many samples as before
     added_cycles: int
     caveat: str  # what changes besides time and memory
+    marginal: bool
 
 
 def suggest(model: Source, keywords: Mapping[str, Any], profile: Profile) -> list[Suggestion]:
-    """Those that save memory: first the ones that fit, fastest first, and then by what they save."""
+    """Those that save memory or code: first the ones that fit, fastest first, and then by what they save."""
     keywords = {name: x for name, x in keywords.items() if x is not None}
     before, found = int(profile.peak_bytes.max()), []
     options, serializable = Options.of(keywords), Pieces(model, keywords).serializable
-    remedies = *savings(profile, options, profile.worst_tile, serializable), *compromises(profile, options)
+    remedies = [*savings(profile, options, profile.worst_tile, serializable), *compromises(profile, options)]
+    remedies += less_code(profile, options) if profile.code_need.share > 1 else ()
     for remedy in (each for each in remedies if not each.is_by_ipu):
         try:
             after = compile(model, **overridden(keywords, remedy.changes)).profile()
         except Error:  # not every option suits every model
             continue
         peak, cycles = int(after.peak_bytes.max()), round(remedy.runs * after.cycles.total)
-        if peak < before:
+        if after.fullness < profile.fullness:
             saved, added = before - peak, cycles - profile.cycles.total
-            found.append(Suggestion(remedy.changes, after.fits, peak, saved, cycles, added, remedy.caveat))
+            found.append(
+                Suggestion(
+                    remedy.changes, after.fits, peak, saved, cycles, added, remedy.caveat, after.marginal
+                )
+            )
     return sorted(found, key=lambda each: (0, each.cycles) if each.fits else (1, each.peak_bytes))

@@ -9,7 +9,7 @@ class OutOfMemoryException(Error):
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(
-            f"the model does not fit: {_memory(profile)}; session.profile() says what takes them"
+            f"the model does not fit: {profile.verdict_reason}; session.profile() says what takes them"
         )
         self.profile = profile
 
@@ -21,15 +21,10 @@ def summary(profile: Profile) -> str:
     target = profile.target
     lines = [
         f"Target: {profile.ipus * profile.replicas} x {target.name}, {target.tiles:,} tiles each",
-        f"Memory: {_memory(profile)}",
+        f"Memory: {profile.verdict_reason}",
         f"Cycles: {profile.cycles.total:,}",
         *(f"  {phase}: {cycles:,}" for phase, cycles in profile.cycles._asdict().items()),
         "Ops:",
         *(f"  {op.name} ({op.type}): {op.cycles.total:,}" for op in profile.ops),
     ]
     return "\n".join(lines)
-
-
-def _memory(profile: Profile) -> str:
-    worst, available = profile.worst_tile, profile.target.tile_bytes
-    return f"tile {worst.tile} of IPU {worst.ipu} needs {worst.peak_bytes:,} of {available:,} bytes"

@@ -11,11 +11,13 @@ import numpy as np
 
 from ipusim.dtypes import Ints
 from ipusim.errors import Error, unknown
+from ipusim.profile.measured_error import MeasuredError
 from ipusim.profile.ops import OpCost, gather_ops
 from ipusim.profile.phases import Cycles, guessed_constants
 from ipusim.profile.records import STASHES, Block, Execution, Memory, Placement, Setup, Step, Variable
 from ipusim.profile.variables import TileMemory, addresses_on, tile_memory
-from ipusim.target import Target
+from ipusim.profile.verdict import Verdict
+from ipusim.tile.allocator import Regions
 from ipusim.tile.pertile import PerTile
 
 
@@ -39,23 +41,17 @@ class Parts:
     execution: Callable[[], Execution]
     memory: Callable[[], Memory]
     placement: Callable[[], Placement]
+    measured_error: Callable[[], MeasuredError]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Figures:
+class Figures(Verdict):
     """docs/profiling.md defines every field."""
 
-    target: Target
     replicas: int
     cycles: Cycles
     """Of one run, along the critical path."""
-    peak_bytes: Ints
-    """The highest address in use, by [ipu, tile]."""
     _parts: Parts
-
-    @property
-    def fits(self) -> bool:
-        return int(self.peak_bytes.max()) <= self.target.tile_bytes
 
     @property
     def seconds(self) -> float:
@@ -84,6 +80,11 @@ class Figures:
     @cached_property
     def setup(self) -> Setup:
         return self._parts.setup()
+
+    @cached_property
+    def measured_error(self) -> MeasuredError:
+        """How far the predicted time of this kind of job has been from measurements."""
+        return self._parts.measured_error()
 
     @cached_property
     def ops(self) -> list[OpCost]:
@@ -120,7 +121,7 @@ class Figures:
 
     @cached_property
     def worst_tile(self) -> TileMemory:
-        return self.tile(*divmod(int(self.peak_bytes.argmax()), self.target.tiles))
+        return self.tile(self.memory_need.ipu, self.memory_need.tile)
 
     @cached_property
     def idle_cycles(self) -> Ints:
@@ -162,10 +163,17 @@ class Figures:
         self._check_tile(ipu, tile)
         return tile_memory(self._memory, self.peak_bytes, ipu, tile)
 
-    def addresses(self, ipu: int, tile: int) -> Ints:
-        """Of each of `variables` on a tile; -1 where the tile holds none of it."""
+    def addresses(self, ipu: int, tile: int, absolute: bool = False) -> Ints:
+        """Of each of `variables` on a tile; -1 where the tile holds none of it.
+
+        Only `absolute` ones count the free memory that lies below the interleaved variables.
+        """
         self._check_tile(ipu, tile)
-        return addresses_on(self._memory, self._placement, ipu * self.target.tiles + tile)
+        addresses = addresses_on(self._memory, self._placement, ipu * self.target.tiles + tile)
+        if absolute:
+            lift = Regions.of(self.target).lift(int(self.peak_bytes[ipu, tile]))
+            addresses[np.array([x.interleaved for x in self.variables], bool) & (addresses >= 0)] += lift
+        return addresses
 
     def step_tiles(self, step: Step) -> TileCounts:
         """What one execution of the step asks of each tile."""

@@ -20,11 +20,13 @@ from ipusim.profile.collector import collector_paused
 from ipusim.profile.execution import record_execution
 from ipusim.profile.figures import Figures, Parts
 from ipusim.profile.findings import Evidence, Finding, findings_of
+from ipusim.profile.measured_error import MEMORY_ERROR, MeasuredError, measured_error
 from ipusim.profile.notes import Notes
 from ipusim.profile.ops import critical_cycles, ops_csv
 from ipusim.profile.phases import Cycles, added
+from ipusim.profile.records import Setup
 from ipusim.profile.timeline import timeline
-from ipusim.profile.variables import record_memory, record_placement
+from ipusim.profile.variables import code_bytes_of, record_memory, record_placement
 from ipusim.tile.graph import Graph
 from ipusim.tile.memory import MemoryMap
 
@@ -53,11 +55,11 @@ class Profile(Figures):
             partial(record_execution, memory, main, notes),
             partial(record_memory, memory, notes),
             partial(record_placement, memory),
+            lambda: _measured_error(graph, notes.setup()),
         )
-        peak_bytes = memory.peak_bytes.reshape(graph.ipus, -1)
-        return Profile(
-            graph.target, graph.replicas, cycles, peak_bytes, parts, lambda x: x._diagnose(adviser)
-        )
+        peak_bytes, code_bytes = (x.reshape(graph.ipus, -1) for x in (memory.peak_bytes, memory.code_bytes))
+        verdict = graph.target, peak_bytes, code_bytes, MEMORY_ERROR
+        return Profile(*verdict, graph.replicas, cycles, parts, lambda x: x._diagnose(adviser))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Profile:
@@ -65,11 +67,16 @@ class Profile(Figures):
         file = stored.read(path)
         detail = file.detail
         parts = Parts(
-            lambda: file.setup, lambda: detail.execution, lambda: detail.memory, lambda: detail.placement
+            lambda: file.setup,
+            lambda: detail.execution,
+            lambda: detail.memory,
+            lambda: detail.placement,
+            lambda: file.measured_error,
         )
         cycles = critical_cycles(detail.execution.steps)
         peak_bytes = np.array(file.tiles.peak_bytes)
-        return Profile(file.target, file.replicas, cycles, peak_bytes, parts, lambda _: file.findings)
+        verdict = file.target, peak_bytes, code_bytes_of(detail.memory, peak_bytes.shape), file.memory_error
+        return Profile(*verdict, file.replicas, cycles, parts, lambda _: file.findings)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -82,6 +89,9 @@ class Profile(Figures):
         return {
             "format": stored.FORMAT,
             "fits": self.fits,
+            "marginal": self.marginal,
+            "memory_error": self.memory_error,
+            "measured_error": asdict(self.measured_error) | {"sentence": self.measured_error.sentence},
             "seconds": self.seconds,
             "throughput": self.throughput,
             "bottleneck": self.bottleneck,
@@ -95,6 +105,7 @@ class Profile(Figures):
             "pipeline_cycles": self.pipeline_cycles,
             "stash_bytes": self.stash_bytes.tolist(),
             "link_bytes": self.link_bytes.tolist(),
+            "code_need": self.code_need._asdict(),
             "worst_tile": {
                 name: getattr(worst, name)
                 for name in ("ipu", "tile", "peak_bytes", "categories", "largest_variables")
@@ -120,8 +131,7 @@ class Profile(Figures):
             scratch.write_bytes(ops_csv(self.ops).encode())
 
     def __repr__(self) -> str:
-        verdict = "fits" if self.fits else "does not fit"
-        return f"<Profile on {self.target.name}: {verdict}, {self.cycles.total:,} cycles>"
+        return f"<Profile on {self.target.name}: {self.verdict}, {self.cycles.total:,} cycles>"
 
     def _repr_html_(self) -> str:
         from ipusim.profile.report import notebook_summary
@@ -132,3 +142,8 @@ class Profile(Figures):
         figures = self.target, self.replicas, self.setup, self.cycles, self.peak_bytes
         found = findings_of(Evidence(*figures, self._execution, self._memory))
         return [replace(each, remedy=adviser(self, each)) for each in found] if adviser else found
+
+
+def _measured_error(graph: Graph, setup: Setup) -> MeasuredError:
+    is_model, ipus = setup.samples is not None, graph.ipus * graph.replicas
+    return measured_error(graph.target, is_model=is_model, trains=bool(setup.trained), ipus=ipus)

@@ -141,6 +141,7 @@ class Variable:
     first: int  # the moments from which and up to which it is live
     last: int
     bytes_row: int
+    interleaved: bool = False  # a vertex needs it in that region
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Placement:
-    """For each variable that is not always live, how far it lies above those that are."""
+    """For each variable after those that lie end to end, how far it lies above them."""
 
     offset_rows: list[int]
     counts: Counts

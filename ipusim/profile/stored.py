@@ -13,6 +13,7 @@ import msgspec
 from ipusim.errors import Error
 from ipusim.profile.counts import Counts
 from ipusim.profile.findings import Finding
+from ipusim.profile.measured_error import MEMORY_ERROR, MeasuredError
 from ipusim.profile.ops import critical_cycles
 from ipusim.profile.records import Execution, Memory, Placement, Setup
 from ipusim.target import Target
@@ -44,6 +45,8 @@ class Stored:
     findings: list[Finding]
     tiles: _Tiles
     detail: Detail
+    memory_error: float = MEMORY_ERROR
+    measured_error: MeasuredError = MeasuredError("the predictions of ipusim 0.1.0")  # noqa: RUF009
 
 
 def as_json(record: object) -> Any:
@@ -84,7 +87,7 @@ def _check(stored: Stored) -> None:
         or not all(step.ipus for step in steps)
     ):
         raise ValueError("its program is missing")
-    if len(placement.offset_rows) != sum(not x.always_live for x in variables):
+    if not sum(not x.always_live for x in variables) <= len(placement.offset_rows) <= len(variables):
         raise ValueError("its addresses do not match its variables")
     rows = (row for s in steps for row in (s.compute_row, s.sent_row, s.received_row, s.external_row))
     _within("a row of counts", rows, execution.counts.rows)

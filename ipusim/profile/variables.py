@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ipusim.profile.notes import Notes
 from ipusim.profile.records import Memory, Placement, Variable
 from ipusim.tile import tensor
 from ipusim.tile.graph import NO_ORIGIN
-from ipusim.tile.memory import Buffer, MemoryMap, stacked
+from ipusim.tile.memory import CODE, Buffer, MemoryMap, end_to_end
 from ipusim.tile.pertile import PerTile
 from ipusim.tile.program import Call
 
@@ -65,7 +66,8 @@ def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
     counts, steps, unnamed = Counts(), memory.liveness.steps, unnamed_origins(memory)
     moments = [frame.name(step_name(code)) for code, frame, _ in steps]
 
-    def variable(buffer: Buffer, always: bool) -> Variable:
+    def variable(buffer: Buffer, interleaved: bool = False) -> Variable:
+        always = isinstance(buffer.holds, tensor.Variable) and buffer.holds in memory.liveness.persistent
         step, _, origin = steps[buffer.first] if steps else (None, None, NO_ORIGIN)
         origin = unnamed.get(step, origin)
         if isinstance(owner := buffer.holds, tensor.Variable):
@@ -78,10 +80,13 @@ def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
         cause = f"{category} of {origin.type}" if of_an_op else category
         cause += f", added by {origin.added_by}" if origin.added_by else ""
         row = counts.add(buffer.bytes)
-        return Variable(name, type, category, cause, origin, always, buffer.first, buffer.last, row)
+        return Variable(
+            name, type, category, cause, origin, always, buffer.first, buffer.last, row, interleaved
+        )
 
+    placed = (variable(x, n in memory.constraints.interleaved) for n, x in enumerate(memory.temporaries))
     return Memory(
-        [variable(x, True) for x in memory.always] + [variable(x, False) for x in memory.temporaries],
+        [*map(variable, memory.always), *placed],
         moments or ["start"],
         _moments_by_ipu(memory),
         {category: counts.add(PerTile(0, size)) for category, size in memory.reserved.items()},
@@ -117,7 +122,8 @@ def record_placement(memory: MemoryMap) -> Placement:
         stop = start + per_ipu
         here = [n for n, x in enumerate(memory.temporaries) if x.bytes.first < stop and start < x.bytes.end]
         columns = np.array(here, np.int64)
-        offsets = np.array([each[columns] for each, _ in memory.offsets(range(start, stop))])
+        offsets = np.array([each[columns] for each, _ in memory.allocated(range(start, stop))])
+        offsets -= memory.always_live_bytes[start:stop, None]
         for number, row in zip(here, offsets.T, strict=True):
             size = memory.temporaries[number].bytes
             low, high = max(start, size.first), min(stop, size.end)
@@ -160,6 +166,12 @@ def _grouped(sized: Iterable[tuple[Variable, int]], peak_bytes: int) -> list[Gro
     return sorted(groups, key=lambda group: -group.bytes)
 
 
+def code_bytes_of(memory: Memory, shape: tuple[int, ...]) -> Ints:
+    """By [ipu, tile]."""
+    rows = (memory.counts.rows[row] for category, row in memory.reserved_rows.items() if category in CODE)
+    return PerTile.sum(rows).dense(0, math.prod(shape)).reshape(shape)
+
+
 def addresses_on(memory: Memory, placement: Placement, tile: int) -> Ints:
     """Of each variable; -1 if the tile holds none of it."""
     column = memory.counts.on_tile(tile)
@@ -167,4 +179,4 @@ def addresses_on(memory: Memory, placement: Placement, tile: int) -> Ints:
     always = len(sizes) - len(placement.offset_rows)
     reserved = column[list(memory.reserved_rows.values())].sum()
     offsets = placement.counts.on_tile(tile)[placement.offset_rows]
-    return np.where(sizes > 0, stacked(reserved, sizes[:always], offsets), -1)
+    return np.where(sizes > 0, end_to_end(reserved, sizes[:always], offsets), -1)

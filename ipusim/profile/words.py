@@ -15,6 +15,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:,.3f} {unit}"
 
 
+def yes_or_no(fits: bool | None, marginal: bool | None) -> str:
+    """For a table's column "fits"."""
+    return ("yes" if fits else "no") + ", marginal" * bool(marginal)
+
+
 def percent(part: float, whole: float) -> str:
     return f"{part / whole if whole else 0:.1%}"
 

@@ -5,85 +5,42 @@ import cython
 import numpy as np
 
 Numbers = cython.typedef(cython.longlong[::1])
+Bytes = cython.typedef(cython.longlong)
+Index = cython.typedef(cython.Py_ssize_t)
 
 
 @cython.final
 @cython.cclass
-class Placer:
-    """Places the same buffers on one tile after another.
+class Heap:
+    """Buffers piled up from one end of a tile. Offsets count from that end."""
 
-    Event b allocates buffer b, and event ~b frees it. Each row of `orders` is a sequence of events to try.
-    On tile t, buffer b takes `table[t, column_of[b]]` bytes. Its address goes to `addresses[numbers[b]]`.
-    """
-
-    orders: cython.longlong[:, ::1]
-    table: cython.longlong[:, ::1]
-    column_of: Numbers
-    addresses: Numbers
-    numbers: Numbers
-    trial: Numbers  # the addresses under one order
-    gap_start: Numbers  # the gaps are sorted by address; none touches another, or the top
+    gap_start: Numbers  # the gaps are sorted by offset; none touches another, or the top
     gap_stop: Numbers
-    gaps: cython.Py_ssize_t
-    top: cython.longlong
+    gaps: Index
+    top: Bytes
 
-    def __init__(self, orders, table, column_of, addresses, numbers):
-        self.orders, self.table, self.column_of = orders, table, column_of
-        self.addresses, self.numbers = addresses, numbers
-        self.trial, self.gap_start, self.gap_stop = np.zeros((3, len(numbers) + 1), np.int64)
-
-    def place(self, tile: cython.Py_ssize_t) -> cython.longlong:
-        """Fill in the addresses under the first order that spans the fewest bytes, and return that span."""
-        least: cython.longlong = 2**62
-        for order in range(len(self.orders)):
-            if (span := self._try(order, tile, least)) < least:
-                least = span
-                for buffer in range(len(self.numbers)):
-                    self.addresses[self.numbers[buffer]] = self.trial[buffer]
-        return least
-
-    @cython.cfunc
-    @cython.exceptval(check=False)
-    def _try(
-        self, order: cython.Py_ssize_t, tile: cython.Py_ssize_t, limit: cython.longlong
-    ) -> cython.longlong:
-        """The highest address reached. It gives up at `limit`."""
-        self.gaps = self.top = 0
-        span: cython.longlong = 0
-        for time in range(self.orders.shape[1]):
-            event = self.orders[order, time]
-            size = self.table[tile, self.column_of[event if event >= 0 else ~event]]
-            if size and event < 0:
-                self._free(self.trial[~event], size)
-            elif size:
-                self.trial[event] = self._take(size)
-                if (span := max(span, self.top)) >= limit:
-                    break
-        return span
+    def __init__(self, buffers):
+        self.gap_start, self.gap_stop = np.zeros((2, buffers + 2), np.int64)
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _take(self, size: cython.longlong) -> cython.longlong:
-        """From the smallest gap that has room, or else from the top."""
-        chosen: cython.Py_ssize_t = -1
-        for gap in range(self.gaps):
-            room = self.gap_stop[gap] - self.gap_start[gap]
-            if room >= size and (chosen < 0 or room < self.gap_stop[chosen] - self.gap_start[chosen]):
-                chosen = gap
-        if chosen < 0:
-            self.top += size
-            return self.top - size
-        start = self.gap_start[chosen]
-        self.gap_start[chosen] += size
-        if self.gap_start[chosen] == self.gap_stop[chosen]:
-            self._remove(chosen)
-        return start
+    def take(self, gap: Index, start: Bytes, size: Bytes) -> cython.void:
+        """From a gap, or from the top if that is -1. What is skipped to reach `start` stays free."""
+        skipped: Bytes = self.top if gap < 0 else self.gap_start[gap]
+        if gap < 0:
+            self.top = start + size
+        elif start + size == self.gap_stop[gap]:
+            self._remove(gap)
+        else:
+            self.gap_start[gap] = start + size
+        if skipped < start:
+            self.free(skipped, start - skipped)
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _free(self, start: cython.longlong, size: cython.longlong) -> cython.void:
+    def free(self, start: Bytes, size: Bytes) -> cython.void:
         stop, at = start + size, self.gaps
         while at > 0 and self.gap_start[at - 1] > start:
             at -= 1
@@ -105,7 +62,166 @@ class Placer:
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _remove(self, index: cython.Py_ssize_t) -> cython.void:
+    def _remove(self, index: Index) -> cython.void:
         self.gaps -= 1
         for gap in range(index, self.gaps):
             self.gap_start[gap], self.gap_stop[gap] = self.gap_start[gap + 1], self.gap_stop[gap + 1]
+
+
+@cython.final
+@cython.cclass
+class Placer:
+    """Places the same buffers on one tile after another.
+
+    Event b allocates buffer b, and event ~b frees it. Each row of `orders` is a sequence of events to try.
+    On tile t, buffer b takes `table[t, column_of[b]]` bytes. Its address goes to `addresses[numbers[b]]`.
+
+    Rows `rivals_from[b]` up to `rivals_from[b + 1]` of `rivals` each name a buffer that may share no memory
+    element with b, and a column of the table that is not 0 on the tiles where that holds.
+    """
+
+    orders: cython.longlong[:, ::1]
+    table: cython.longlong[:, ::1]
+    column_of: Numbers
+    addresses: Numbers
+    numbers: Numbers
+    is_interleaved: Numbers
+    rivals: cython.longlong[:, ::1]
+    rivals_from: Numbers
+    tile_bytes: Bytes
+    interleaved_start: Bytes
+    element_bytes: Bytes
+
+    low: Heap
+    high: Heap  # of the interleaved buffers
+    tile: Index
+    attempt: Index  # counts the orders tried, over all tiles
+    offsets: Numbers  # in this attempt
+    placed_in: Numbers  # the last attempt that gave each buffer an offset
+
+    def __init__(self, orders, table, column_of, addresses, numbers, constraints, regions):
+        self.orders, self.table, self.column_of = orders, table, column_of
+        self.addresses, self.numbers = addresses, numbers
+        self.is_interleaved, self.rivals, self.rivals_from = constraints
+        self.tile_bytes, self.interleaved_start, self.element_bytes = regions
+        self.low, self.high = Heap(len(numbers)), Heap(len(numbers))
+        self.offsets, self.placed_in = np.zeros((2, len(numbers)), np.int64)
+        self.attempt = 0
+
+    def place(self, tile: Index) -> Bytes:
+        """Fill in the addresses under the first order that needs the fewest bytes, and return those."""
+        least: Bytes = 2**62
+        self.tile = tile
+        for order in range(len(self.orders)):
+            if (needed := self._try(order, least)) < least:
+                least = needed
+                for buffer in range(len(self.numbers)):
+                    address = self.offsets[buffer]
+                    if self.is_interleaved[buffer]:
+                        address = needed - address - self._size(buffer)
+                    self.addresses[self.numbers[buffer]] = address
+        return least
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _size(self, buffer: Index) -> Bytes:
+        return self.table[self.tile, self.column_of[buffer]]
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _try(self, order: Index, limit: Bytes) -> Bytes:
+        """The bytes needed. It gives up at `limit`."""
+        self.low.gaps = self.low.top = self.high.gaps = self.high.top = 0
+        self.attempt += 1
+        needed: Bytes = 0
+        for time in range(self.orders.shape[1]):
+            event = self.orders[order, time]
+            buffer: Index = event if event >= 0 else ~event
+            if not (size := self._size(buffer)):
+                continue
+            if event < 0 and self.is_interleaved[buffer]:
+                self.high.free(self.offsets[buffer], size)
+            elif event < 0:
+                self.low.free(self.offsets[buffer], size)
+            else:
+                if self.is_interleaved[buffer]:
+                    self._take(self.high, buffer, size)
+                else:
+                    self._take(self.low, buffer, size)
+                needed = max(needed, self.low.top + self.high.top, self._needed_for_banks(buffer, size))
+                if needed >= limit:
+                    break
+        return needed
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _take(self, heap: Heap, buffer: Index, size: Bytes) -> cython.void:
+        """From the smallest gap that has room, or else from the top."""
+        chosen: Index = -1
+        least: Bytes = 2**62
+        for gap in range(heap.gaps):
+            room = heap.gap_stop[gap] - heap.gap_start[gap]
+            if size <= room < least and self._clear(buffer, heap.gap_start[gap]) + size <= heap.gap_stop[gap]:
+                chosen, least = gap, room
+        self.offsets[buffer] = self._clear(buffer, heap.top if chosen < 0 else heap.gap_start[chosen])
+        self.placed_in[buffer] = self.attempt
+        heap.take(chosen, self.offsets[buffer], size)
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _rival(self, row: Index) -> Index:
+        """-1 if it does not count on this tile, or has no place yet."""
+        rival: Index = self.rivals[row, 0]
+        return (
+            rival
+            if self.placed_in[rival] == self.attempt and self.table[self.tile, self.rivals[row, 1]]
+            else -1
+        )
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _clear(self, buffer: Index, start: Bytes) -> Bytes:
+        """The first offset from `start` on at which it shares no element with a rival in its own heap."""
+        row: Index = self.rivals_from[buffer]
+        is_high = self.is_interleaved[buffer]
+        while row < self.rivals_from[buffer + 1]:
+            rival = self._rival(row)
+            row += 1
+            if rival >= 0 and self.is_interleaved[rival] == is_high:
+                beyond = self._element_end(self.offsets[rival] + self._size(rival), is_high)
+                if start < beyond and self.offsets[rival] < self._element_end(
+                    start + self._size(buffer), is_high
+                ):
+                    start, row = beyond, self.rivals_from[buffer]
+        return start
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _element_end(self, stop: Bytes, is_high: Bytes) -> Bytes:
+        """`stop`, rounded up to the end of a memory element. Interleaved ones are counted from the top."""
+        if is_high:
+            return stop + -stop % (2 * self.element_bytes)
+        if stop <= self.interleaved_start:
+            return min(stop + -stop % self.element_bytes, self.interleaved_start)
+        return stop + (self.tile_bytes - stop) % (2 * self.element_bytes)
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _needed_for_banks(self, buffer: Index, size: Bytes) -> Bytes:
+        """0 if the tile has room for it in its region, and away from its rivals in the other heap."""
+        stop, is_high = self.offsets[buffer] + size, self.is_interleaved[buffer]
+        needed: Bytes = self.interleaved_start + stop if is_high else 0
+        for row in range(self.rivals_from[buffer], self.rivals_from[buffer + 1]):
+            rival = self._rival(row)
+            if rival >= 0 and self.is_interleaved[rival] != is_high:
+                other = self.offsets[rival] + self._size(rival)
+                low, high = (other, stop) if is_high else (stop, other)
+                if low > self.interleaved_start:
+                    needed = max(needed, low + self._element_end(high, True))
+        return needed if needed > self.tile_bytes else 0

@@ -1,19 +1,70 @@
-"""Give addresses to buffers with known lifetimes, on many tiles."""
+"""Give addresses to buffers with known lifetimes, on many tiles.
 
-from collections.abc import Iterator, Sequence
+Buffers that must be interleaved pile up from the top of a tile, and the others from the bottom. The two heaps
+may take the same bytes at different times. What a tile needs is the most that they reach together, and the
+addresses given here leave out the stretch between them that stays free: `Regions.lift` puts it back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ipusim.dtypes import Ints
+from ipusim.target import Target
 from ipusim.tile._placement import Placer
 from ipusim.tile.pertile import PerTile
 
 
-def allocate(sizes: Sequence[PerTile], first: Ints, last: Ints, tiles: range) -> Iterator[tuple[Ints, int]]:
-    """For each of `tiles`, the address of every buffer and the bytes spanned. The array is reused.
+class Regions(NamedTuple):
+    """A tile is plain memory elements, and from `interleaved_start` on, interleaved ones twice as large."""
 
-    Buffer b is live from time `first[b]` to `last[b]`, both included.
+    tile_bytes: int
+    interleaved_start: int
+    element_bytes: int
+
+    @staticmethod
+    def of(target: Target) -> Regions:
+        """A tile cut down to less than twice its executable memory is no IPU's, so it gets no banks."""
+        has_banks = target.tile_bytes >= 2 * target.executable_bytes
+        start = target.executable_bytes if has_banks else target.tile_bytes
+        return Regions(target.tile_bytes, start, target.memory_element_bytes)
+
+    @property
+    def interleaved_bytes(self) -> int:
+        return self.tile_bytes - self.interleaved_start
+
+    def lift(self, needed: int) -> int:
+        """What is added to an interleaved buffer's address. A tile that overflows gains whole elements."""
+        free = self.tile_bytes - needed
+        return free if free >= 0 else free % (2 * self.element_bytes)
+
+
+class Rivals(NamedTuple):
+    """Two buffers that are live together, and may share no memory element."""
+
+    one: int
+    other: int
+    tiles: PerTile  # not 0 where that holds
+
+
+class Constraints(NamedTuple):
+    regions: Regions = Regions(0, 0, 1)
+    interleaved: Collection[int] = ()
+    rivals: Sequence[Rivals] = ()
+
+
+def allocate(
+    sizes: Sequence[PerTile], first: Ints, last: Ints, tiles: range, constraints: Constraints | None = None
+) -> Iterator[tuple[Ints, int]]:
+    """For each of `tiles`, the address of every buffer and the bytes needed. The array is reused.
+
+    Buffer b is live from time `first[b]` to `last[b]`, both included. Where a tile has no room for the
+    constraints, the bytes needed are those of one that has.
     """
+    regions, interleaved, rivals = constraints or Constraints()
     addresses = np.zeros(len(sizes), np.int64)
     here = np.flatnonzero([size.first < tiles.stop and tiles.start < size.end for size in sizes])
     # An op's result outlives its temporaries. Going forwards it would land above them, and leave a gap
@@ -22,8 +73,19 @@ def allocate(sizes: Sequence[PerTile], first: Ints, last: Ints, tiles: range) ->
     orders = np.stack([_events(-last[here], -first[here]), _events(first[here], last[here])])
     columns: dict[PerTile, int] = {}  # repeated layers share their size vectors
     column_of = np.array([columns.setdefault(sizes[b], len(columns)) for b in here.tolist()], np.int64)
+    place = {b: index for index, b in enumerate(here.tolist())}
+    rows = sorted(
+        (place[one], place[other], columns.setdefault(where, len(columns)))
+        for a, b, where in rivals
+        if a in place and b in place
+        for one, other in ((a, b), (b, a))
+    )
+    pairs = np.array(rows, np.int64).reshape(-1, 3)
+    is_interleaved = np.isin(here, list(interleaved)).astype(np.int64)
+    banks = is_interleaved, pairs[:, 1:].copy(), pairs[:, 0].searchsorted(np.arange(len(here) + 1))
     table = np.array([size.dense(tiles.start, tiles.stop) for size in columns], np.int64)
-    placer = Placer(orders, table.reshape(len(columns), len(tiles)).T.copy(), column_of, addresses, here)
+    table = table.reshape(len(columns), len(tiles)).T.copy()
+    placer = Placer(orders, table, column_of, addresses, here, banks, regions)
     for tile in range(len(tiles)):
         yield addresses, placer.place(tile)
 

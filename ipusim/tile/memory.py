@@ -1,7 +1,8 @@
 """The memory map of every tile.
 
-    0                                                                                      peak
-    | stack | code | vertex state | always-live variables | temporaries and exchange buffers |
+    0                                                                                        tile_bytes
+    | code | stack | vertex state | always-live variables | temporaries ->    free    <- partial sums |
+    `----- executable -----'`--------------------------- interleaved ---------------------------------'
 
 Each step of the program has code and vertex state of its own. A function's steps have theirs once on each IPU
 that calls it, and each call adds the addresses of its arguments.
@@ -18,7 +19,8 @@ import numpy as np
 
 from ipusim.dtypes import Ints, device_bytes
 from ipusim.errors import Error
-from ipusim.tile.allocator import allocate
+from ipusim.tile.allocator import Constraints, Regions, Rivals, allocate
+from ipusim.tile.banks import Demands, Holder, demands_of
 from ipusim.tile.frame import Frame
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
@@ -26,7 +28,10 @@ from ipusim.tile.liveness import Moment, analyse
 from ipusim.tile.pertile import PerTile
 from ipusim.tile.program import Call, Execute, Function, Step, Test, accesses
 from ipusim.tile.tensor import Variable, view_of
-from ipusim.tile.work import POINTER_BYTES, mapped, work_of
+from ipusim.tile.work import mapped, work_of
+
+CODE = ("control code", "vertex code", "exchange code")
+"""The reserved categories that must lie in executable memory."""
 
 
 class Buffer(NamedTuple):
@@ -58,20 +63,27 @@ class MemoryMap:
                 raise Error(f"a vertex is on a tile outside 0 to {graph.tile_count - 1}")
         self._ipus = {work: work.ipus(graph.target) for work in set(self.work.values())}
         end = max(len(live.steps) - 1, 0)
-        self.always = [Buffer(v, self._bytes(v), 0, end) for v in live.always]
+        self.regions = Regions.of(graph.target)
+        demands = demands_of(live, graph.target) if self.regions.interleaved_bytes else Demands({}, [])
+        banked = _banked(live.persistent, demands)
+        self.always = [Buffer(v, self._bytes(v), 0, end) for v in live.always if v not in banked]
+        """The always-live variables that lie end to end."""
+        self.temporaries = [Buffer(v, self._bytes(v), 0, end) for v in live.always if v in banked]
+        """The buffers that the allocator places, with any always-live variable that banks constrain."""
         lives = zip(live.temporaries, live.first.tolist(), live.last.tolist(), strict=True)
-        self.temporaries = [Buffer(v, self._bytes(v), first, last) for v, first, last in lives]
+        self.temporaries += [Buffer(v, self._bytes(v), first, last) for v, first, last in lives]
         self.temporaries += self._exchange_buffers()
+        self.constraints = self._constraints(demands)
         self.reserved = self._reserved()
         """Bytes on each tile that are not variables, by category."""
         self.reserved_bytes: Ints = np.sum(list(self.reserved.values()), axis=0)
+        self.code_bytes: Ints = np.sum([self.reserved[category] for category in CODE], axis=0)
         self.always_live_bytes: Ints = self.reserved_bytes + self.dense(b.bytes for b in self.always)
 
     @cached_property
     def peak_bytes(self) -> Ints:
-        """The highest address in use on each tile."""
-        spans = [span for _, span in self.offsets(range(self.graph.tile_count))]
-        return self.always_live_bytes + np.array(spans, np.int64)
+        """What each tile needs: all but the stretch in its middle that is always free."""
+        return np.array([needed for _, needed in self.allocated(range(self.graph.tile_count))], np.int64)
 
     def ipus(self, code: Step | Test, frame: Frame) -> list[int]:
         """Those that take part in a step."""
@@ -79,21 +91,25 @@ class MemoryMap:
         return [ipu + further for ipu in ipus] if further else ipus
 
     def addresses(self, tiles: range) -> Iterator[Ints]:
-        """For each of `tiles`, the address of every buffer of `always`, then of `temporaries`."""
+        """For each of `tiles`, those of `always` and then of `temporaries`, without the free stretch."""
         sizes = np.array([buffer.bytes.dense(tiles.start, tiles.stop) for buffer in self.always], np.int64)
         columns = sizes.reshape(-1, len(tiles)).T
-        for tile, always, (offsets, _) in zip(tiles, columns, self.offsets(tiles), strict=True):
-            yield stacked(self.reserved_bytes[tile], always, offsets)
+        for tile, column, (placed, _) in zip(tiles, columns, self.allocated(tiles), strict=True):
+            yield end_to_end(self.reserved_bytes[tile], column, placed - self.always_live_bytes[tile])
 
-    def offsets(self, tiles: range) -> Iterator[tuple[Ints, int]]:
-        """For each of `tiles`, how far each temporary lies above the always-live bytes, and their span."""
-        sizes = [buffer.bytes for buffer in self.temporaries]
-        first, last = np.array([(b.first, b.last) for b in self.temporaries], np.int64).reshape(-1, 2).T
+    def allocated(self, tiles: range) -> Iterator[tuple[Ints, int]]:
+        """What `allocate` gives for `temporaries`. All that is stacked is one more buffer to it, the last."""
+        sizes = [*(buffer.bytes for buffer in self.temporaries), PerTile(0, self.always_live_bytes)]
+        lives = [
+            *((buffer.first, buffer.last) for buffer in self.temporaries),
+            (-1, len(self.liveness.steps) + 1),
+        ]
+        first, last = np.array(lives, np.int64).T
         per_ipu = self.graph.target.tiles
         for start in range(tiles.start - tiles.start % per_ipu, tiles.stop, per_ipu):
-            yield from allocate(
-                sizes, first, last, range(max(start, tiles.start), min(start + per_ipu, tiles.stop))
-            )
+            here = range(max(start, tiles.start), min(start + per_ipu, tiles.stop))
+            for addresses, needed in allocate(sizes, first, last, here, self.constraints):
+                yield addresses[:-1], needed
 
     def dense(self, terms: Iterable[PerTile]) -> Ints:
         """The sum, on every tile."""
@@ -109,6 +125,13 @@ class MemoryMap:
     def _bytes(self, variable: Variable) -> PerTile:
         layout = variable.layout if variable.layout.is_complete else mapped(view_of(variable))
         return _footprint(layout, device_bytes(variable.dtype), self.graph.target.vector_bytes)
+
+    def _constraints(self, demands: Demands) -> Constraints:
+        numbers: dict[object, int] = {x.holds: len(self.temporaries) for x in self.always}
+        for number, x in enumerate(self.temporaries):
+            numbers[x.holds if isinstance(x.holds, Variable) else x.holds[:2]] = number
+        rivals = [Rivals(numbers[x], numbers[y], tiles) for x, y, tiles in demands.apart]
+        return Constraints(self.regions, {numbers[x] for x in demands.interleaved}, rivals)
 
     def _exchange_buffers(self) -> list[Buffer]:
         """A step that stands in the program twice has one buffer, which lasts from the first to the last."""
@@ -143,11 +166,11 @@ class MemoryMap:
         )
         control = target.startup_code_bytes + steps_on_ipu * target.step_code_bytes
         bytes_by_category: dict[str, Ints | int] = {
-            "stack": target.stack_bytes,
-            "control code": control.repeat(target.tiles) + self._call_words() * POINTER_BYTES,
+            "control code": control.repeat(target.tiles) + self._call_words() * target.pointer_bytes,
             "vertex code": sum(codelets.values()),
             "exchange code": self._total((w.messages, shift) for w, shift in stored)
             * target.message_code_bytes,
+            "stack": target.stack_bytes,
             "vertex state": self._total((work.state_bytes, shift) for work, shift in stored),
         }
         everywhere = np.zeros(self.graph.tile_count, np.int64)
@@ -180,13 +203,19 @@ class MemoryMap:
         return self._total(words)
 
 
+def _banked(always: frozenset[Variable], demands: Demands) -> set[Holder]:
+    """The always-live variables that cannot simply be stacked."""
+    pairs = ((x, y) for x, y, _ in demands.apart if x in always and y in always)
+    return {*always.intersection(demands.interleaved), *(x for pair in pairs for x in pair)}
+
+
 def _routine_of(step: Step | Test) -> Function | None:
     return step.routine if isinstance(step, Execute) else None
 
 
-def stacked(reserved: int, always: Ints, offsets: Ints) -> Ints:
-    """On one tile, the addresses of always-live variables of these sizes, and of temporaries above them."""
-    starts = reserved + np.cumsum(np.append(0, always))
+def end_to_end(reserved: int, sizes: Ints, offsets: Ints) -> Ints:
+    """On one tile, the addresses of stacked variables of these sizes, and of buffers so far above them."""
+    starts = reserved + np.cumsum(np.append(0, sizes))
     return np.concatenate([starts[:-1], starts[-1] + offsets])
 
 

@@ -35,7 +35,6 @@ from ipusim.tile.program import (
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tile.traffic import Traffic, fetch
 
-POINTER_BYTES = 4
 _Need: TypeAlias = tuple[Layout, Boxes, int]  # the arguments of `fetch`
 _Needs: TypeAlias = tuple[_Need, ...]
 _Structure: TypeAlias = tuple[tuple[tuple[Codelet, Workload], ...], _Needs, _Needs, _Needs]
@@ -173,7 +172,8 @@ def _execute(
         copied_bytes=PerTile.sum(each.copied_bytes for each in inbound + outbound),
         buffer_bytes=PerTile.sum(each.staged_bytes + each.reordered_bytes for each in staged) + scratch,
         state_bytes=PerTile.sum(
-            PerTile.tally(work.boxes[0].tiles, POINTER_BYTES * (len(work.boxes) + 1)) for _, work in families
+            PerTile.tally(work.boxes[0].tiles, target.pointer_bytes * (len(work.boxes) + 1))
+            for _, work in families
         ),
         code=code,
         preparing_cycles=PerTile.sum(PerTile.tally(t, cycles) for t, cycles, _ in prepared if np.any(cycles)),

@@ -22,7 +22,6 @@ from ipusim.tile.moves import Reshape
 from ipusim.tile.program import Copy, Execute
 from ipusim.tile.tensor import Tensor, Variable, full
 
-_WORKER_CYCLES = 20  # guessed: reading the count, and finding the slot
 _MOST_UNEVEN = 1.25  # the fullest tile of a row, over that of the thinnest layout
 
 
@@ -38,7 +37,7 @@ class DynamicSlice(Codelet):
 
     def cycles(self, target: Target, work: Workload) -> Array:
         vectors = np.ceil(work.boxes[0].sizes * device_bytes(work.dtypes[0]) / target.vector_bytes)
-        return work.total(target.workers * _WORKER_CYCLES + 2 * vectors)  # a load and a store
+        return work.total(target.workers * target.slot_worker_cycles + 2 * vectors)  # a load and a store
 
     def code(self, work: Workload) -> tuple[Hashable, int]:
         return self, 200  # guessed

@@ -7,15 +7,59 @@ import pytest
 
 from ipusim import tile, tilelib
 from ipusim.tile import allocator
+from ipusim.tile.allocator import Constraints, Regions, Rivals
 from ipusim.tile.liveness import analyse
 from ipusim.tile.memory import MemoryMap
 from ipusim.tile.pertile import PerTile
+from tests.support.banks import elements
 from tests.support.tiles import small_graph, stored
 
 
 def random_buffers(random, count=40, tiles=3):
     first, last = np.sort(random.integers(30, size=(2, count)), axis=0)
     return [PerTile(0, 8 * random.integers(6, size=tiles)) for _ in range(count)], first, last, range(tiles)
+
+
+def random_constraints(random, sizes, first, last, tiles):
+    together = [
+        (a, b) for a, b in combinations(range(len(sizes)), 2) if first[a] <= last[b] >= first[b] <= last[a]
+    ]
+    rivals = [
+        Rivals(*together[n], PerTile(0, random.integers(2, size=len(tiles))))
+        for n in random.choice(len(together), random.integers(12))
+    ]
+    element, start = 8 * int(random.integers(1, 6)), 8 * int(random.integers(60))
+    regions = Regions(start + 8 * int(random.integers(1, 90)), start, element)
+    return Constraints(regions, np.flatnonzero(random.random(len(sizes)) < random.random()), rivals)
+
+
+def test_every_byte_obeys_the_regions_and_the_banks():
+    random, verdicts = np.random.default_rng(0), []
+    for _ in range(300):
+        sizes, first, last, tiles = buffers = random_buffers(random)
+        regions, interleaved, rivals = constraints = random_constraints(random, *buffers)
+        for each, (packed, needed) in zip(tiles, allocator.allocate(*buffers, constraints), strict=True):
+            size = np.array([x.counts[each] for x in sizes])
+            lift = regions.lift(needed) * np.isin(range(len(sizes)), interleaved)
+            for start in (packed, packed + lift):
+                held = [set(range(low, low + count)) for low, count in zip(start, size, strict=True)]
+                for time in range(30):
+                    live = np.flatnonzero((first <= time) & (time <= last))
+                    assert len(set().union(*(held[b] for b in live))) == size[live].sum()
+            assert packed[size > 0].min() >= 0 and (packed + size)[size > 0].max() <= needed
+            verdicts.append(fits := needed <= regions.tile_bytes)
+            assert not fits or max(set().union(*held)) < regions.tile_bytes
+            assert all(byte >= regions.interleaved_start for b in interleaved for byte in held[b])
+            for a, b, where in rivals:
+                assert not where.counts[each] or not elements(held[a], regions) & elements(held[b], regions)
+    assert 0.2 < np.mean(verdicts) < 0.8
+
+
+@pytest.mark.parametrize("operand, needed", [(96, 96 + 8), (104, 104 + 32)])
+def test_banks_cost_memory_only_where_a_tile_has_no_room_for_them(operand, needed):
+    sizes, times = [PerTile(0, np.array([size])) for size in (operand, 8)], np.zeros(2, np.int64)
+    constraints = Constraints(Regions(128, 64, 16), [1], [Rivals(0, 1, sizes[0])])
+    assert [span for _, span in allocator.allocate(sizes, times, times, range(1), constraints)] == [needed]
 
 
 def test_buffers_that_are_live_together_never_overlap():
@@ -41,7 +85,8 @@ def test_a_buffer_that_would_just_miss_a_gap_costs_no_memory(reversed_in_time):
 
 def test_the_allocator_gives_the_same_uncompiled(monkeypatch):
     pytest.importorskip("cython")
-    buffers = random_buffers(np.random.default_rng(1))
+    buffers = random_buffers(random := np.random.default_rng(1))
+    buffers = *buffers, random_constraints(random, *buffers)
     compiled = [(start.tolist(), span) for start, span in allocator.allocate(*buffers)]
     source = runpy.run_path(Path(allocator.__file__).with_name("_placement.py"))
     monkeypatch.setattr(allocator, "Placer", source["Placer"])

@@ -27,9 +27,8 @@ def command(before: Path, after: Path, rows: int, as_json: bool) -> None:
         return
     out = console()
     for side, path, each in zip(("before", "after"), (before, after), profiles, strict=True):
-        verdict = "fits" if each.fits else "does not fit"
         system = f"{each.ipus * each.replicas} x {each.target.name}"
-        out.print(plain(f"{side}: {path}, {each.setup.model} on {system}, {verdict}"), style="bold")
+        out.print(plain(f"{side}: {path}, {each.setup.model} on {system}, {each.verdict}"), style="bold")
     for label, titles in (("Gone", changes.findings_gone), ("New", changes.findings_new)):
         for title in titles:
             out.print(plain(f"{label}: {title}"), style="green" if label == "Gone" else "red")

@@ -12,6 +12,7 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 from ipusim.cli.flags import files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
+from ipusim.cli.summary import verdict_style
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.plan import Plan
 from ipusim.compiler.sources import open_model
@@ -69,9 +70,9 @@ def _print_plan(plan: Plan) -> None:
         print_table(["IPU", ">idle", ">fullest tile, bytes"], rows)
         out.print()
     out.print(
-        f"{'Fits' if plan.fits else 'Nothing fits'}. The best of {counted(plan.trials, 'profile')} "
-        f"{_verdict(profile)}.",
-        style="green" if plan.fits else "red",
+        f"{profile.verdict.capitalize() if plan.fits else 'Nothing fits'}. "
+        f"The best of {counted(plan.trials, 'profile')} {_verdict(profile)}.",
+        style=verdict_style(profile),
         soft_wrap=True,
     )
     for note in plan.notes:
@@ -79,6 +80,8 @@ def _print_plan(plan: Plan) -> None:
 
 
 def _verdict(profile: Profile) -> str:
+    if (code := profile.code_need).share > max(1, profile.memory_need.share):
+        return f"needs {code.bytes:,} bytes of code, where {code.limit:,} are executable"
     if not profile.fits:
         return f"needs {profile.peak_bytes.max():,} of a tile's {profile.target.tile_bytes:,} bytes"
     rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""

@@ -23,7 +23,7 @@ from ipusim.explore.sweep.plot import plot_path
 from ipusim.explore.sweep.point import Result
 from ipusim.explore.sweep.run import Progress, run_sweep
 from ipusim.explore.sweep.table import record_path
-from ipusim.profile.words import counted, duration, size
+from ipusim.profile.words import counted, duration, size, yes_or_no
 
 _MOST_PRINTED = 40  # rows, when a file has them all
 
@@ -70,6 +70,9 @@ def command(
             [*grid.names, *figures],
             ([*map(text, point), *_cells(result)] for point, result in results.items()),
         )
+    if marginal := [result for result in results.values() if result.marginal]:
+        note = f"within the model's error of a limit, ±{marginal[0].memory_error:.0%}"
+        console().print(f"Marginal: {counted(len(marginal), 'point')} {note}", soft_wrap=True)
     for error in list(dict.fromkeys(errors))[:_MOST_PRINTED]:
         console().print(plain(f"{counted(errors.count(error), 'point')} failed: {error}"), soft_wrap=True)
     if output:
@@ -81,7 +84,7 @@ def _cells(result: Result) -> list[str]:
     if result.error:
         return ["failed"]
     return [
-        "yes" if result.fits else "no",
+        yes_or_no(result.fits, result.marginal),
         f"{result.cycles:,}",
         duration(result.seconds or 0),
         f"{result.throughput:,.1f}" if result.throughput else "",

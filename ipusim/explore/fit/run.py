@@ -13,7 +13,7 @@ from ipusim.compiler.remedies import batch_size
 from ipusim.compiler.sources import open_model
 from ipusim.errors import Error, unknown
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.explore.fit.search import Clock, Search, Trial
+from ipusim.explore.fit.search import CAUTION, Clock, Search, Trial
 from ipusim.explore.fit.shortfall import shortfall
 from ipusim.onnx_io import Source
 from ipusim.profile import Profile
@@ -29,7 +29,7 @@ class _Outcome(NamedTuple):
     given: dict[str, Any]
     pieces: Pieces
     trial: Trial
-    seconds: float  # for the same number of samples
+    seconds: float  # for the same number of samples, and with the trial's caution
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -91,6 +91,10 @@ class _Fit:
             if ipus and "ipus" in self._allow and "ipus" not in given:
                 best = self._best_of(best, [overridden(given, {"ipus": ipus})], self._over_precisions)
                 notes = notes if best.trial.overflow else []
+        elif best.trial.profile.marginal:
+            notes.append(
+                f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
+            )
         notes += _limits(best)
         if self._clock.ran_out:
             notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
@@ -132,7 +136,7 @@ class _Fit:
         search = Search(self._model, given, self._clock)
         trial = search.fastest()
         samples = given.get("dims", {}).get(self._batch_dim, 1) * given.get("accumulation", 1)
-        return _Outcome(given, search.pieces, trial, trial.profile.seconds / samples)
+        return _Outcome(given, search.pieces, trial, trial.caution * trial.profile.seconds / samples)
 
     def _other_batches(self, given: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
         """The smaller ones and the larger ones, nearest first. In training, an update keeps its samples."""

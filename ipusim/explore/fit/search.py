@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
-from ipusim.compiler.remedies import Remedy, more_room, relaxations, savings
+from ipusim.compiler.remedies import Remedy, less_code, more_room, relaxations, savings
 from ipusim.errors import Error
 from ipusim.explore.fit.measure import measured_costs
 from ipusim.explore.fit.pieces import Pieces
@@ -33,6 +33,7 @@ _LAST_TRIALS = 4  # of a budget; nor does it in these
 _LEAST_SECONDS, _MOST_PROFILE_TIMES = 40, 18  # without a budget, in case later profiles are far slower
 _DOUBT = 0.1  # with trials to spare, ideas that promise this much less than the best are still tried
 _LEAST_GAIN = 0.003
+CAUTION = 0.03  # a plan may be this much slower than a marginal one, and still be preferred
 _LATEST = 4  # profiles of a recipe that its predictions rest on
 
 
@@ -68,11 +69,16 @@ class Trial(NamedTuple):
 
     @property
     def overflow(self) -> float:
-        return max(int(self.profile.peak_bytes.max()) / self.profile.target.tile_bytes - 1, 0)
+        return max(self.profile.fullness - 1, 0)
 
     @property
-    def rank(self) -> tuple[float, int]:
-        return self.overflow, self.profile.cycles.total
+    def caution(self) -> float:
+        """The factor on its time in any comparison."""
+        return 1 + CAUTION * self.profile.marginal
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.overflow, self.caution * self.profile.cycles.total
 
 
 class _Idea(NamedTuple):
@@ -108,7 +114,7 @@ class _Patience:
         """Whether speed has ceased to count, in a search where nothing fits yet."""
         return tried >= max(_MOST_TRIALS_TO_FIT, self.trials // 3)
 
-    def is_worth_trying(self, idea: _Idea, best_cycles: int, tried: int) -> bool:
+    def is_worth_trying(self, idea: _Idea, best_cycles: float, tried: int) -> bool:
         """Once something fits."""
         has_trials_to_spare = self.trials > 2 * _LEAST_TRIALS and tried < 4 * _LEAST_TRIALS
         margin = 1 + _DOUBT if has_trials_to_spare else 1 - _LEAST_GAIN
@@ -171,7 +177,7 @@ class Search:
         if best.overflow and (patience.settles_for_fitting(tried) or self._clock.trials_left < _LAST_TRIALS):
             return self._smallest(best)
         idea = min(self._ideas.values(), key=lambda each: each.promise, default=None)
-        if idea and (best.overflow or patience.is_worth_trying(idea, best.profile.cycles.total, tried)):
+        if idea and (best.overflow or patience.is_worth_trying(idea, best.rank[1], tried)):
             return idea
         return None
 
@@ -207,6 +213,7 @@ class Search:
 
     def _learn(self, trial: Trial, options: Options, history: _History) -> None:
         profile, count = trial.profile, len(history.tried)
+        too_much_code = max(profile.code_need.share - 1, 0)  # which saving other memory does not cure
         starts = [*history.tried, *self._guesses[options.pipeline]]
         candidates = Candidates(history.costs[-_LATEST:], starts)
         if found := candidates.best(tried=history.tried):
@@ -219,7 +226,11 @@ class Search:
             cures = [each for each in cures if OPTIMIZER_STATE in each.relieves]
         for remedy in (*cures, *relaxations(options)):
             if found := candidates.best(remedy.saved_bytes):
-                self._propose(trial, remedy, *found)
+                split, cycles, overflow = found
+                self._propose(trial, remedy, split, cycles, max(overflow, too_much_code))
+        for remedy in less_code(profile, options) if profile.code_decides else ():
+            overflow = max(profile.memory_need.share - 1, 0)
+            self._propose(trial, remedy, trial.split, profile.cycles.total, overflow)
         if trial is self._best and profile.fits:
             for remedy in more_room(profile, options):
                 self._propose(trial, remedy, trial.split, profile.cycles.total, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ _SOFTWARE = "ipusim sweep"
 _HEAD_BYTES = 256  # of a PNG file, within which it names its software
 _STYLES = [{"marker": marker, "color": f"C{colour}"} for marker in "os^" for colour in range(10)]
 _LIMIT: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
+_MARGIN: dict[str, Any] = {"color": "0.9", "linewidth": 0, "zorder": 0}
 _HOLLOW: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "white"}
 _MOST_TICKS = 16
 _LOG_RANGE = 8  # the ratio of largest to smallest from which x is logarithmic; for y, its square
@@ -80,10 +81,12 @@ def draw(title: str, grid: Grid, results: Mapping[Point, Result]) -> Figure:
         panel.set_ylabel(label)
     for size in {result.tile_bytes for result in results.values() if result.tile_bytes}:
         panel.axhline(size / 1024, **_LIMIT)
+    for size, error in {(x.tile_bytes or 0, x.memory_error or 0) for x in results.values() if x.marginal}:
+        panel.axhspan(size / (1 + error) / 1024, size / (1 - error) / 1024, **_MARGIN)
     for each in figure.axes:
         _scale_upwards(each)
 
-    _draw_legend(figure, list(series), any(result.fits is False for result in results.values()))
+    _draw_legend(figure, list(series), results.values())
     failed = sum(1 for result in results.values() if result.error)
     figure.suptitle(title + (f" ({failed} of {len(results)} points failed)" if failed else ""))
     return figure
@@ -140,16 +143,18 @@ def _draw_line(
     panel.plot(list(over), list(over.values()), **style | _HOLLOW)
 
 
-def _draw_legend(figure: Figure, names: list[str], any_over: bool) -> None:
+def _draw_legend(figure: Figure, names: list[str], results: Collection[Result]) -> None:
     """Lines are not named when there are too many to tell apart."""
     from matplotlib.lines import Line2D
 
     keys: dict[str, dict[str, Any]] = {}
     if 1 < len(names) <= len(_STYLES):
         keys |= zip(names, _STYLES, strict=False)
-    if any_over:
+    if any(result.fits is False for result in results):
         keys["does not fit"] = {"marker": "o", "color": "grey"} | _HOLLOW
     keys["memory of a tile"] = _LIMIT
+    if any(result.marginal for result in results):
+        keys["marginal"] = _MARGIN | {"linewidth": 8}
     lines = [Line2D([], [], **style) for style in keys.values()]
     columns = max(1, min(len(keys), 160 // (10 + max(map(len, keys)))))  # about 160 letters span the figure
     figure.legend(lines, list(keys), loc="outside lower center", ncols=columns, frameon=False)

@@ -35,6 +35,8 @@ class Result:
     throughput: float | None = None
     tile_bytes: int | None = None
     warnings: tuple[str, ...] = ()
+    marginal: bool | None = None
+    memory_error: float | None = None
 
     @staticmethod
     def failure(cause: object) -> Result:
@@ -53,6 +55,8 @@ def evaluate(parcel: Parcel, options: Options) -> Result:
                 profile = compile(model, **vars(options)).profile()
             return Result(
                 fits=profile.fits,
+                marginal=profile.marginal,
+                memory_error=profile.memory_error,
                 cycles=int(profile.cycles.total),
                 seconds=float(profile.seconds),
                 peak_tile_bytes=int(profile.peak_bytes.max()),

@@ -11,6 +11,7 @@ __all__ = ["Evidence", "Finding", "findings_of"]
 
 _DETECTORS = (
     memory.overflow,
+    memory.too_much_code,
     memory.little_headroom,
     balance.uneven_tiles,
     movement.rearrangements,

@@ -9,12 +9,15 @@ from ipusim.errors import listed
 from ipusim.profile import records
 from ipusim.profile.findings.balance import crowding, even_share, is_crowded, spreading_remedy
 from ipusim.profile.findings.finding import Evidence, Finding, op_names
-from ipusim.profile.variables import TileMemory, tile_memory
+from ipusim.profile.variables import TileMemory, code_bytes_of, tile_memory
+from ipusim.profile.verdict import Need
 from ipusim.profile.words import named, percent, quoted, size
+from ipusim.tile.memory import CODE
 
 _NEARLY_FULL = 0.9
 _SUBSTANTIAL = 0.1  # of a tile
 _REMEDY = "Spread the variables over more IPUs, or work on a part of them at a time."
+_CODE_REMEDY = "Use fewer and larger steps, share repeated ones as a function, or spread them over more IPUs."
 
 
 def overflow(e: Evidence) -> Iterator[Finding]:
@@ -57,11 +60,30 @@ def _overflow(e: Evidence, tile: TileMemory) -> tuple[str, Finding]:
     contents, ops = _contents(e, tile, category)
     title = f"IPU {tile.ipu} is out of memory, because of its {category}"
     if category != records.GAPS and (gaps := tile.categories[records.GAPS]) >= over:
-        contents += f" Gaps between variables add {size(gaps)}."
+        contents += f" Gaps between variables, and for the memory banks, add {size(gaps)}."
     also = [records.EXCHANGE_BUFFERS] * (tile.categories.get(records.EXCHANGE_BUFFERS, 0) > over)
     causes = tuple(dict.fromkeys([category, *also]))
     evidence = f"{evidence} {contents}"
     return category, Finding(kind, "blocker", title, evidence, _REMEDY, 0, over, ops, causes, tile.ipu)
+
+
+def too_much_code(e: Evidence) -> Iterator[Finding]:
+    code = code_bytes_of(e.memory, e.peak_bytes.shape)
+    if (need := Need.of(code, e.target.executable_bytes)).share <= _NEARLY_FULL:
+        return
+    parts = tile_memory(e.memory, e.peak_bytes, need.ipu, need.tile).categories
+    causes = tuple(sorted(CODE, key=lambda category: -parts[category]))
+    evidence = (
+        f"Instructions are fetched from the first {size(need.limit)} of a tile alone. Tile {need.tile} has "
+        f"{size(need.bytes)} of code: {listed([f'{size(parts[x])} of {x}' for x in causes])}."
+    )
+    if need.share > 1:
+        severity, title = "blocker", f"The code of IPU {need.ipu} does not fit its executable memory"
+        evidence += f" {(code[need.ipu] > need.limit).sum():,} of that IPU's tiles have too much."
+    else:
+        severity, title = "cost", f"The code of IPU {need.ipu} nearly fills its executable memory"
+    stake = int(need.bytes - need.limit * (1 if need.share > 1 else _NEARLY_FULL))
+    yield Finding("code", severity, title, evidence, _CODE_REMEDY, 0, stake, causes=causes, ipu=need.ipu)
 
 
 def little_headroom(e: Evidence) -> Iterator[Finding]:

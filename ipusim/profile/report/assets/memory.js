@@ -53,10 +53,10 @@ function holdings(measure) {
 function contentsOf(ipu, tile) {
   const number = ipu * TILES + tile;
   const held = holdings((row) => row.at(number));
-  const [always, temporaries] = [true, false].map((kind) => held.filter((x) => x.always_live === kind));
+  const stacked = held.length - placement.offset_rows.length;
   let top = 0;
-  for (const x of always) x.address = (top += x.bytes) - x.bytes;
-  temporaries.forEach((x, n) => (x.address = top + offsetRows[placement.offset_rows[n]].at(number)));
+  for (const x of held.slice(0, stacked)) x.address = (top += x.bytes) - x.bytes;
+  placement.offset_rows.forEach((row, n) => (held[stacked + n].address = top + offsetRows[row].at(number)));
   return held.filter((x) => x.bytes);
 }
 
@@ -72,6 +72,7 @@ function variableTable(held, whole, withAddresses) {
     const about = [
       x.type,
       x.origin?.name && (x.name.includes(x.origin.name) ? x.origin.type : named(x.origin)),
+      x.interleaved && "interleaved, above the free memory",
     ]
       .filter(Boolean)
       .join(", ");
