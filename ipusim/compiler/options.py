@@ -220,7 +220,7 @@ class Options:
         Option(
             _IPUS,
             Whole(0),
-            "Tiles of each IPU set aside, so that [host I/O overlaps compute](accuracy.md#host-io)",
+            "Tiles of each IPU set aside, so that [host I/O overlaps compute](profiling.md#host-io)",
         ),
     ] = 0
     uint8_inputs: Annotated[
