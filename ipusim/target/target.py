@@ -93,6 +93,9 @@ class Target:
         "wait before each of many multicasts, until all its takers are free", 0, 1e9
     )
     copy_run_cycles: int = _exchange("starting each short run of a copy within a tile", 0, 1e9)
+    rearrange_cycles: int = _exchange(
+        "packing and unpacking an operand that is not in its plan's layout", 0, 1e9
+    )
 
     external_sync_cycles: int = _link("barrier over several IPUs", 0, 1e9)
     link_bytes_per_second: float = _link("one IPU-Link, one way", 1)
