@@ -34,6 +34,8 @@ class Op:
     """Its output is the same storage as its inputs, seen differently."""
     updates: ClassVar[int | None] = None
     """The input that it always writes, and that its first output is."""
+    reusable: ClassVar[int | None] = None
+    """The input that its routine can write its first output over, if nothing else needs that input."""
     needs_float: ClassVar[bool] = False
     """Half would spoil it, so it computes in float whatever the model's precision."""
 
@@ -182,7 +184,7 @@ class Node:
     @property
     def type(self) -> str:
         """That of its op, or of the in-place variant that it has become."""
-        chosen = self.overwrites is not None and self.op.updates is None
+        chosen = self.overwrites is not None and self.op.updates is None and self.op.reusable is None
         return self.variant(self.overwrites or 0) if chosen else self.op.type
 
     def variant(self, index: int) -> str:

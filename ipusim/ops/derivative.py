@@ -1,32 +1,37 @@
-"""Reverse-mode differentiation of element-wise expressions."""
+"""Reverse-mode differentiation of element-wise expressions, and of ops that have a routine for it."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ipusim.dtypes import BOOL, FLOAT, is_float
-from ipusim.kernels import expr
+from ipusim.dtypes import BOOL, is_float
+from ipusim.ir import Builder, Node, Op, Value
+from ipusim.kernels import activations, expr
+from ipusim.kernels.activations import widen
 from ipusim.kernels.expr import Expr
-from ipusim.kernels.trace import Traced, call, erf, rsqrt
+from ipusim.kernels.trace import Traced, call, rsqrt
 
-_ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
-
-
-def widen(x: Any) -> Any:
-    """A traced operand, in float if it is narrower."""
-    return x.astype(FLOAT) if x.dtype.itemsize < FLOAT.itemsize else x
+_T = TypeVar("_T")
 
 
-def _gelu_slope(x: Any) -> Any:
-    return 0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * np.exp(x * x * -0.5) * (0.5 * _ROOT_2_OVER_PI)
+class JointlyDifferentiated(Op):
+    """One routine gives the gradients of all its inputs, so pruning cannot drop the unwanted ones."""
+
+    def joint_grad(
+        self, b: Builder, node: Node, wanted: Sequence[bool], *dys: Value | None
+    ) -> Sequence[Value | None]:
+        """As `grad`, with a flag for each input."""
+        raise NotImplementedError
+
+    def grad(self, b: Builder, node: Node, *dys: Value | None) -> Sequence[Value | None]:
+        return self.joint_grad(b, node, [True] * len(node.inputs), *dys)
 
 
-def _gelu_tanh_slope(x: Any) -> Any:
-    t = np.tanh(x * (_ROOT_2_OVER_PI + x * x * (0.044715 * _ROOT_2_OVER_PI)))
-    inner_slope = _ROOT_2_OVER_PI + x * x * (3 * 0.044715 * _ROOT_2_OVER_PI)
-    return 0.5 * (1 + t + x * (1 - t * t) * inner_slope)
+def spaced(gradients: Iterable[_T], wanted: Sequence[bool]) -> list[_T | None]:
+    """With None in the place of each that is not wanted."""
+    remaining = iter(gradients)
+    return [next(remaining) if flag else None for flag in wanted]
 
 
 def _power(d: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -66,7 +71,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "negative": lambda d, y, x: (-d,),
     "absolute": lambda d, y, x: (d * np.sign(x),),
     "square": lambda d, y, x: (d * x * 2,),
-    "relu": lambda d, y, x: (np.where(y > 0, d, 0),),
+    "relu": lambda d, y, x: (activations.relu_gradient(d, y),),
     "reciprocal": lambda d, y, x: (-d * y * y,),
     "sqrt": lambda d, y, x: (d * 0.5 / y,),
     "rsqrt": lambda d, y, x: (d * -0.5 * y * y * y,),
@@ -74,11 +79,10 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "expm1": lambda d, y, x: (d * (y + 1),),
     "log": lambda d, y, x: (d / x,),
     "log1p": lambda d, y, x: (d / (x + 1),),
-    "sigmoid": lambda d, y, x: (d * y * (1 - y),),
-    # In half, the square of a large x would overflow on the way to a harmless slope.
-    "erf": lambda d, y, x: (d * (np.exp(-np.square(widen(x))) * (2 / math.sqrt(math.pi))).astype(x.dtype),),
-    "gelu": lambda d, y, x: (d * _gelu_slope(widen(x)).astype(x.dtype),),
-    "gelu_tanh": lambda d, y, x: (d * _gelu_tanh_slope(widen(x)).astype(x.dtype),),
+    "sigmoid": lambda d, y, x: (activations.sigmoid_gradient(d, y),),
+    "erf": lambda d, y, x: (activations.erf_gradient(d, x),),
+    "gelu": lambda d, y, x: (activations.gelu_gradient(d, x),),
+    "gelu_tanh": lambda d, y, x: (activations.gelu_tanh_gradient(d, x),),
     "sin": lambda d, y, x: (d * np.cos(x),),
     "cos": lambda d, y, x: (-d * np.sin(x),),
     "tan": lambda d, y, x: (d * (1 + y * y),),
@@ -87,7 +91,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "arctan": lambda d, y, x: (d / (1 + x * x),),
     "sinh": lambda d, y, x: (d * np.cosh(x),),
     "cosh": lambda d, y, x: (d * np.sinh(x),),
-    "tanh": lambda d, y, x: (d * (1 - y * y),),
+    "tanh": lambda d, y, x: (activations.tanh_gradient(d, y),),
     "arcsinh": lambda d, y, x: (d * rsqrt(x * x + 1),),
     "arccosh": lambda d, y, x: (d * rsqrt(x * x - 1),),
     "arctanh": lambda d, y, x: (d / (1 - x * x),),

@@ -39,6 +39,10 @@ class LabelledOp(Op):
     ignore_index: int | None
     logits: bool
 
+    @property
+    def is_summed(self) -> bool:
+        return self.reduction is not Reduction.NONE
+
     def loss_type(self, p: Type, labels: Type) -> Type:
         check_float(p)
         if labels.dtype.kind not in "iu" or not p.rank or labels.shape != p.shape[:-1]:
@@ -109,6 +113,7 @@ class WeightedLoss(Mul, primitive="multiply"):
 class NllGrad(LabelledOp):
     """Of p, the labels and the loss's gradient: the gradient of p, or of the log-softmax of `logits`."""
 
+    reusable = 0
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     log_probability: bool = False
@@ -127,6 +132,7 @@ class NllGrad(LabelledOp):
 class SoftmaxGradDirect(LabelledOp):
     """Of p, the labels and the loss's gradient: the gradient of the logits, with no division by p."""
 
+    reusable = 0
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     logits: bool = False
@@ -141,14 +147,15 @@ class SoftmaxGradDirect(LabelledOp):
 
 @op
 class NlllWithSoftmaxGradDirect(LabelledOp):
-    """The outputs of `Nll` and of `SoftmaxGradDirect`, from one op."""
+    """The outputs of `SoftmaxGradDirect` and of `Nll`, from one op."""
 
+    reusable = 0
     reduction: Reduction = Reduction.MEAN
     ignore_index: int | None = None
     logits: bool = False
 
     def infer(self, p: Type, labels: Type, dloss: Type) -> tuple[Type, Type]:
-        return self.loss_type(p, labels), self.gradient_type(p, labels, dloss)
+        return self.gradient_type(p, labels, dloss), self.loss_type(p, labels)
 
     def reference(self, p: Array, labels: Array, dloss: Array) -> tuple[Array, Array]:
         if self.logits:
@@ -156,4 +163,4 @@ class NlllWithSoftmaxGradDirect(LabelledOp):
         else:
             loss = self._total(np.log(_picked(p, labels) + FUSED_LOSS_EPSILON), p, labels)
         gradient = SoftmaxGradDirect(self.reduction, self.ignore_index, logits=self.logits)
-        return loss, gradient.reference(p, labels, dloss)
+        return gradient.reference(p, labels, dloss), loss

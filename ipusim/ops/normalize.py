@@ -1,22 +1,26 @@
 """Softmax and the normalisations."""
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ipusim.dtypes import DOUBLE, FLOAT, Array
+from ipusim.dtypes import DOUBLE, FLOAT, Array, Shape
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.kernels.activations import widen
 from ipusim.kernels.trace import trace
-from ipusim.ops.derivative import widen
+from ipusim.ops.derivative import JointlyDifferentiated, spaced
 from ipusim.ops.elementwise import Add, Map, Where, mapped
-from ipusim.ops.reduce import ReduceMean, ReduceSum
+from ipusim.ops.reduce import ReduceSum
 from ipusim.ops.rules import broadcast, check_axes, check_float, check_one_dtype, reduced, widened
 
 
 @op
 class Softmax(Op):
+    reusable = 0
     axis: int
 
     def infer(self, x: Type) -> Type:
@@ -49,6 +53,7 @@ def _with_empty_rows_zeroed(p: Value) -> Value:
 class SoftmaxGrad(Op):
     """Of the probabilities and their gradient: the gradient of the logits."""
 
+    reusable = 1
     axis: int
 
     def infer(self, p: Type, dp: Type) -> Type:
@@ -63,6 +68,7 @@ class SoftmaxGrad(Op):
 
 @op
 class LogSoftmax(Op):
+    reusable = 0
     axis: int
 
     def infer(self, x: Type) -> Type:
@@ -99,13 +105,14 @@ def _below_zero(x: Array, axis: int) -> Array:
 
 
 @op
-class LayerNormalization(Op):
+class LayerNormalization(JointlyDifferentiated):
     """(x - mean) * inverse_std * scale + bias, with statistics over `axes`.
 
     Scale and bias broadcast against x. The outputs are the result, the mean and the inverse standard
     deviation; the statistics are float even when x is narrower. The subclasses share this form.
     """
 
+    reusable = 0
     centred: ClassVar[bool] = True
     axes: tuple[int, ...]
     epsilon: float
@@ -131,12 +138,16 @@ class LayerNormalization(Op):
             inverse_std,
         )
 
-    def grad(
-        self, b: Builder, node: Node, dy: Value | None, dmean: Value | None, dinverse: Value | None
+    def joint_grad(
+        self, b: Builder, node: Node, wanted: Sequence[bool], *dys: Value | None
     ) -> list[Value | None]:
-        (x, _, _), (_, mean, inverse_std) = node.inputs, node.outputs
+        (x, scale, bias), (_, mean, inverse_std), (dy, dmean, dinverse) = node.inputs, node.outputs, dys
         count = math.prod(x.shape[axis] for axis in self.axes)
-        dx, dscale, dbias = (None, None, None) if dy is None else self._grad_of_result(b, node, dy)
+        dx = dscale = dbias = None
+        if dy:
+            affine = broadcast(scale.shape, bias.shape, (1,) * x.type.rank)
+            gradient = NormalizationGrad(self.axes, self.centred, affine, tuple(wanted))
+            dx, dscale, dbias = spaced(b.node(gradient, dy, x, scale, mean, inverse_std).outputs, wanted)
 
         def through_mean(x: Any, d: Any) -> Any:
             return x * 0 + (d / count).astype(x.dtype)
@@ -151,34 +162,31 @@ class LayerNormalization(Op):
             parts.append(mapped(b, through_inverse_std, x, mean, inverse_std, dinverse))
         return [reduce(partial(b, Add()), parts) if parts else None, dscale, dbias]
 
-    def _grad_of_result(self, b: Builder, node: Node, dy: Value) -> tuple[Value, Value, Value]:
-        """With z the normalised x and g = dy * scale: dx = inverse_std * (g - mean(g) - z * mean(g * z)).
 
-        The axes along which scale and bias are constant are summed first, and those sums serve both the
-        means and the gradients of scale and bias. For batch normalisation that is all the axes.
-        """
-        (x, scale, bias), (_, mean, inverse_std) = node.inputs, node.outputs
-        affine = broadcast(scale.shape, bias.shape, (1,) * x.type.rank)
-        shared = tuple(axis for axis in self.axes if affine[axis] == 1)
-        rest = tuple(axis for axis in self.axes if axis not in shared)
-        share = 1 / max(math.prod(x.shape[axis] for axis in shared), 1)
+@op
+class NormalizationGrad(Op):
+    """Of dy, x, the scale, the mean and inverse_std: those `wanted` of the gradients of x, scale and bias.
 
-        def times_z(d: Any, x: Any, mean: Any, s: Any) -> Any:
-            return d * ((widen(x) - mean) * s).astype(x.dtype)
+    With z the normalised x and g = dy * scale, dx = inverse_std * (g - mean(g) - z * mean(g * z)).
+    """
 
-        def scaled_mean(total: Value) -> Value:
-            scaled = mapped(b, lambda total, scale: widen(total) * widen(scale) * share, total, scale)
-            return b(ReduceMean(rest), scaled) if rest else scaled
+    axes: tuple[int, ...]
+    centred: bool
+    affine: Shape  # of the scale and the bias together, and so of their gradients
+    wanted: tuple[bool, ...] = (True, True, True)
 
-        def slope(d: Any, scale: Any, x: Any, mean: Any, s: Any, gz_mean: Any, g_mean: Any = 0) -> Any:
-            return ((widen(d) * widen(scale) - g_mean - (widen(x) - mean) * s * gz_mean) * s).astype(x.dtype)
+    def infer(self, dy: Type, x: Type, scale: Type, mean: Type, inverse_std: Type) -> list[Type]:
+        affine = x.with_shape(self.affine)
+        if (dy, mean, inverse_std) != LayerNormalization(self.axes, 0).infer(x, scale, affine):
+            raise ShapeError(f"a norm of {x} has no gradient {dy} and statistics {mean} and {inverse_std}")
+        return list(compress((x, affine, affine), self.wanted))
 
-        dscale, dbias = (
-            b(ReduceSum(shared), each) if shared else each
-            for each in (mapped(b, times_z, dy, x, mean, inverse_std), dy)
-        )
-        means = [scaled_mean(dscale), scaled_mean(dbias)] if self.centred else [scaled_mean(dscale)]
-        return mapped(b, slope, dy, scale, x, mean, inverse_std, *means), dscale, dbias
+    def reference(self, dy: Array, x: Array, scale: Array, mean: Array, inverse_std: Array) -> list[Array]:
+        z, g = (widened(x) - mean) * inverse_std, widened(dy) * widened(scale)
+        dx = g - self.centred * g.mean(self.axes, keepdims=True) - z * (g * z).mean(self.axes, keepdims=True)
+        shared = tuple(axis for axis, extent in enumerate(self.affine) if extent == 1)
+        sums = (each.sum(shared, keepdims=True) for each in (widened(dy) * z, widened(dy)))
+        return [each.astype(x.dtype) for each in compress((dx * inverse_std, *sums), self.wanted)]
 
 
 @op

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipusim.dtypes import FLOAT, Array, is_float
 from ipusim.ir import Builder, Node, Op, Type, Value, op
-from ipusim.ops.derivative import widen
+from ipusim.kernels.activations import widen
 from ipusim.ops.elementwise import Summation, mapped
 from ipusim.ops.rules import check_axes, check_float, reduced, widened
 from ipusim.ops.views import Broadcast

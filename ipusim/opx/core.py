@@ -77,18 +77,28 @@ def reduce(g: Lowering, node: Node, op: ops.Reduce, x: Tensor) -> Tensor:
 
 @opx(ops.Softmax)
 def softmax(g: Lowering, node: Node, op: ops.Softmax, x: Tensor) -> Tensor:
-    return tilelib.softmax(g, x, op.axis, node.name)
+    return tilelib.softmax(g, x, op.axis, node.name, in_place=node.overwrites == 0)
 
 
 @opx(ops.LogSoftmax)
 def log_softmax(g: Lowering, node: Node, op: ops.LogSoftmax, x: Tensor) -> Tensor:
-    return tilelib.log_softmax(g, x, op.axis, node.name)
+    return tilelib.log_softmax(g, x, op.axis, node.name, in_place=node.overwrites == 0)
 
 
 @opx(ops.LayerNormalization)
 def normalize(g: Lowering, node: Node, op: ops.LayerNormalization, *operands: Tensor) -> tuple[Tensor, ...]:
     x, scale, bias = operands
-    return tilelib.normalize(g, x, scale, bias, op.axes, op.epsilon, centred=op.centred, name=node.name)
+    return tilelib.normalize(
+        g,
+        x,
+        scale,
+        bias,
+        op.axes,
+        op.epsilon,
+        centred=op.centred,
+        in_place=node.overwrites == 0,
+        name=node.name,
+    )
 
 
 @opx(ops.MatMul)

@@ -1,4 +1,8 @@
-"""The negative log-likelihood and the gradients round a softmax. The probabilities stay where they are."""
+"""The negative log-likelihood and its gradients.
+
+Only the softmax and the gradient go over all the classes, and they can work in place. All else is done on
+each row's element at its label.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,107 +11,119 @@ import numpy as np
 
 from ipusim.dtypes import INT64, DType
 from ipusim.tile.graph import Graph
+from ipusim.tile.program import Copy
 from ipusim.tile.tensor import Tensor, full
-from ipusim.tilelib.elementwise import cast, map, map_in_place
+from ipusim.tilelib.elementwise import cast, map
+from ipusim.tilelib.labels import read_at_labels, write_at_labels
+from ipusim.tilelib.normalize import exponentials, settle_for_softmax
 from ipusim.tilelib.reduce import reduce, wide_dtype
+from ipusim.tilelib.rowwise import result_for, sweep
 
 
 class Labels(NamedTuple):
-    """Each broadcasts against probabilities [..., classes]. The one-hot form is never stored."""
+    """Each broadcasts against probabilities [..., classes]."""
 
     wanted: Tensor
-    classes: Tensor
     weights: Tensor  # of each row in the loss
 
 
-def prepare_labels(g: Graph, p: Tensor, labels: Tensor, ignore_index: int | None, mean: bool) -> Labels:
-    wanted = labels.reshape((*labels.shape, 1))
+class Sums(NamedTuple):
+    """What the loss needs of each row of logits."""
+
+    picked: Tensor  # the logit at the label
+    largest: Tensor
+    total: Tensor  # of exp(logit - largest), in float
+
+
+def prepare_labels(g: Graph, labels: Tensor, dtype: DType, ignore_index: int | None, mean: bool) -> Labels:
+    wanted, wide = labels.reshape((*labels.shape, 1)), wide_dtype(dtype)
     wanted = wanted if wanted.dtype == INT64 else cast(g, wanted, INT64, name="labels")
-    classes, wide = g.constant(np.arange(p.shape[-1]), INT64, "classes"), wide_dtype(p.dtype)
     if ignore_index is None:
-        return Labels(wanted, classes, full((), 1 / max(labels.size, 1) if mean else 1, wide))
+        return Labels(wanted, full((), 1 / max(labels.size, 1) if mean else 1, wide))
     weights = map(g, lambda label: (label != ignore_index).astype(wide), wanted, name="counted")
     if mean:
         count = reduce(g, weights, range(weights.rank), name="count")
         weights = map(g, lambda counted, count: counted / np.maximum(count, 1), weights, count, name="share")
-    return Labels(wanted, classes, weights)
+    return Labels(wanted, weights)
 
 
 def nll(
-    g: Graph,
-    p: Tensor,
-    labels: Labels,
-    logarithm: Callable[..., Any],
-    *rows: Tensor,
-    dtype: DType,
-    summed: bool,
+    g: Graph, labels: Labels, logarithm: Callable[..., Any], *rows: Tensor, dtype: DType, summed: bool
 ) -> Tensor:
-    """`logarithm` gives a row's log-probability, from its element of p and its element of each of `rows`."""
+    """`logarithm` gives a row's log-probability from its element of each of `rows`."""
 
     def weighted(weight: Any, *operands: Any) -> Any:
         loss = np.where(weight == 0, 0, -logarithm(*operands) * weight)
         return loss if summed else loss.astype(dtype)
 
-    chosen = map(g, lambda p, wanted, each: np.where(wanted == each, p, 0), p, *labels[:2], name="choose")
-    picked = reduce(g, chosen, [-1], dtype=wide_dtype(p.dtype), name="pick")
-    losses = map(g, weighted, labels.weights, picked, *rows, name="nll")
+    losses = map(g, weighted, labels.weights, *rows, name="nll")
     if summed:
         return reduce(g, losses, range(losses.rank), dtype=dtype, name="total").reshape(())
-    return losses.reshape(p.shape[:-1])
+    return losses.reshape(losses.shape[:-1])
 
 
-class Exponentials(NamedTuple):
+def softmax_terms(
+    g: Graph, logits: Tensor, labels: Labels, in_place: bool, first: int = 0
+) -> tuple[Tensor, Sums]:
     """A softmax short of its division, which half would make inexact over many classes."""
-
-    largest: Tensor
-    powers: Tensor  # of the logits less their largest
-    total: Tensor  # in float
-
-
-def exponentials(g: Graph, logits: Tensor) -> Exponentials:
-    largest = reduce(g, logits, [-1], "maximum", name="max")
-    powers = map(g, lambda x, largest: np.exp(x - largest), logits, largest, name="exp")
-    return Exponentials(largest, powers, reduce(g, powers, [-1], dtype=wide_dtype(logits.dtype), name="sum"))
+    settled = settle_for_softmax(g, logits, -1, "powers")
+    picked = read_at_labels(g, settled, labels.wanted, first)
+    largest = reduce(g, settled, [-1], "maximum", name="max")
+    powers = result_for(g, settled, in_place or settled is not logits, "powers")
+    return powers, Sums(picked, largest, exponentials(g, settled, largest, powers, -1, "exp"))
 
 
-def nll_of_logits(g: Graph, logits: Tensor, softmax: Exponentials, labels: Labels, summed: bool) -> Tensor:
+def nll_of_logits(g: Graph, sums: Sums, labels: Labels, summed: bool) -> Tensor:
     def logarithm(picked: Any, largest: Any, total: Any) -> Any:
         return picked - largest.astype(picked.dtype) - np.log(total)
 
-    wide = wide_dtype(logits.dtype)
-    return nll(g, logits, labels, logarithm, softmax.largest, softmax.total, dtype=wide, summed=summed)
+    return nll(g, labels, logarithm, *sums, dtype=sums.total.dtype, summed=summed)
 
 
-def logits_grad(g: Graph, softmax: Exponentials, labels: Labels, dloss: Tensor) -> Tensor:
-    """It takes the place of the powers."""
+def logits_slopes(g: Graph, sums: Sums, labels: Labels, dloss: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+    """For each row, what multiplies its powers to give their gradients, and the gradient at its label."""
 
-    def slope(power: Any, wanted: Any, each: Any, row: Any, share: Any) -> Any:
-        return (power.astype(row.dtype) * share - np.where(wanted == each, row, 0)).astype(power.dtype)
+    def at_label(picked: Any, largest: Any, total: Any, row: Any) -> Any:
+        return ((np.exp(picked - largest.astype(row.dtype)) / total - 1) * row).astype(dtype)
 
     rows = _row_gradients(g, labels, dloss)
-    shares = map(g, np.divide, rows, softmax.total, name="share")
-    map_in_place(g, slope, softmax.powers, *labels[:2], rows, shares, name="softmaxGradDirect")
-    return softmax.powers
+    return map(g, np.divide, rows, sums.total, name="share"), map(g, at_label, *sums, rows, name="atLabel")
 
 
-def nll_grad(g: Graph, p: Tensor, labels: Labels, dloss: Tensor, floor: float | None) -> Tensor:
-    def slope(p: Any, wanted: Any, each: Any, row: Any) -> Any:
-        at_label = -row if floor is None else -row / np.maximum(p.astype(row.dtype), floor)
-        return np.where(wanted == each, at_label, 0).astype(p.dtype)
-
-    return map(g, slope, p, *labels[:2], _row_gradients(g, labels, dloss), name="nllGrad")
-
-
-def softmax_grad_direct(g: Graph, p: Tensor, labels: Labels, dloss: Tensor) -> Tensor:
-    def slope(p: Any, wanted: Any, each: Any, row: Any) -> Any:
-        return ((p.astype(row.dtype) - (wanted == each).astype(row.dtype)) * row).astype(p.dtype)
-
-    return map(g, slope, p, *labels[:2], _row_gradients(g, labels, dloss), name="softmaxGradDirect")
+def logits_grad(g: Graph, powers: Tensor, sums: Sums, labels: Labels, dloss: Tensor) -> Tensor:
+    """It takes the place of the powers."""
+    shares, at_labels = logits_slopes(g, sums, labels, dloss, powers.dtype)
+    sweep(g, np.multiply, powers, powers, shares, name="softmaxGradDirect")
+    write_at_labels(g, powers, labels.wanted, at_labels)
+    return powers
 
 
-def softmax_grad(g: Graph, p: Tensor, dp: Tensor, axis: int) -> Tensor:
-    expected = reduce(g, map(g, np.multiply, p, dp, name="weighted"), [axis], name="expected")
-    return map(g, lambda p, dp, expected: p * (dp - expected), p, dp, expected, name="softmaxGrad")
+def nll_grad(
+    g: Graph, p: Tensor, labels: Labels, dloss: Tensor, floor: float | None, in_place: bool
+) -> Tensor:
+    """Without a floor, `p` holds logarithms."""
+    rows = _row_gradients(g, labels, dloss)
+    if floor is None:
+        slopes = map(g, lambda row: (-row).astype(p.dtype), rows, name="atLabel")
+    else:
+        picked = read_at_labels(g, p, labels.wanted)
+        slopes = map(
+            g, lambda row, x: (-row / np.maximum(x, floor)).astype(p.dtype), rows, picked, name="atLabel"
+        )
+    out = result_for(g, p, in_place, "nllGrad")
+    g.append(Copy(full(p.shape, 0, p.dtype), out, "the gradient is zero but at the labels"))
+    write_at_labels(g, out, labels.wanted, slopes.broadcast(labels.wanted.shape))
+    return out
+
+
+def softmax_grad_direct(
+    g: Graph, p: Tensor, picked: Tensor, labels: Labels, dloss: Tensor, in_place: bool
+) -> Tensor:
+    rows, out = _row_gradients(g, labels, dloss), result_for(g, p, in_place, "softmaxGradDirect")
+    at_labels = map(g, lambda x, row: ((x - 1) * row).astype(p.dtype), picked, rows, name="atLabel")
+    sweep(g, np.multiply, out, p, rows, name="softmaxGradDirect")
+    write_at_labels(g, out, labels.wanted, at_labels)
+    return out
 
 
 def _row_gradients(g: Graph, labels: Labels, dloss: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ DEFAULT_PRIORITY = 10.0
 
 def offered(node: Node) -> list[int]:
     """The inputs that the node's Opx could overwrite: those with the dtype and the size of its result."""
+    if node.overwrites is None and node.op.reusable is not None:
+        return [node.op.reusable]
     if node.overwrites is not None or not isinstance(node.op, ops.Elementwise | ops.ScatterAdd):
         return []
     inputs = node.inputs if isinstance(node.op, ops.Elementwise) else node.inputs[:1]

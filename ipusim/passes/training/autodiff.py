@@ -6,6 +6,7 @@ from ipusim import ops
 from ipusim.dtypes import is_float
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Kind, Node, Role, Tag, Value
+from ipusim.ops.derivative import JointlyDifferentiated
 from ipusim.ops.views import reshaped
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.regions.close import close_regions
@@ -45,6 +46,8 @@ def _differentiate(
         b = backward_builder(graph, node, f"{node.name}_grad")
         if isinstance(node.op, ops.Loop | ops.If):
             parts = region_gradients(b, node, dys, needed, Method(_differentiate, is_recomputed))
+        elif isinstance(node.op, JointlyDifferentiated):
+            parts = node.op.joint_grad(b, node, [x in needed for x in node.inputs], *dys)
         elif hasattr(node.op, "grad"):
             parts = node.op.grad(b, node, *dys)
         else:

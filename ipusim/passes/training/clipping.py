@@ -8,7 +8,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value
-from ipusim.ops.derivative import widen
+from ipusim.kernels.activations import widen
 from ipusim.ops.elementwise import mapped
 from ipusim.passes.training.decompose import whole_gradients
 

@@ -1,7 +1,7 @@
 """Fuse the gradients of Nll and of the softmax before it, and then the loss itself.
 
     p = Softmax(x)                                 p = Softmax(x)
-    loss = Nll(p, y)                        ->     loss, dx = NlllWithSoftmaxGradDirect(p, y, dloss)
+    loss = Nll(p, y)                        ->     dx, loss = NlllWithSoftmaxGradDirect(p, y, dloss)
     dx = SoftmaxGrad(p, NllGrad(p, y, dloss))
 
 The fused gradient is p - one_hot(y). It divides by nothing, so it stays right when p underflows.
@@ -36,7 +36,7 @@ def nlll_with_softmax_grad_direct(graph: Graph) -> None:
     for node in _sweep(graph, "NlllWithSoftmaxGradDirect"):
         if isinstance(op := node.op, ops.SoftmaxGradDirect) and (forward := _loss_beside(node, op)):
             fused = ops.NlllWithSoftmaxGradDirect(op.reduction, op.ignore_index, op.logits)
-            _fuse(graph, fused, node, forward, [forward.output, node.output])
+            _fuse(graph, fused, node, forward, [node.output, forward.output])
 
 
 def _loss_beside(gradient: Node, op: ops.SoftmaxGradDirect) -> Node | None:

@@ -62,7 +62,7 @@ def test_the_two_steps_as_printed():
     ]
     nlll_with_softmax_grad_direct(graph)
     assert printed_nodes(graph)[1:] == [
-        "%loss: f32[], %Gradient___x: f32[2,3,4] = NlllWithSoftmaxGradDirect(%p, %y, 2, reduction=Sum, "
+        "%Gradient___x: f32[2,3,4], %loss: f32[] = NlllWithSoftmaxGradDirect(%p, %y, 2, reduction=Sum, "
         "ignore_index=2)  # nll_grad backward=True"
     ]
 
