@@ -13,6 +13,7 @@ from ipusim.errors import Error
 from ipusim.tile.layout import UNMAPPED, Layout, last_long_axis, widths
 
 LEAST_BYTES = 128  # on a tile, below which spreading a tensor costs more code than it saves data
+USUAL_MESSAGES = 64  # of a tile in one exchange; a real ViT's matmuls take 30 to 80
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -103,12 +104,7 @@ class RowGrids(NamedTuple):
     rows: Ints  # that the largest block crosses
     length: Ints  # of its piece of each
     pieces: Ints  # of a whole row
-    across: Ints  # pieces along each axis, but 1 along the rows
-    along: Ints  # and the reverse
-    pairs: Ints  # the entry of `across` and of `along`
-
-    def splits(self, index: int) -> Shape:
-        return tuple((self.across[self.pairs[index, 0]] * self.along[self.pairs[index, 1]]).tolist())
+    splits: Ints  # a row of pieces along each axis
 
 
 @lru_cache(256)
@@ -125,7 +121,7 @@ def row_grids(shape: Shape, axes: tuple[int, ...], inner: int | None, grain: int
     pairs = all_choices([across, along], most)
     pairs = pairs[np.argsort(across[pairs[:, 0]] * along[pairs[:, 1]], kind="stable")]
     i, j = pairs.T
-    return RowGrids(blocks[0][i], blocks[1][j], along[j], frontiers[0], frontiers[1], pairs)
+    return RowGrids(blocks[0][i], blocks[1][j], along[j], frontiers[0][i] * frontiers[1][j])
 
 
 def best_splits(extents: Shape, most: int) -> Shape:
@@ -170,15 +166,22 @@ def shared_out(cuts: Sequence[Ints], users: Array, grain: int, inner: int | None
 
 
 @lru_cache(4096)
-def collapsed(layout: Layout, axes: tuple[int, ...], grain: int) -> Layout:
+def collapsed(layout: Layout, axes: tuple[int, ...], grain: int, for_all: bool = False) -> Layout:
     """The layout with extent 1 on `axes`, each element on one of the tiles that held its row.
 
-    It suits the result of a reduction over those axes, and an operand that is broadcast along them.
+    It suits the result of a reduction over those axes, and an operand that is broadcast along them. That
+    is `for_all` those tiles, which get a message from each holder, so small pieces are kept few.
     """
     kept = [axis for axis in range(len(layout.shape)) if axis not in axes]
     cuts = [np.array([0, 1]) if axis in axes else each for axis, each in enumerate(layout.cuts)]
     users = layout.tiles.transpose(*kept, *axes).reshape(*(len(each) - 1 for each in cuts), -1)
     shape = tuple(int(each[-1]) for each in cuts)
+    if math.prod(shape) == 1:  # or the sums of all tensors would meet on one tile, and fill it with code
+        users = np.roll(users, -sum(layout.shape), -1)
+    elif for_all:
+        largest = math.prod(int(widths(each).max()) for each in cuts)
+        most = max(USUAL_MESSAGES, largest // (LEAST_BYTES // 4))
+        users = users[..., :: ceil_div(users.shape[-1], most)]
     return shared_out(cuts, users, grain, layout.inner if layout.inner in kept else last_long_axis(shape))
 
 

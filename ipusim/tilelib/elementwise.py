@@ -177,7 +177,7 @@ def execute_over(
     for x in (x.broadcast(out.shape) for x in inputs):
         stored = x.reshape([1] * x.rank) if x.size == 1 else x.before_broadcast()
         repeated = tuple(axis for axis, extent in enumerate(stored.shape) if extent != out.shape[axis])
-        g.suggest(stored, partial(mapping.collapsed, layout, repeated, g.grain(x.dtype)))
+        g.suggest(stored, partial(mapping.collapsed, layout, repeated, g.grain(x.dtype), for_all=True))
         operands.append(Operand(stored, projected(holdings(layout), stored.shape)))
     g.execute(name, codelet, *operands)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape, device_bytes
+from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
 from ipusim.target import Target
 from ipusim.tile import mapping
 from ipusim.tile.boxes import holdings
@@ -17,6 +17,8 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout, last_long_axis
 from ipusim.tile.pertile import PerTile
 from ipusim.tile.tensor import Tensor
+
+_MESSAGE_PRICE = 24  # cycles that a choice must save for each message beyond the usual number
 
 
 class Share(NamedTuple):
@@ -105,18 +107,28 @@ def _cheapest(
     grids = mapping.row_grids(shape, axes, inner, grain, len(tiles))
     cycles = cost(target, Share(grids.rows, grids.length, grids.pieces, inner in axes))
     cycles = cycles + moving(grids.rows * grids.length, None)
+    cycles = cycles + _code_price(grids.splits, inbound + outbound)
     best = int(np.argmin(cycles))
     if usual is not None:
         share = share_of(usual, axes)
         staying = cost(target, share) + moving(share.rows * share.length, usual)
         if staying <= cycles[best] + _least_gain(target, staying):
             return usual
-    return mapping.grid(shape, grids.splits(best), tiles, inner, grain).grouped(grouping)
+    return mapping.grid(shape, tuple(grids.splits[best].tolist()), tiles, inner, grain).grouped(grouping)
 
 
 def _least_gain(target: Target, cycles: Array) -> Array:
     """A new layout takes code and buffers, which two more trips of a plain loop, or 2%, do not repay."""
     return np.asarray(np.maximum(2 * target.workers * target.vertex["add"]["float"], 0.02 * cycles))
+
+
+def _code_price(splits: Ints, moves: Sequence[_Move]) -> Array | int:
+    """Each message takes code, and a grid that cuts across an operand's cells needs very many."""
+    if not moves:
+        return 0
+    ratios = [splits / x.layout.tiles.shape for x in moves]
+    messages = sum(np.ceil(each).prod(axis=1) + np.ceil(1 / each).prod(axis=1) for each in ratios)
+    return np.asarray(_MESSAGE_PRICE * np.maximum(messages - mapping.USUAL_MESSAGES, 0))
 
 
 def _moving_cycles(target: Target, moves: Sequence[_Move], block: Array) -> Array:
