@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import Array, Shape, is_float
+from ipusim.dtypes import FLOAT, HALF, Array, Shape, is_float
 from ipusim.errors import Error
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import bind_map, bind_scaled_add
@@ -34,7 +34,7 @@ from ipusim.tilelib.spread import Share, cheapest_layout
 Formula: TypeAlias = Expr | Callable[..., Any]
 """An expression, or a function to trace into one, as for `ipusim.kernels.map_in_place`."""
 
-# Where no operand has a layout. In elements, so that a model is laid out alike in every precision.
+# In elements, where no operand has a layout:
 _FEWEST_ON_A_TILE = 32  # Poplar's 128 bytes of floats
 _SHORTEST_RUN = 16  # so that short rows stay whole, for the reductions that may follow
 
@@ -116,8 +116,7 @@ def map(g: Graph, formula: Formula, *operands: Tensor, name: str = "map") -> Ten
     except ValueError:
         raise Error(f"{name}: {list(operands)} do not broadcast") from None
     codelet, inputs = _vertex(expression, operands, in_place=False)
-    usual = _usual_layout(g, shape, operands)
-    layout = cheapest_layout(g, _Cost(codelet), shape, expression.dtype, (), usual, inputs)
+    layout = _layout(g, codelet, shape, inputs, _best_spread(shape, operands))
     out = g.variable(expression.dtype, shape, name, layout=layout)
     execute_over(g, name, codelet, out, Access.OUTPUT, inputs)
     return out
@@ -128,9 +127,8 @@ def map_in_place(g: Graph, formula: Formula, x: Tensor, *others: Tensor, name: s
     if expression.dtype != x.dtype:
         raise Error(f"{name}: a result of {expression.dtype} cannot be written to {x}")
     codelet, inputs = _vertex(expression, (x, *others), in_place=True)
-    is_mapped = x.layout.is_complete
-    usual = x.layout if is_mapped else _usual_layout(g, x.shape, inputs[1:])
-    layout = cheapest_layout(g, _Cost(codelet), x.shape, x.dtype, (), usual, inputs, [x])
+    usual = x.layout if x.layout.is_complete else _best_spread(x.shape, inputs[1:])
+    layout = _layout(g, codelet, x.shape, inputs, usual, [x])
     execute_over(g, name, codelet, x, Access.INOUT, inputs[1:], layout)
 
 
@@ -171,7 +169,7 @@ def execute_over(
     """Run a codelet on `layout`, or else where its first operand `out` lies. The inputs broadcast."""
     if not out.size:
         return
-    g.suggest(out, lambda: layout or _usual_layout(g, out.shape, inputs))
+    g.suggest(out, lambda: layout or _best_spread(out.shape, inputs) or _even(g, out.shape))
     layout = layout or g.layout(out)
     operands = [Operand(out, holdings(layout), access)]
     for x in (x.broadcast(out.shape) for x in inputs):
@@ -207,13 +205,42 @@ def _expression(formula: Formula, operands: Sequence[Tensor]) -> Expr:
     return trace(formula, [x.dtype for x in operands])
 
 
-def _usual_layout(g: Graph, shape: Shape, operands: Sequence[Tensor]) -> Layout:
+def _layout(
+    g: Graph,
+    vertex: Map,
+    shape: Shape,
+    read: Sequence[Tensor],
+    usual: Layout | None,
+    written: Sequence[Tensor] = (),
+) -> Layout:
+    """The first layout of a chain of steps is chosen as for floats, to be alike in every precision."""
+    dtype = vertex.expression.dtype
+    if usual is None:
+        vertex, usual = replace(vertex, expression=_in_float(vertex.expression)), _even(g, shape)
+    return cheapest_layout(g, _Cost(vertex), shape, dtype, (), usual, read, written)
+
+
+@lru_cache(1024)
+def _in_float(expression: Expr) -> Expr:
+    wide: dict[Expr, Expr] = {}
+    for x in expression.nodes():
+        wide[x] = Expr(
+            x.op, tuple(wide[arg] for arg in x.args), FLOAT if x.dtype == HALF else x.dtype, x.value
+        )
+    return wide[expression]
+
+
+def _even(g: Graph, shape: Shape) -> Layout:
+    return mapping.balanced(shape, g.tiles, _SHORTEST_RUN, _FEWEST_ON_A_TILE)
+
+
+def _best_spread(shape: Shape, operands: Sequence[Tensor]) -> Layout | None:
     """That of the operand with the least on its fullest tile, then the most tiles, then the fewest cells."""
     size = math.prod(shape)
     layouts = [x.reshape(shape).layout for x in operands if x.size == size and not x.has_repeats]
     candidates = [layout for layout in layouts if layout.is_complete]
-    if not candidates:
-        return mapping.balanced(shape, g.tiles, _SHORTEST_RUN, _FEWEST_ON_A_TILE)
     return min(
-        candidates, key=lambda x: (x.elements.max(), -np.count_nonzero(x.elements.counts), x.tiles.size)
+        candidates,
+        key=lambda x: (x.elements.max(), -np.count_nonzero(x.elements.counts), x.tiles.size),
+        default=None,
     )

@@ -37,11 +37,41 @@ Cost: TypeAlias = Callable[[Target, Share], Array]
 """The cycles of some work. Choices are cached by it, so it should be a frozen dataclass."""
 
 
-class _Move(NamedTuple):
-    """An operand that has its tiles already."""
+class _Placed(NamedTuple):
+    """An operand of the full size that has its tiles already."""
 
     layout: Layout
     item_bytes: int
+
+
+class _Operands(NamedTuple):
+    """All that decides the exchange of some operands, before the work or after it."""
+
+    placed: tuple[_Placed, ...]
+    is_fetched: bool  # one that is broadcast has its tiles already, so it travels in any case
+    repeated: tuple[int, ...]  # the axes along which the unmapped ones are broadcast
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor], shape: Shape) -> _Operands:
+        placed, is_fetched, repeated = {}, False, set()
+        for x in tensors:
+            if x.size != math.prod(shape) or x.has_repeats:
+                stored = x.broadcast(shape).before_broadcast()
+                if stored.layout.is_complete:
+                    is_fetched |= bool(stored.layout.elements)
+                else:
+                    repeated |= {axis for axis, extent in enumerate(stored.shape) if extent != shape[axis]}
+            elif x.layout.is_complete and x.layout.elements:
+                placed[x.key] = _Placed(x.reshape(shape).layout, device_bytes(x.dtype))
+        return _Operands(tuple(placed.values()), is_fetched, tuple(sorted(repeated)))
+
+    def cycles(self, target: Target, splits: Ints, block: Array, to: Layout | None = None) -> Array:
+        """Of their exchange, for blocks with so many pieces along each axis. `to` is their layout, if any."""
+        moved = [x for x in self.placed if x.layout is not to]
+        is_needed = bool(moved) | self.is_fetched | (splits[..., self.repeated] > 1).any(axis=-1)
+        held = PerTile.sum(x.layout.elements * x.item_bytes for x in moved).max()
+        port_bytes = np.maximum(held, block * sum(x.item_bytes for x in moved))
+        return np.asarray(is_needed * exchange_cycles(target, port_bytes))
 
 
 def cheapest_layout(
@@ -63,7 +93,7 @@ def cheapest_layout(
         return mapping.unmapped(shape)
     if usual is not None and not _is_within(usual, g.tiles):  # spread over more than this work may use
         return usual
-    inbound, outbound = (tuple(_moves(each, shape)) for each in (read, written))
+    inbound, outbound = _Operands.of(read, shape), _Operands.of(written, shape)
     return _cheapest(g.target, g.tiles, cost, shape, dtype, tuple(axes), usual, inbound, outbound)
 
 
@@ -77,14 +107,6 @@ def _is_within(layout: Layout, tiles: range) -> bool:
     return tiles.start <= layout.elements.first and layout.elements.end <= tiles.stop
 
 
-def _moves(operands: Sequence[Tensor], shape: Shape) -> list[_Move]:
-    """What is broadcast is small, and travels whichever layout is chosen."""
-    whole = (x.reshape(shape) for x in operands if x.size == math.prod(shape) and not x.has_repeats)
-    return [
-        _Move(x.layout, device_bytes(x.dtype)) for x in whole if x.layout.is_complete and x.layout.elements
-    ]
-
-
 @lru_cache(4096)
 def _cheapest(
     target: Target,
@@ -94,24 +116,25 @@ def _cheapest(
     dtype: DType,
     axes: tuple[int, ...],
     usual: Layout | None,
-    inbound: tuple[_Move, ...],
-    outbound: tuple[_Move, ...],
+    inbound: _Operands,
+    outbound: _Operands,
 ) -> Layout:
-    def moving(block: Array, to: Layout | None) -> Array | int:
-        phases = ([x for x in moves if x.layout is not to] for moves in (inbound, outbound))
-        return sum(_moving_cycles(target, moves, block) for moves in phases if moves)
+    def moving(splits: Ints, block: Array, to: Layout | None = None) -> Array:
+        return np.asarray(
+            inbound.cycles(target, splits, block, to) + outbound.cycles(target, splits, block, to)
+        )
 
     inner = last_long_axis(shape) if usual is None or usual.inner is None else usual.inner
     grouping = usual.grouping if usual else 0
     grain = grouping or mapping.finest_grain(dtype)
     grids = mapping.row_grids(shape, axes, inner, grain, len(tiles))
     cycles = cost(target, Share(grids.rows, grids.length, grids.pieces, inner in axes))
-    cycles = cycles + moving(grids.rows * grids.length, None)
-    cycles = cycles + _code_price(grids.splits, inbound + outbound)
+    cycles = cycles + moving(grids.splits, grids.rows * grids.length)
+    cycles = cycles + _code_price(grids.splits, inbound.placed + outbound.placed)
     best = int(np.argmin(cycles))
     if usual is not None:
         share = share_of(usual, axes)
-        staying = cost(target, share) + moving(share.rows * share.length, usual)
+        staying = cost(target, share) + moving(np.array(usual.tiles.shape), share.rows * share.length, usual)
         if staying <= cycles[best] + _least_gain(target, staying):
             return usual
     return mapping.grid(shape, tuple(grids.splits[best].tolist()), tiles, inner, grain).grouped(grouping)
@@ -122,18 +145,13 @@ def _least_gain(target: Target, cycles: Array) -> Array:
     return np.asarray(np.maximum(2 * target.workers * target.vertex["add"]["float"], 0.02 * cycles))
 
 
-def _code_price(splits: Ints, moves: Sequence[_Move]) -> Array | int:
+def _code_price(splits: Ints, moves: Sequence[_Placed]) -> Array | int:
     """Each message takes code, and a grid that cuts across an operand's cells needs very many."""
     if not moves:
         return 0
     ratios = [splits / x.layout.tiles.shape for x in moves]
     messages = sum(np.ceil(each).prod(axis=1) + np.ceil(1 / each).prod(axis=1) for each in ratios)
     return np.asarray(_MESSAGE_PRICE * np.maximum(messages - mapping.USUAL_MESSAGES, 0))
-
-
-def _moving_cycles(target: Target, moves: Sequence[_Move], block: Array) -> Array:
-    held = PerTile.sum(x.layout.elements * x.item_bytes for x in moves).max()
-    return exchange_cycles(target, np.maximum(held, block * sum(x.item_bytes for x in moves)))
 
 
 @lru_cache(4096)

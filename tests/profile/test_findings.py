@@ -41,7 +41,7 @@ def test_a_matmuls_weights_on_a_single_tile():
 
 
 def test_a_model_that_works_on_one_tiles_part_of_a_tensor():
-    nodes = [("wide", "Relu", ["x"]), ("row", "Slice", ["wide", "start", "end"]), ("slow", "Sin", ["row"])]
+    nodes = [("wide", "Relu", ["x"]), ("row", "Slice", ["wide", "start", "end"]), ("slow", "Neg", ["row"])]
     model = faults.model(nodes, {"x": [64, 512]}, start=np.array([0]), end=np.array([4]))
     profile = ipusim.compile(model, target=ipusim.Target.load("gc200", tiles=16)).profile()
     assert "slow" in top(profile, "mapping", "single tile").ops
