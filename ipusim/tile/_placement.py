@@ -7,6 +7,9 @@ import numpy as np
 Numbers = cython.typedef(cython.longlong[::1])
 Bytes = cython.typedef(cython.longlong)
 Index = cython.typedef(cython.Py_ssize_t)
+_CLOSE_ENOUGH = cython.declare(
+    cython.longlong, 100
+)  # with one byte in so many unused, no more orders are tried
 
 
 @cython.final
@@ -21,6 +24,20 @@ class Heap:
 
     def __init__(self, buffers):
         self.gap_start, self.gap_stop = np.zeros((2, buffers + 2), np.int64)
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def take_best(self, size: Bytes) -> Bytes:
+        """From the smallest gap that has room, or else from the top."""
+        chosen: Index = -1
+        least: Bytes = 2**62
+        for gap in range(self.gaps):
+            if size <= (room := self.gap_stop[gap] - self.gap_start[gap]) < least:
+                chosen, least = gap, room
+        start: Bytes = self.top if chosen < 0 else self.gap_start[chosen]
+        self.take(chosen, start, size)
+        return start
 
     @cython.cfunc
     @cython.inline
@@ -96,7 +113,8 @@ class Placer:
     high: Heap  # of the interleaved buffers
     tile: Index
     attempt: Index  # counts the orders tried, over all tiles
-    offsets: Numbers  # in this attempt
+    most_live: Bytes  # in this attempt, as are the offsets
+    offsets: Numbers
     placed_in: Numbers  # the last attempt that gave each buffer an offset
 
     def __init__(self, orders, table, column_of, addresses, numbers, constraints, regions):
@@ -109,7 +127,7 @@ class Placer:
         self.attempt = 0
 
     def place(self, tile: Index) -> Bytes:
-        """Fill in the addresses under the first order that needs the fewest bytes, and return those."""
+        """Fill in the addresses under the order that needs the fewest bytes, and return those."""
         least: Bytes = 2**62
         self.tile = tile
         for order in range(len(self.orders)):
@@ -120,6 +138,8 @@ class Placer:
                     if self.is_interleaved[buffer]:
                         address = needed - address - self._size(buffer)
                     self.addresses[self.numbers[buffer]] = address
+                if (needed - self.most_live) * _CLOSE_ENOUGH <= needed:
+                    break
         return least
 
     @cython.cfunc
@@ -132,33 +152,38 @@ class Placer:
     @cython.exceptval(check=False)
     def _try(self, order: Index, limit: Bytes) -> Bytes:
         """The bytes needed. It gives up at `limit`."""
-        self.low.gaps = self.low.top = self.high.gaps = self.high.top = 0
+        low, high = self.low, self.high
+        low.gaps = low.top = high.gaps = high.top = 0
         self.attempt += 1
         needed: Bytes = 0
+        live: Bytes = 0
+        self.most_live = 0
         for time in range(self.orders.shape[1]):
             event = self.orders[order, time]
             buffer: Index = event if event >= 0 else ~event
             if not (size := self._size(buffer)):
                 continue
-            if event < 0 and self.is_interleaved[buffer]:
-                self.high.free(self.offsets[buffer], size)
-            elif event < 0:
-                self.low.free(self.offsets[buffer], size)
+            live += size if event >= 0 else -size
+            self.most_live = max(self.most_live, live)
+            is_free = (
+                not self.is_interleaved[buffer] and self.rivals_from[buffer] == self.rivals_from[buffer + 1]
+            )
+            if event < 0:
+                (high if self.is_interleaved[buffer] else low).free(self.offsets[buffer], size)
+            elif is_free:
+                self.offsets[buffer] = low.take_best(size)
             else:
-                if self.is_interleaved[buffer]:
-                    self._take(self.high, buffer, size)
-                else:
-                    self._take(self.low, buffer, size)
-                needed = max(needed, self.low.top + self.high.top, self._needed_for_banks(buffer, size))
-                if needed >= limit:
-                    break
+                self._take_clear(high if self.is_interleaved[buffer] else low, buffer, size)
+                needed = max(needed, self._needed_for_banks(buffer, size))
+            if (needed := max(needed, low.top + high.top)) >= limit:
+                break
         return needed
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _take(self, heap: Heap, buffer: Index, size: Bytes) -> cython.void:
-        """From the smallest gap that has room, or else from the top."""
+    def _take_clear(self, heap: Heap, buffer: Index, size: Bytes) -> cython.void:
+        """As `take_best`, with room to keep clear of its rivals."""
         chosen: Index = -1
         least: Bytes = 2**62
         for gap in range(heap.gaps):
