@@ -130,6 +130,9 @@ class Target:
     memory_element_bytes: int = _memory("a bank of that memory; interleaved elements are two banks", 8, 2**40)
     pointer_bytes: int = _memory("an address or a count in vertex state, or in a call", 1, 64)
     vertex_code_bytes: int = _memory("code of a simple vertex", 0, 2**20)
+    map_code_bytes: int = _memory("code of an element-wise vertex, less its operations", 0, 2**20)
+    operation_code_bytes: int = _memory("more for each operand and operation in it", 0, 2**20)
+    conv_code_bytes: int = _memory("code of a matmul or convolution vertex", 0, 2**20)
 
     checkpoint_bytes_per_second: float = _constant(
         "checkpoint", "the host reading weights back and storing them, in benchmarks that save", 1

@@ -142,9 +142,9 @@ class Codelet(ABC):
         """The numbers that it reads beside its operands."""
         return []
 
-    def code(self, work: Workload) -> tuple[Hashable, int]:
+    def code(self, target: Target, work: Workload) -> tuple[Hashable, int]:
         """What identifies its machine code, of which a tile holds one copy, and the bytes of that."""
-        return (type(self), work.dtypes), 300  # guessed: the sizes of PopLibs' vertices are not published
+        return (type(self), work.dtypes), target.vertex_code_bytes
 
     def describe(self) -> str:
         return self.name

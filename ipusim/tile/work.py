@@ -159,7 +159,7 @@ def _execute(
     staged = [*inbound, *(fetch(*need, target) for need in write_only if not _in_place(need))]
     code: dict[Hashable, PerTile] = {}
     for codelet, work in families:
-        key, size = codelet.code(work)
+        key, size = codelet.code(target, work)
         tiles = distinct(work.tiles, code.get(key, NOTHING).tiles())
         code[key] = PerTile.tally(tiles, size)
     prepared = [(work.tiles, *codelet.preparation(target, work)) for codelet, work in families]

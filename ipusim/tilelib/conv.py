@@ -84,8 +84,8 @@ class ConvPartial(Codelet):
         spread = math.prod(self.window.input_dilations)
         return 2 * int((x.groups * x.inputs * x.outputs * x.taps * x.positions).sum()) // spread
 
-    def code(self, work: Workload) -> tuple[Hashable, int]:
-        return (self.plan.method, math.prod(self.window.kernel) > 1, work.dtypes), 1000  # guessed
+    def code(self, target: Target, work: Workload) -> tuple[Hashable, int]:
+        return (self.plan.method, math.prod(self.window.kernel) > 1, work.dtypes), target.conv_code_bytes
 
     def describe(self) -> str:
         return f"{'conv' if self.window.kernel else 'matmul'} [{self.plan}]"

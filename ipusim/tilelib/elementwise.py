@@ -63,10 +63,10 @@ class Map(Codelet):
     def literals(self) -> list[float]:
         return [x.value for x in self.expression.nodes() if x.op == "literal"]
 
-    def code(self, work: Workload) -> tuple[Hashable, int]:
+    def code(self, target: Target, work: Workload) -> tuple[Hashable, int]:
         """Literals are vertex state, so expressions that differ only in them share code."""
         shape = tuple((node.op, node.dtype) for node in self.expression.nodes())
-        return (shape, self.in_place), 120 + 40 * len(shape)  # guessed
+        return (shape, self.in_place), target.map_code_bytes + target.operation_code_bytes * len(shape)
 
     def describe(self) -> str:
         if not self.in_place and self.expression.op == "cast" and self.expression.args[0].op == "input":

@@ -48,8 +48,8 @@ class Sweep(Map):
     def bind(self, site: Site, *arrays: Array) -> Launch:
         return Map(self.unrounded, self.in_place, self.scalars).bind(site, *arrays)
 
-    def code(self, work: Workload) -> tuple[Hashable, int]:
-        key, size = super().code(work)
+    def code(self, target: Target, work: Workload) -> tuple[Hashable, int]:
+        key, size = super().code(target, work)
         return (Sweep, key), size
 
     def describe(self) -> str:

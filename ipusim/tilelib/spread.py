@@ -48,7 +48,7 @@ class _Operands(NamedTuple):
     """All that decides the exchange of some operands, before the work or after it."""
 
     placed: tuple[_Placed, ...]
-    is_fetched: bool  # one that is broadcast has its tiles already, so it travels in any case
+    is_fetched: bool  # one that is broadcast has its tiles already, so it travels if the work is spread
     repeated: tuple[int, ...]  # the axes along which the unmapped ones are broadcast
 
     @staticmethod
@@ -68,7 +68,10 @@ class _Operands(NamedTuple):
     def cycles(self, target: Target, splits: Ints, block: Array, to: Layout | None = None) -> Array:
         """Of their exchange, for blocks with so many pieces along each axis. `to` is their layout, if any."""
         moved = [x for x in self.placed if x.layout is not to]
-        is_needed = bool(moved) | self.is_fetched | (splits[..., self.repeated] > 1).any(axis=-1)
+        is_spread = splits.prod(axis=-1) > 1
+        is_needed = (
+            bool(moved) | (self.is_fetched & is_spread) | (splits[..., self.repeated] > 1).any(axis=-1)
+        )
         held = PerTile.sum(x.layout.elements * x.item_bytes for x in moved).max()
         port_bytes = np.maximum(held, block * sum(x.item_bytes for x in moved))
         return np.asarray(is_needed * exchange_cycles(target, port_bytes))

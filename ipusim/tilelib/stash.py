@@ -39,8 +39,8 @@ class DynamicSlice(Codelet):
         vectors = np.ceil(work.boxes[0].sizes * device_bytes(work.dtypes[0]) / target.vector_bytes)
         return work.total(target.workers * target.slot_worker_cycles + 2 * vectors)  # a load and a store
 
-    def code(self, work: Workload) -> tuple[Hashable, int]:
-        return self, 200  # guessed
+    def code(self, target: Target, work: Workload) -> tuple[Hashable, int]:
+        return self, target.vertex_code_bytes
 
     def describe(self) -> str:
         return "dynamicUpdate" if self.into_ring else "dynamicSlice"
