@@ -1,9 +1,10 @@
 import pickle
+from pathlib import Path
 
 import pytest
 
 from ipusim import Error, Target
-from ipusim.target import builtin_names
+from ipusim.target import builtin_names, released
 from ipusim.target.target import BASES
 
 CHIP = 'name = "wide"\nbase = "bow"\ntiles = 2048\n\n[basis]\ntiles = "published: a datasheet"\n'
@@ -80,3 +81,49 @@ def test_a_misspelt_chip_or_override_gets_the_nearest_name():
         Target.load("c60")
     with pytest.raises(Error, match="did you mean 'clock_hz'"):
         Target.load("bow", clock=1e9)
+
+
+def test_the_table_of_vertices_is_overridden_cell_by_cell(tmp_path):
+    bow, chip = Target.load("bow"), loaded(tmp_path, 'base = "bow"\n[vertex]\nsin.float = 4\n')
+    assert chip.changes_from(bow) == {"vertex.sin.float": 4} and chip.vertex["sin"] == {
+        "float": 4,
+        "half": 25,
+    }
+    assert (
+        chip == Target.load(bow, vertex={"sin": {"float": 4}}) == Target.load(bow, **{"vertex.sin.float": 4})
+    )
+    assert hash(chip) != hash(bow) and loaded(tmp_path, chip.to_toml()) == chip
+    assert "sin," in chip.guessed(["compute"])["vertex"].split()
+    assert "sin," not in bow.guessed(["compute"])["vertex"].split()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("vertex.sine.half = 1", "did you mean 'vertex.sin.half'"),
+        ("vertex.sin = 1", "did you mean 'vertex.sin."),
+        ("vertex.sin.half = -1", "from 0 to"),
+        ("vertex.sin.half = [25, 1]", "must be a number"),
+        ("[basis]\nvertex.sine = 'guessed'", "did you mean 'vertex.sin'"),
+    ],
+)
+def test_a_bad_cell_is_refused(tmp_path, contents, message):
+    with pytest.raises(Error, match=message):
+        loaded(tmp_path, contents)
+
+
+@pytest.mark.parametrize("name", builtin_names())
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_released_dump_takes_later_constants_from_the_chip_that_it_was(tmp_path, name, renamed):
+    written = {**released.CHIPS[name], "tiles": 100}
+    lines = [f'name = "{"mine" if renamed else name}"', *(f"{key} = {x}" for key, x in written.items())]
+    assert loaded(tmp_path, "\n".join(lines)) == Target.load(name, **written)
+
+
+def test_a_short_file_with_no_base_changes_a_gc200_whatever_its_name(tmp_path):
+    assert loaded(tmp_path, 'name = "gc2"\ntiles = 100') == Target.load("gc200", tiles=100)
+
+
+def test_the_manual_names_every_field_and_row():
+    manual = (Path(__file__).parents[2] / "docs/targets.md").read_text()
+    assert not [key for key in Target.load().basis if f"`{key.removeprefix('vertex.')}`" not in manual]
