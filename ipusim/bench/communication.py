@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ipusim.bench.operands import Chip, check_sizes, contents, dtype_of, operand
 from ipusim.bench.result import Kernel, Result, measure
-from ipusim.dtypes import Array, Ints, device_bytes, is_float
+from ipusim.dtypes import Array, DType, Ints, device_bytes, is_float
 from ipusim.errors import Error, unknown
 from ipusim.target import Target
-from ipusim.tile import AllReduce, Copy, Graph, Layout, Tensor
+from ipusim.tile import AllGather, AllReduce, Copy, Graph, Layout, ReduceScatter, Tensor
 
 PATTERNS = ("p2p", "broadcast", "gather", "scatter", "all-to-all")
+COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather")
 _MOST_ALL_TO_ALL = 3000  # tiles; the messages are their square
 _BYTE = np.dtype(np.uint8)
 
@@ -92,23 +94,56 @@ def _rows_on(g: Graph, x: Tensor, tiles: Array) -> Tensor:
     return x
 
 
-def all_reduce(
-    size: int, replicas: int = 4, *, dtype: DTypeLike = "half", target: Chip = "gc200", check: bool = False
+def collective(
+    kind: str,
+    size: int,
+    replicas: int = 4,
+    ipus: int = 1,
+    *,
+    dtype: DTypeLike = "half",
+    target: Chip = "gc200",
+    check: bool = False,
 ) -> Result:
-    """Sum a tensor over replicas of one IPU each."""
-    check_sizes(size=size)
+    """Over the replicas. `size` is that of the whole tensor, and each IPU of a replica has its own."""
+    if kind not in COLLECTIVES:
+        raise unknown("collective", kind, COLLECTIVES)
+    check_sizes(size=size, ipus=ipus)
     check_sizes(2, replicas=replicas)
 
     def build() -> Kernel:
-        g = Graph(target, replicas=replicas)
-        x = operand(g, "x", dtype_of(dtype), (size,))
-        if not is_float(x.dtype) or x.dtype.itemsize == 1:
-            raise Error(f"an all-reduce is benchmarked in half and float, not {x.dtype}")
-        g.map_linearly(x)
-        g.append(AllReduce(x))
-        passed = 2 * (replicas - 1) / replicas * size * device_bytes(x.dtype)
-        links = g.target.rung_links if replicas == 2 else 2
+        g = Graph(target, ipus=ipus, replicas=replicas)
+        if not is_float(element := dtype_of(dtype)) or element.itemsize == 1:
+            raise Error(f"a collective is benchmarked in half and float, not {element}")
+        result, reference = _add_collective(g, kind, size, element)
+        passed = (1 + (kind == "all-reduce")) * (replicas - 1) / replicas * size * device_bytes(element)
+        links = g.target.rung_links if (replicas, ipus) == (2, 1) else 2
         ideal = passed / (links * g.target.link_bytes_per_second) * g.target.clock_hz
-        return Kernel(g, x, lambda: replicas * contents(x), ideal)
+        return Kernel(g, result, reference, ideal)
 
     return measure(build, check)
+
+
+def _add_collective(g: Graph, kind: str, size: int, dtype: DType) -> tuple[Tensor, Callable[[], Array]]:
+    """On the first IPU, which is costed as if the others did the same. All replicas hold equal operands."""
+    if kind == "all-reduce":
+        x = operand(g, "x", dtype, (size,))
+        g.map_linearly(x)
+        g.append(AllReduce(x))
+        return x, lambda: g.replicas * contents(x)
+    if size % g.replicas:
+        raise Error(f"{size} elements do not divide among {g.replicas} replicas")
+    shape = (g.replicas, size // g.replicas)
+    if kind == "all-gather":
+        shard, whole = operand(g, "x", dtype, shape[1:]), g.variable(dtype, shape, "whole")
+    else:
+        whole, shard = operand(g, "x", dtype, shape), g.variable(dtype, shape[1:], "shard")
+    g.map_linearly(shard)
+    g.set_tile_mapping(whole, shard.broadcast(shape).layout)
+    if kind == "all-gather":
+        g.append(AllGather(shard, whole))
+        return whole, lambda: contents(shard)
+    g.append(ReduceScatter(whole, shard))
+    return shard, lambda: g.replicas * contents(whole)
+
+
+all_reduce, reduce_scatter, all_gather = (partial(collective, kind) for kind in COLLECTIVES)

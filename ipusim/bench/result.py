@@ -16,6 +16,8 @@ from ipusim.profile import Profile, Step
 from ipusim.profile.phases import Cycles
 from ipusim.profile.words import counted
 from ipusim.tile import Graph, StreamOut, Tensor
+from ipusim.tile.collective_traffic import collective_traffic
+from ipusim.tile.program import Collective, leaves
 
 _ROUNDINGS = 8  # of the narrowest type, by which a result may differ from NumPy's
 _LEAST_TOLERANCE = 1e-4  # long sums in float gather more than a few roundings
@@ -67,7 +69,7 @@ def measure(build: Callable[[], Kernel], check: bool) -> Result:
     load = next((x for x in (tiles.compute_cycles, tiles.received_bytes) if x.any()), held)
     error, agrees = _checked(build()) if check else (None, None)
     return Result(
-        steps=[(_described(profile, step), step.cycles) for step in profile.steps],
+        steps=_phases(g, profile) or [(_described(profile, step), step.cycles) for step in profile.steps],
         cycles=profile.cycles,
         seconds=profile.seconds,
         flops=sum(step.flops for step in profile.steps),
@@ -82,9 +84,18 @@ def measure(build: Callable[[], Kernel], check: bool) -> Result:
     )
 
 
+def _phases(g: Graph, profile: Profile) -> list[tuple[str, Cycles]]:
+    """Of a kernel that is a collective."""
+    if not isinstance(step := next(leaves(g.program), None), Collective):
+        return []
+    traffic, copying = collective_traffic(step, g.target, g.ipus, g.replicas), profile.cycles.exchange
+    return [("each member copies its own shard", Cycles(exchange=copying))] * bool(copying) + [
+        (str(x), Cycles(x.adding_cycles.max(), sync=x.sync_cycles, link=x.link_cycles))
+        for x in traffic.phases
+    ]
+
+
 def _described(profile: Profile, step: Step) -> str:
-    if step.kind == "all-reduce":
-        return "reduce-scatter and all-gather, both ways round a ring"
     if step.kind == "copy":
         return step.moves[0].reason
     busy = int(np.count_nonzero(profile.step_tiles(step).compute_cycles))

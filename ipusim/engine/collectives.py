@@ -1,65 +1,72 @@
-"""The steps that a group of replicas takes together."""
+"""The steps that a group takes together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from ipusim.dtypes import Array
+from ipusim.dtypes import FLOAT, Array
 from ipusim.engine import shards
 from ipusim.engine.memory import Memory
-from ipusim.engine.shares import Shares
+from ipusim.engine.rounds import Member, Reducer, Rounds
 from ipusim.engine.tiles import TileMemory
 from ipusim.engine.traps import check_results
 from ipusim.kernels.numerics import Numerics
 from ipusim.kernels.reduce import bind_reduce
-from ipusim.tile.program import AllGather, AllReduce, Collective, ReduceScatter, accesses
+from ipusim.tile.collective_traffic import collective_traffic
+from ipusim.tile.graph import Graph
+from ipusim.tile.program import Collective
 
 
 class BoundCollective:
-    """Both modes add the terms in the order of the replicas and round once, so their bits are equal."""
+    """For one group. Whole-buffer mode rounds a sum once, and per-tile mode wherever it is added to."""
 
-    def __init__(self, step: Collective, group: Sequence[Memory], numerics: Numerics) -> None:
-        self._step, self._group, self._numerics = step, group, numerics
-        tensors = [tensor for tensor, _ in accesses(step)]
-        self._source, self._destination = tensors[0], tensors[-1]
-        tiled = [memory for memory in group if isinstance(memory, TileMemory)]
-        self._shares = Shares(step, tiled) if tiled and self._source.size else None
+    def __init__(
+        self, step: Collective, memories: Sequence[Memory], graph: Graph, numerics: Numerics
+    ) -> None:
+        """`memories` are those of the group's replicas, or that of the one whose IPUs it is."""
+        self._step, self._numerics = step, numerics
+        self._members = [(memory, wholes, own) for memory in memories for wholes, own in step.by_member()]
+        tiled = [Member(x, *tensors) for x, *tensors in self._members if isinstance(x, TileMemory)]
+        self._rounds = None
+        if tiled and any(x.size for x in step.wholes):
+            phases = collective_traffic(step, graph.target, graph.ipus, graph.replicas).phases
+            self._rounds = Rounds(step, tiled, phases, graph.target.tiles)
 
-    def run(self, next_seed: Callable[[], int], traps: bool) -> None:
-        def reduced(terms: Array, op: str) -> Array:
-            total, scale = np.empty_like(terms[:1]), 1 / len(terms) if op == "mean" else 1
-            bind_reduce("add", total, terms, self._numerics, scale=scale)(next_seed())
-            if traps:
-                check_results([total], [terms])
-            return total[0, ...]
-
-        if self._shares:
-            self._by_shares(self._shares, reduced)
+    def run(self, seed: int, traps: bool) -> None:
+        reduced = partial(self._reduced, seed, traps)
+        if self._rounds:
+            self._rounds.run(reduced)
         else:
-            self._whole(reduced)
+            for index in range(len(self._members[0][1])):
+                self._whole(index, reduced)
 
-    def _by_shares(self, shares: Shares, reduced: Callable[[Array, str], Array]) -> None:
-        match self._step:
-            case AllReduce(op=op):
-                shares.keep(reduced(shares.scatter(), op))
-                shares.gather()
-            case ReduceScatter(op="local"):
-                shares.keep_own()
-            case ReduceScatter(op=op):
-                shares.keep(reduced(shares.scatter(), op))
-            case AllGather():
-                shares.gather()
+    def _reduced(self, seed: int, traps: bool, terms: Sequence[Array], weights: Sequence[int]) -> Array:
+        """A mean stays one all the way, so that it cannot overflow."""
+        stacked, scale = np.stack(terms), 1.0
+        total = np.empty_like(stacked[:1])
+        if self._step.op == "mean":
+            scale = 1 / sum(weights)
+            if max(weights) > 1:
+                stacked = stacked * np.array(weights, np.promote_types(total.dtype, FLOAT))[:, None]
+        bind_reduce("add", total, stacked, self._numerics, scale=scale)(seed)
+        if traps:
+            check_results([total], [stacked])
+        return total[0, ...]
 
-    def _whole(self, reduced: Callable[[Array, str], Array]) -> None:
-        held, count = [memory.read(self._source) for memory in self._group], len(self._group)
-        match self._step:
-            case AllReduce(op=op):
-                results = [reduced(np.stack(held), op)] * count
-            case ReduceScatter(op="local"):
-                results = [shards.split(whole, count)[replica] for replica, whole in enumerate(held)]
-            case ReduceScatter(op=op):
-                results = list(shards.split(reduced(np.stack(held), op), count))
-            case AllGather():
-                results = [shards.join(held, self._destination.shape)] * count
-        for memory, result in zip(self._group, results, strict=True):
-            memory.write(self._destination, result)
+    def _whole(self, index: int, reduced: Reducer) -> None:
+        step, count = self._step, len(self._members)
+        wholes = [(memory, tensors[index]) for memory, tensors, _ in self._members]
+        parts = [(memory, tensors[index]) for memory, _, tensors in self._members if tensors]
+        held = [memory.read(x) for memory, x in (parts if step.kind == "all-gather" else wholes)]
+        if step.kind == "all-gather":
+            results = [shards.join(held, wholes[0][1].shape)] * count
+        elif step.op == "local":
+            results = [shards.split(whole, count)[member] for member, whole in enumerate(held)]
+        else:
+            total = reduced(held, [1] * count)
+            results = list(shards.split(total, count)) if parts else [total] * count
+        for (memory, y), result in zip(
+            parts if step.kind == "reduce-scatter" else wholes, results, strict=True
+        ):
+            memory.write(y, result.reshape(y.shape))

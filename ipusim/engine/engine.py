@@ -27,11 +27,11 @@ from ipusim.tile import program as programs
 from ipusim.tile.compute import Site
 from ipusim.tile.frame import Frame
 from ipusim.tile.graph import Graph
+from ipusim.tile.groups import Replicas
+from ipusim.tile.layout import Layout
 from ipusim.tile.liveness import Liveness, analyse
 from ipusim.tile.memory import MemoryMap
 from ipusim.tile.program import (
-    AllGather,
-    AllReduce,
     Call,
     Collective,
     Copy,
@@ -39,7 +39,6 @@ from ipusim.tile.program import (
     Execute,
     If,
     Program,
-    ReduceScatter,
     RemoteLoad,
     RemoteStore,
     Repeat,
@@ -99,7 +98,7 @@ class Engine:
         self._mode: Mode | None = None
         self._memories: list[Memory] = []
         self._launches: dict[Execute | Copy, list[Launch]] = {}
-        self._collectives: dict[Collective, BoundCollective] = {}
+        self._collectives: dict[tuple[Collective, range], BoundCollective] = {}
         self._remote: dict[Variable, list[Array]] = {}  # by replica; an array is replaced, never changed
         self._lock = threading.RLock()
 
@@ -125,7 +124,8 @@ class Engine:
         with self._lock:
             if (shape := self._whole_shape(tensor)) is None:
                 return self._read(tensor, replica)
-            return shards.join([self._read(tensor, each) for each in range(self.graph.replicas)], shape)
+            parts = [self._read(tensor, each) for each in range(self.graph.replicas)]
+            return shards.join(parts, shape, self._division(tensor))
 
     def write(self, tensor: Tensor, contents: ArrayLike, replica: int | None = None) -> None:
         """Set a tensor that persists between runs, on one replica or on all."""
@@ -165,6 +165,12 @@ class Engine:
             return np.array(self._streaming_memory(remote)[replica])
         return self._memory_of(tensor, replica).read(tensor)
 
+    def _whole_state(self, variable: Variable) -> Array:
+        if self._memories or variable in self._remote:
+            return self.read(view_of(variable))
+        assert variable.initial
+        return variable.initial()
+
     def _whole_shape(self, tensor: Tensor) -> Shape | None:
         return self.graph.sharded.get(tensor.source) if isinstance(tensor.source, Variable) else None
 
@@ -174,7 +180,11 @@ class Engine:
     def _by_replica(self, tensor: Tensor, contents: Array) -> list[Array]:
         if self._whole_shape(tensor) is None:
             return [contents] * self.graph.replicas
-        return list(shards.split(contents, self.graph.replicas))
+        return list(shards.split(contents, self.graph.replicas, self._division(tensor)))
+
+    def _division(self, tensor: Tensor) -> Layout | None:
+        """The layout by which this mode divides a sharded variable."""
+        return self.graph.divided_like[next(tensor.variables())].layout if self._mode == "tiles" else None
 
     def _streaming_memory(self, variable: Variable) -> list[Array]:
         if variable not in self._remote:
@@ -194,6 +204,8 @@ class Engine:
         if mode not in get_args(Mode):
             raise unknown("mode", mode, get_args(Mode))
         if mode != self._mode:
+            # The modes divide sharded state differently, so that crosses whole.
+            sharded = {view_of(v): self._whole_state(v) for v in self.graph.divided_like}
             replicas = range(self.graph.replicas)
             loaded = {
                 v: self._by_replica(view_of(v), v.initial())
@@ -211,6 +223,8 @@ class Engine:
                 for tensor in (view_of(v) for v in self._liveness.always if not v.constant):
                     new.write(tensor, old.read(tensor))
             self._mode, self._memories, self._launches, self._collectives = mode, memories, {}, {}
+            for tensor, contents in sharded.items():
+                self.write(tensor, contents)
         for memory in self._memories:
             if isinstance(memory, TileMemory):
                 memory.reset_counts()
@@ -248,13 +262,21 @@ class Engine:
             case RemoteStore(tensor, remote):
                 for replica in replicas:
                     self._streaming_memory(remote)[replica] = memories[replica].read(tensor)
-            case AllReduce() | ReduceScatter() | AllGather():
-                if len(replicas) < len(memories):
-                    source, _ = programs.accesses(program)[0]
-                    raise Error(f"only the replicas {replicas} reach the all-reduce of {source}")
-                if program not in self._collectives:
-                    self._collectives[program] = BoundCollective(program, memories, self._numerics)
-                self._collectives[program].run(run.next_seed, run.traps)
+            case Collective():
+                self._collective(program, replicas, run)
+
+    def _collective(self, step: Collective, replicas: list[int], run: _Run) -> None:
+        seed = run.next_seed() if step.op in ("add", "mean") else 0
+        groups = (step.group if isinstance(step.group, Replicas) else Replicas(1)).groups(self.graph.replicas)
+        for group in groups:
+            if not (arrived := [replica for replica in replicas if replica in group]):
+                continue
+            if len(arrived) < len(group):
+                raise Error(f"only the replicas {arrived} reach the {step.kind} of {step.wholes[0]}")
+            if (step, group) not in self._collectives:
+                memories = [self._memories[replica] for replica in group]
+                self._collectives[step, group] = BoundCollective(step, memories, self.graph, self._numerics)
+            self._collectives[step, group].run(seed, run.traps)
 
     def _step(self, step: Execute | Copy, replicas: list[int], run: _Run) -> None:
         if (launches := self._launches.get(step)) is None:

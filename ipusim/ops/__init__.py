@@ -2,7 +2,18 @@
 
 from ipusim.ops.bitcast import Bitcast
 from ipusim.ops.call import Call
-from ipusim.ops.collective import ReplicatedAllReduce, ReplicatedAllReduceInplace
+from ipusim.ops.collective import (
+    AcrossIpus,
+    AcrossReplicas,
+    AllGather,
+    AllReduce,
+    Collective,
+    ReduceScatter,
+    ReplicatedAllGather,
+    ReplicatedAllReduce,
+    ReplicatedAllReduceInplace,
+    ReplicatedReduceScatter,
+)
 from ipusim.ops.combos import Combo
 from ipusim.ops.elementwise import (
     Abs,
@@ -80,7 +91,11 @@ __all__ = [
     "Absorb",
     "Accumulate",
     "AccumulatorZero",
+    "AcrossIpus",
+    "AcrossReplicas",
     "Add",
+    "AllGather",
+    "AllReduce",
     "AveragePool",
     "AveragePoolGrad",
     "BatchNormalization",
@@ -91,6 +106,7 @@ __all__ = [
     "Cast",
     "CheckIndices",
     "CheckLabels",
+    "Collective",
     "Combo",
     "Concat",
     "Conv",
@@ -143,11 +159,14 @@ __all__ = [
     "ReduceMean",
     "ReduceMin",
     "ReduceProd",
+    "ReduceScatter",
     "ReduceSum",
     "Reduction",
     "Relu",
+    "ReplicatedAllGather",
     "ReplicatedAllReduce",
     "ReplicatedAllReduceInplace",
+    "ReplicatedReduceScatter",
     "Reshape",
     "Restore",
     "Row",

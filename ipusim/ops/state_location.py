@@ -1,8 +1,13 @@
-"""Ops that move optimiser state: between replicas, and to and from streaming memory."""
+"""Ops that move optimiser state: between replicas, and to and from streaming memory.
+
+Unlike an ordinary reduce-scatter's, a weight's shards are no slices of it. Each tile divides its own
+elements, so nothing is rearranged, and only element-wise work and norms can be done on a shard.
+"""
 
 from typing import ClassVar
 
 from ipusim.ir import Op, ShapeError, Type, op
+from ipusim.ops.collective import Collective
 
 
 def shard_type(whole: Type, replicas: int) -> Type:
@@ -12,16 +17,16 @@ def shard_type(whole: Type, replicas: int) -> Type:
 
 @op
 class ReplicaShard(Op):
-    """This replica's shard of a tensor that all replicas hold."""
+    """This replica's shard of a tensor that all replicas hold. The weight only says how to divide it."""
 
     replicas: int
 
-    def infer(self, x: Type) -> Type:
+    def infer(self, x: Type, weight: Type) -> Type:
         return shard_type(x, self.replicas)
 
 
 @op
-class ReplicatedReduceScatter(Op):
+class ScatterGradient(Collective):
     """This replica's shard of the sum or mean of a gradient. The weight only says how to divide it."""
 
     replicas: int
@@ -34,7 +39,7 @@ class ReplicatedReduceScatter(Op):
 
 
 @op
-class ReplicatedAllGather(Op):
+class GatherWeight(Collective):
     """Overwrite the first input with the replicas' shards."""
 
     updates: ClassVar[int | None] = 0

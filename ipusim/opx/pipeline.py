@@ -8,10 +8,12 @@ stage 2       | a b c | d e         program's size does not depend on the number
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from ipusim import ops, tile, tilelib
 from ipusim.ir import Context, Graph, Node, Role, Value
 from ipusim.opx.anchors import Anchor
+from ipusim.opx.collective import grow_in_buckets
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.transfer import landing
 from ipusim.origin import Origin
@@ -65,12 +67,13 @@ class _Stages:
             for x in self._graph.inputs:
                 if first_stage(x) == number:
                     g.stream_in(self._graph, x)
-            for node in self._nodes.get(number, ()):
-                if isinstance(node.op, ops.IpuCopy):
-                    self._send(node, node.op)
-                else:
-                    g.grow(node)
-                    for anchor in [each for each in due if each.value.producer is node]:
+            for sends, nodes in groupby(self._nodes.get(number, ()), lambda x: isinstance(x.op, ops.IpuCopy)):
+                if sends:
+                    for node in nodes:
+                        self._send(node)
+                    continue
+                for grown in grow_in_buckets(g, self._graph, nodes):
+                    for anchor in [each for each in due if each.value.producer in grown]:
                         due.remove(anchor)
                         anchor.record()
             for anchor in due:
@@ -88,8 +91,9 @@ class _Stages:
         origin = Origin("stage copies", "IpuCopy", added_by="Pipeline")
         return tile.Call(tile.Function(origin.name, tile.Sequence(steps * bool(sources), origin)))
 
-    def _send(self, node: Node, op: ops.IpuCopy) -> None:
-        g, x = self._g, self._g.tensor(node.inputs[0])
+    def _send(self, node: Node) -> None:
+        g, op, x = self._g, node.op, self._g.tensor(node.inputs[0])
+        assert isinstance(op, ops.IpuCopy)
         with g.working_for(node.origin, op.sources[0]):
             arriving = {variable for _, y in self._pairs for variable in y.variables()}
             if not arriving.isdisjoint(x.variables()):

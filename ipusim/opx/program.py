@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from ipusim import tile
 from ipusim.ir import Context, Graph, Node, Role
 from ipusim.opx.anchors import Anchor, Returned
+from ipusim.opx.collective import grow_in_buckets
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.pipeline import UPDATE, lower_pipeline
 from ipusim.tile.arguments import copy_weights_in
@@ -35,7 +36,7 @@ def lower(
     nodes = {context: [node for node in graph if node.settings.context is context] for context in Context}
     g.variable_numbers = {x: number for number, x in enumerate(graph.with_role(Role.VARIABLE))}
     with g.sequence() as g.programs[OPTIMIZER_FROM_HOST]:
-        _grow(g, nodes[Context.OPTIMIZER_FROM_HOST], [])
+        _grow(g, graph, nodes[Context.OPTIMIZER_FROM_HOST], [])
     for anchor in anchors:
         anchor.start()
     if pipelined and accumulation == 1:
@@ -48,11 +49,14 @@ def lower(
                 with _repeat(g, accumulation):
                     _micro_batch(g, graph, nodes[Context.NORMAL], anchors)
             with g.sequence() as update:
-                _grow(g, nodes[Context.ACCUMULATE_OUTER], anchors)
+                _grow(g, graph, nodes[Context.ACCUMULATE_OUTER], anchors)
             update.phase = UPDATE if pipelined else None
             g.append(update)
     for anchor in anchors:
         anchor.finish()
+    for state in g.variable_numbers:
+        if state.whole_shape is not None and state.of and state in g.tensors:
+            g.divided_like |= dict.fromkeys(g.tensors[state].variables(), g.tensor(state.of))
     g.complete_mappings()
     copy_weights_in(g)
     share_routines(g)
@@ -61,18 +65,17 @@ def lower(
 def _micro_batch(g: Lowering, graph: Graph, nodes: Iterable[Node], anchors: list[Anchor]) -> None:
     for x in graph.inputs:
         g.stream_in(graph, x)
-    _grow(g, nodes, anchors)
+    _grow(g, graph, nodes, anchors)
     for anchor in anchors:
         producer = anchor.value.producer
         if not producer or producer.settings.context is Context.OPTIMIZER_FROM_HOST:
             anchor.record()
 
 
-def _grow(g: Lowering, nodes: Iterable[Node], anchors: list[Anchor]) -> None:
-    for node in nodes:
-        g.grow(node)
+def _grow(g: Lowering, graph: Graph, nodes: Iterable[Node], anchors: list[Anchor]) -> None:
+    for grown in grow_in_buckets(g, graph, nodes):
         for anchor in anchors:
-            if anchor.value.producer is node:
+            if anchor.value.producer in grown:
                 anchor.record()
 
 

@@ -67,7 +67,7 @@ def _kinds(nodes: Sequence[Node]) -> dict[Node, int]:
     kinds = {}
     attributes: dict[int, object] = {}  # by the op's id; the updates of all weights share a few
     for node in nodes:
-        if isinstance(node.op, ops.IpuCopy) or node.op.regions():
+        if isinstance(node.op, ops.IpuCopy | ops.Collective) or node.op.regions():
             continue
         if id(node.op) not in attributes:
             attributes[id(node.op)] = _exact(node.op)

@@ -16,11 +16,10 @@ from ipusim.profile.reasons import Explainer
 from ipusim.profile.records import Block, Event, Execution, Link, Step
 from ipusim.target import Target
 from ipusim.tile import program
-from ipusim.tile.collective_traffic import between_replicas
 from ipusim.tile.compute import Family
 from ipusim.tile.graph import NO_ORIGIN
 from ipusim.tile.memory import MemoryMap
-from ipusim.tile.pertile import PerTile
+from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.tensor import Variable
 from ipusim.tile.work import Work
 from ipusim.tilelib.conv_cycles import Arithmetic
@@ -59,10 +58,10 @@ def step_name(step: program.Step | program.Test | program.Call) -> str:
             return f"copy of {len(pairs)} tensors"
         case program.StreamIn(stream) | program.StreamOut(stream=stream):
             return stream.name
-        case program.AllReduce(tensor) | program.If(tensor) | program.While(tensor):
+        case program.If(tensor) | program.While(tensor):
             return tensor.name
-        case program.ReduceScatter(whole) | program.AllGather(whole=whole):
-            return whole.name
+        case program.Collective(wholes=[first, *others]):
+            return first.name + f" and {len(others)} more" * bool(others)
         case program.RemoteLoad(remote) | program.RemoteStore(remote=remote):
             return remote.name
         case program.Call(function):
@@ -87,7 +86,7 @@ class _Recorder:
         self.steps: list[Step] = []
         self.blocks: list[Block] = []
         self.counts = Counts()
-        self._main, self._target, self._replicas = main, memory.graph.target, memory.graph.replicas
+        self._main, self._target = main, memory.graph.target
         self._explainer = Explainer(self._target, notes)
         self._variables = {x.holds: number for number, x in enumerate(memory.always + memory.temporaries)}
         self._origins = unnamed_origins(memory)
@@ -137,7 +136,7 @@ class _Recorder:
 
     def _work_fields(self, step: program.Step | program.Test, work: Work, shift: int) -> dict[str, Any]:
         families = step.compute_set.families if isinstance(step, program.Execute) else []
-        sent, received = between_replicas(step, self._replicas)
+        sent, received = (x.sent_bytes, x.received_bytes) if (x := work.collective) else (NOTHING, NOTHING)
         links: Counter[tuple[int, int]] = Counter()
         for each in work.traffic:
             links.update({pair: load[0] for pair, load in each.links.items()})
@@ -152,7 +151,7 @@ class _Recorder:
             "flops": work.flops,
             "cycles_at_peak": work.flops / _peak_flops(families[0], self._target) if work.flops else 0.0,
             "vertices": "; ".join(dict.fromkeys(each.codelet.describe() for each in families)),
-            "plan": next(plans, ""),
+            "plan": next(plans, str(work.collective or "")),
             "links": tuple(Link(*pair, size) for pair, size in sorted(links.items())),
             "host_bytes": work.host_bytes.total(),
             "reduced_bytes": work.reduced_bytes.total(),

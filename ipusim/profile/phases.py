@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +47,7 @@ def step_cycles(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
         _exchange(work.inbound, target, ipus * replicas),
         _exchange(work.outbound, target, ipus * replicas),
         _off_chip(work, target, ipus, replicas),
-        _all_reduce(work, target, ipus, replicas),
+        _collective(work),
     )
 
 
@@ -119,40 +118,10 @@ def _off_chip(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
     return Cycles(sync=target.sync_cycles, host=latency + max(wire, port))
 
 
-def _all_reduce(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
-    """Within each rack; and then between racks, on the share that this leaves to each replica."""
-    if replicas == 1 or not work.reduced_bytes:
-        return Cycles()
-    near = min(max(target.rack_ipus // ipus, 1) if target.rack_ipus else replicas, replicas)
-    racks = [range(first, min(first + near, replicas)) for first in range(0, replicas, near)]
-    peers = [range(place, replicas, near) for place in range(near)]
-    return added(_rings(work, target, ipus, racks, 1), _rings(work, target, ipus, peers, near))
-
-
-def _rings(work: Work, target: Target, ipus: int, groups: Sequence[range], parts: int) -> Cycles:
-    """A reduce-scatter, then an all-gather, of one of `parts` parts, in each group of replicas at once.
-
-    A group is a ring that goes up the ladder and back down. In each round a replica passes on one share, half
-    of it each way round.
-    """
-    if not (rounds := len(groups[0]) - 1):
-        return Cycles()
-    held, shares, ways = work.reduced_bytes, parts * len(groups[0]), min(2, rounds)
-    rings = ([*group[::2], *reversed(group[1::2]), group[0]] for group in groups if len(group) > 1)
-    neighbours = [pair for ring in rings for pair in pairwise(ring)]
-    loads: dict[tuple[int, int], Load] = {}
-    for ipu, size in _per_ipu(held, target).items():
-        senders = np.count_nonzero(held.dense(ipu * target.tiles, (ipu + 1) * target.tiles))
-        load = Load(size / shares / ways, math.ceil(senders / ways))
-        for one, other in neighbours:
-            loads[one * ipus + ipu, other * ipus + ipu] = loads[other * ipus + ipu, one * ipus + ipu] = load
-    share, halves = held.max() / shares, work.scatters + work.gathers
-    adding = target.launch_cycles + 3 * share / target.vector_bytes  # two loads and a store a vector
-    return Cycles(
-        compute=math.ceil(work.scatters * rounds * adding),
-        sync=halves * rounds * target.external_sync_cycles,
-        link=halves * rounds * _over_links(target, ipus * sum(map(len, groups)), loads, share),
-    )
+def _collective(work: Work) -> Cycles:
+    """Its adds are among the work's compute cycles."""
+    phases = work.collective.phases if work.collective else ()
+    return Cycles(sync=sum(x.sync_cycles for x in phases), link=sum(x.link_cycles for x in phases))
 
 
 def _per_ipu(counts: PerTile, target: Target) -> dict[int, float]:

@@ -97,10 +97,8 @@ class _Timer:
                 parts.append((TimedStep(program, frame, origin, work, *cost), 1))
 
     def _cost(self, step: Step, frame: Frame) -> tuple[list[int], Cycles]:
-        """The cycles are the same on every IPU, except that each has its own links to the other replicas."""
+        """The cycles are the same on every IPU, except that each has its own way to the host."""
         graph, work = self._graph, self._work[step]
-        if frame.shift and work.reduced_bytes:
-            work = replace(work, reduced_bytes=work.reduced_bytes.shifted(frame.shift))
         if frame.shift and work.host_bytes:
             work = replace(work, host_bytes=work.host_bytes.shifted(frame.shift))
         return self._ipus(step, frame), step_cycles(work, graph.target, graph.ipus, graph.replicas)

@@ -6,7 +6,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from ipusim.target.target import Target
@@ -52,7 +52,7 @@ def transfer_seconds(
     as long as the hop takes. So many small messages are far slower than their bytes.
     """
     delays = {"rail": target.link_hop_seconds, "rung": target.link_rung_seconds}
-    delays["gateway"] = target.host_latency_seconds  # both go through a gateway and a network
+    delays["gateway"] = target.gateway_latency_seconds
     rates = {
         "rail": target.link_bytes_per_second,
         "rung": target.link_bytes_per_second * target.rung_links,
@@ -72,6 +72,24 @@ def transfer_seconds(
     return target.link_latency_seconds + latency, max(
         slowest_flow, *carrying.values(), *taking_turns.values()
     )
+
+
+class Pattern(NamedTuple):
+    """Pairs of IPUs that all carry the same load at once."""
+
+    latency_seconds: float
+    byte_seconds: float
+    sender_seconds: float  # for each tile after the first
+
+    def seconds(self, size: float, senders: int) -> float:
+        """After the first byte."""
+        return max(size * self.byte_seconds, (senders - 1) * self.sender_seconds)
+
+
+def pattern(target: Target, system_ipus: int, pairs: Iterable[tuple[int, int]]) -> Pattern:
+    a_byte = dict.fromkeys(pairs, Load(1, 1))
+    _, sender_seconds = transfer_seconds(target, system_ipus, dict.fromkeys(a_byte, Load(0, 2)))
+    return Pattern(*transfer_seconds(target, system_ipus, a_byte), sender_seconds)
 
 
 class Channel(NamedTuple):

@@ -2,8 +2,10 @@
 
 from ipusim.tile.compute import Access, ComputeSet, Vertex
 from ipusim.tile.graph import Graph
+from ipusim.tile.groups import Ipus, Replicas
 from ipusim.tile.layout import Layout
 from ipusim.tile.program import (
+    AllGather,
     AllReduce,
     Call,
     Copy,
@@ -11,6 +13,7 @@ from ipusim.tile.program import (
     Function,
     If,
     Program,
+    ReduceScatter,
     Repeat,
     Sequence,
     Stream,
@@ -27,6 +30,7 @@ __all__ = [
     "INOUT",
     "INPUT",
     "OUTPUT",
+    "AllGather",
     "AllReduce",
     "Call",
     "ComputeSet",
@@ -35,9 +39,12 @@ __all__ = [
     "Function",
     "Graph",
     "If",
+    "Ipus",
     "Layout",
     "Program",
+    "ReduceScatter",
     "Repeat",
+    "Replicas",
     "Sequence",
     "Stream",
     "StreamIn",

@@ -1,41 +1,140 @@
-"""What each tile of the first replica sends to the other replicas in a collective, and receives from them.
+"""What a collective asks of each tile of the first replica: its plan, and the bytes and buffers of that."""
 
-Each replica owns a share. In a reduce-scatter it sends all but its own, and receives that from each of the
-others. An all-gather is the reverse, and an all-reduce is both.
-"""
+from __future__ import annotations
 
-import math
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from ipusim.dtypes import device_bytes
+from ipusim.errors import Error
+from ipusim.target import Target
+from ipusim.tile.collective_plan import Kind, Members, Phase, plan
+from ipusim.tile.groups import Group, Replicas
 from ipusim.tile.layout import Layout
+from ipusim.tile.mapping import shifted
 from ipusim.tile.pertile import NOTHING, PerTile
-from ipusim.tile.program import AllGather, AllReduce, ReduceScatter, Step, Test
+from ipusim.tile.program import Collective
+from ipusim.tile.shares import Shares, share
 
 
-def between_replicas(step: Step | Test, replicas: int) -> tuple[PerTile, PerTile]:
-    """Bytes sent and received."""
-    match step:
-        case AllReduce(tensor):  # the elements are dealt out, tile after tile
-            held = tensor.layout.elements
-            own = PerTile(held.first, np.diff(-(-held.counts.cumsum() // replicas), prepend=0))
-            each_way = (held + own * (replicas - 2)) * device_bytes(tensor.dtype)
-            return each_way, each_way
-        case ReduceScatter(whole, shard, "add" | "mean") | AllGather(shard, whole):  # a shard is a run
-            others = _from(whole.layout, shard.size) * device_bytes(whole.dtype)
-            repeats = shard.layout.elements * (replicas - 1) * device_bytes(whole.dtype)
-            return (others, repeats) if isinstance(step, ReduceScatter) else (repeats, others)
-    return NOTHING, NOTHING
+@dataclass(frozen=True, eq=False)
+class CollectiveTraffic:
+    phases: tuple[Phase, ...]
+    held_bytes: PerTile  # of the whole tensors, if any of them cross a link
+    sent_bytes: PerTile
+    received_bytes: PerTile
+    adding_cycles: PerTile
+    copied_bytes: PerTile  # between a member's shard and its part of the whole
+    buffer_bytes: PerTile
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.phases))
 
 
-def _from(layout: Layout, start: int) -> PerTile:
-    """How many each tile holds of the elements from this one on, in row-major order."""
-    if start >= math.prod(layout.shape):
+def collective_traffic(step: Collective, target: Target, ipus: int, replicas: int) -> CollectiveTraffic:
+    """For a step whose tensors are mapped."""
+    wholes, shards = (tuple(x.layout for x in each) for each in (step.wholes, step.shards))
+    kind, item_bytes = None if step.op == "local" else step.kind, device_bytes(step.wholes[0].dtype)
+    try:
+        return _traffic(kind, step.group, wholes, shards, item_bytes, target, ipus, replicas)
+    except Error as error:
+        raise Error(f"in the {step.kind} of {step.wholes[0]}: {error}") from None
+
+
+@lru_cache(1024)
+def _traffic(
+    kind: Kind | None,
+    group: Group,
+    wholes: tuple[Layout, ...],
+    shards: tuple[Layout, ...],
+    item_bytes: int,
+    target: Target,
+    ipus: int,
+    replicas: int,
+) -> CollectiveTraffic:
+    members, shifts = _members(group, wholes, target, ipus, replicas)
+    size, shares = len(members[0]), Shares(wholes[:: len(shifts)], item_bytes)
+    for whole, shard in zip(wholes, shards, strict=False):
+        if shard.elements + share(whole.elements, 0, size) * -1:
+            raise Error(f"on each tile, a shard must hold one of {size} shares of what the whole has there")
+    phases = plan(kind, shares, members, ipus * replicas, target) if kind else []
+    ports = [[_ports(phase, member, shares, target) for phase in phases] for member in range(len(shifts))]
+    sent, received = (
+        PerTile.sum(
+            port[way].shifted(shift) for shift, own in zip(shifts, ports, strict=True) for port in own
+        )
+        for way in (0, 1)
+    )
+
+    def on_each(counts: PerTile) -> PerTile:
+        return PerTile.sum(counts.shifted(shift) for shift in shifts)
+
+    ends_in_a_sum = kind == "reduce-scatter" and phases
+    return CollectiveTraffic(
+        tuple(phases),
+        on_each(shares.held) if phases else NOTHING,
+        sent,
+        received,
+        on_each(PerTile.sum(phase.adding_cycles for phase in phases)),
+        NOTHING if ends_in_a_sum else PerTile.sum(x.elements * item_bytes for x in shards),
+        on_each(_buffer(kind, phases, shares)),
+    )
+
+
+def _members(
+    group: Group, wholes: tuple[Layout, ...], target: Target, ipus: int, replicas: int
+) -> tuple[Members, list[int]]:
+    """Also the tiles from the first member to each that is in its replica.
+
+    Every replica runs the same program, so its group of IPUs is on the links at the same time. A replica's
+    IPUs update their weights side by side, so each is taken to be in a like group of replicas.
+    """
+    if isinstance(group, Replicas):
+        groups = group.groups(replicas)
+        return tuple(tuple(x * ipus + ipu for x in each) for each in groups for ipu in range(ipus)), [0]
+    runs = [wholes[first : first + group.size] for first in range(0, len(wholes), group.size)]
+    if not (runs := [run for run in runs if run[0].elements]):
+        return (tuple(range(group.size)),), [0] * group.size
+    homes = [layout.elements.first // target.tiles for layout in runs[0]]
+    shifts = [(home - homes[0]) * target.tiles for home in homes]
+    for run in runs:
+        on_one = np.all(run[0].elements.tiles() // target.tiles == homes[0])
+        alike = all(x is shifted(run[0], shift) for x, shift in zip(run, shifts, strict=True))
+        if not (on_one and alike and len(set(homes)) == group.size):
+            raise Error(f"each of its {group} must hold one tensor whole, on the same tiles as the others")
+    return tuple(tuple(replica * ipus + home for home in homes) for replica in range(replicas)), shifts
+
+
+def _ports(phase: Phase, member: int, shares: Shares, target: Target) -> tuple[PerTile, PerTile]:
+    """The bytes that the member sends and receives."""
+    level = phase.level
+    if phase.kind == "all-reduce":
+        each_way = shares.bytes(member % phase.parts, phase.parts) * (level.size - 1)
+        return each_way, each_way
+
+    def part(place: int) -> PerTile:
+        return shares.bytes(member % level.stride + place * level.stride, level.shares)
+
+    place, whole = level.place(member), shares.bytes(member % level.stride, level.stride)
+    spread = whole + part(place) * -1
+    if phase.ring is None:
+        collected = part(place) * (level.size - 1)
+    else:  # all pass through it, except the share that starts from it, or that ends with it
+        onwards = 1 if phase.kind == "all-gather" else -1
+        at = phase.ring.index(place)
+        even, odd = (part(phase.ring[(at + way) % level.size]) for way in (onwards, -onwards))
+        is_odd = np.arange(whole.first, whole.end) % target.tiles % 2
+        collected = PerTile(whole.first, whole.counts - np.where(is_odd, odd.counts, even.counts))
+    return (spread, collected) if phase.kind == "reduce-scatter" else (collected, spread)
+
+
+def _buffer(kind: Kind | None, phases: list[Phase], shares: Shares) -> PerTile:
+    """An all-reduce keeps its partial sums in its tensors. A reduce-scatter must leave those as they were."""
+    landings = [phase.landing_bytes.counts for phase in phases if phase.landing_bytes]
+    if not landings:
         return NOTHING
-    ranges, terms = list(map(range, layout.shape)), []
-    for axis, index in enumerate(map(int, np.unravel_index(start, layout.shape))):
-        ranges[axis] = range(index + 1, layout.shape[axis])
-        terms += [layout.slice(ranges).elements] if ranges[axis] else []
-        ranges[axis] = range(index, index + 1)
-    return PerTile.sum([*terms, layout.slice(ranges).elements])
+    landing = PerTile(shares.held.first, np.max(landings, axis=0))
+    has_partial_sums = kind == "reduce-scatter" and (len(phases) > 1 or phases[0].ring)
+    return landing + shares.most_bytes(phases[0].parts) if has_partial_sums else landing

@@ -20,7 +20,7 @@ from ipusim.origin import Origin
 from ipusim.tile.compute import ComputeSet, Family, Operand
 from ipusim.tile.labels import filled
 from ipusim.tile.mapping import shifted
-from ipusim.tile.program import Call, Copy, Execute, Program, Repeat, Sequence
+from ipusim.tile.program import Call, Collective, Copy, Execute, Program, Repeat, Sequence
 from ipusim.tile.tensor import Tensor, Variable
 
 ProgramT = TypeVar("ProgramT", bound=Program)
@@ -106,6 +106,8 @@ class _CallFrame(Frame):
             case Copy(pairs=pairs, reason=reason):
                 sources, destinations = ([self._tensor(pair[side]) for pair in pairs] for side in (0, 1))
                 return type(program)(sources, destinations, self.name(reason))
+            case Collective():
+                return program.on(map(self._tensor, program.wholes), map(self._tensor, program.shards))
             case _:
                 fields = vars(program).items()
                 tensors = {name: self._tensor(x) for name, x in fields if isinstance(x, Tensor)}

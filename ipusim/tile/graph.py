@@ -62,6 +62,8 @@ class Graph:
         """The variables in streaming memory, which are on no tile, each with the IPU that it serves."""
         self.sharded: dict[Variable, Shape] = {}
         """The variables of which each replica has its own shard, each with the shape of the whole."""
+        self.divided_like: dict[Variable, Tensor] = {}
+        """For those of them that persist, the tensor whose tiles say which elements are in which shard."""
         self.streams: dict[str, Stream] = {}
         self.program = Sequence()
         self.programs = {"main": self.program}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections import abc
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, Self, TypeAlias
 
-from ipusim.dtypes import DType, Shape, describe
+from ipusim.dtypes import DType, Shape, describe, is_float
 from ipusim.errors import Error
 from ipusim.origin import Origin
 from ipusim.tile.compute import Access, ComputeSet, Family
+from ipusim.tile.groups import Group, Ipus, Replicas
 from ipusim.tile.labels import filled
 from ipusim.tile.tensor import Tensor, Variable
 
@@ -77,34 +79,94 @@ class StreamOut:
         _check_copy(self.source, self.stream)
 
 
-@dataclass(frozen=True, eq=False)
-class AllReduce:
-    """Replace a tensor, on every replica, by its sum or mean over the replicas."""
-
-    tensor: Tensor
-    op: Literal["add", "mean"] = "add"
-
-    def __post_init__(self) -> None:
-        if self.op not in ("add", "mean"):
-            raise Error(f"an all-reduce is 'add' or 'mean', not {self.op!r}")
-        _check_copy(self.tensor, self.tensor)
+Tensors: TypeAlias = Tensor | abc.Sequence[Tensor]
+_ALL_REPLICAS = Replicas()
 
 
-@dataclass(frozen=True, eq=False)
-class ReduceScatter:
-    """Give each replica its shard of the sum or mean of `whole` over the replicas, or of its own `whole`."""
+class Collective:
+    """A step that a group takes together, on one tensor or on a bucket of several with one dtype.
 
-    whole: Tensor
-    shard: Tensor
-    op: Literal["add", "mean", "local"]
+    Each tile divides its own elements among the members: see `tile.shares`. If a whole has a row for each
+    member, and every row is laid out like the shard, then member i's shard is row i. Otherwise the order is
+    the engine's own, and only an all-gather into a tensor of the same layout restores it.
+    """
+
+    kind: ClassVar[Literal["all-reduce", "reduce-scatter", "all-gather"]]
+
+    def __init__(self, wholes: Tensors, shards: Tensors, op: str, group: Group) -> None:
+        self.wholes, self.shards = (tuple([x] if isinstance(x, Tensor) else x) for x in (wholes, shards))
+        self.op, self.group = op, group
+        if not isinstance(group, Replicas | Ipus):
+            raise Error(f"the group of a collective is a Replicas or an Ipus, not {group!r}")
+        shard_count = 0 if self.kind == "all-reduce" else len(self.wholes)
+        if not self.wholes or len(self.wholes) % self._on_replica or len(self.shards) != shard_count:
+            raise Error(f"the {self.kind} of {len(self.wholes)} tensors does not suit a group of {group}")
+        if len(dtypes := {x.dtype for x in self.wholes + self.shards}) > 1:
+            raise Error(f"the tensors of one {self.kind} must have one dtype")
+        if op == "mean" and not is_float(dtype := dtypes.pop()):
+            raise Error(f"a mean is of floating-point tensors, and not of {dtype}")
+        written = [x for x, access in accesses(self) if access is not Access.INPUT]
+        if len({x.key for x in written}) < len(written):
+            raise Error(f"the {self.kind} would write a tensor twice")
+        for tensor, access in accesses(self):
+            if access is not Access.INPUT:
+                _check_copy(tensor, tensor)
+            elif tensor.has_repeats:
+                raise Error(f"the {self.kind} cannot divide {tensor}, which shows an element twice")
+
+    def by_member(self) -> list[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]:
+        """The wholes and the shards of each member that is in one replica."""
+        count = self._on_replica
+        return [(self.wholes[first::count], self.shards[first::count]) for first in range(count)]
+
+    def on(self, wholes: abc.Iterable[Tensor], shards: abc.Iterable[Tensor]) -> Self:
+        """The same step, on other tensors."""
+        other = copy.copy(self)
+        other.wholes, other.shards = tuple(wholes), tuple(shards)
+        return other
+
+    @property
+    def _on_replica(self) -> int:
+        return self.group.size if isinstance(self.group, Ipus) else 1
 
 
-@dataclass(frozen=True, eq=False)
-class AllGather:
-    """Fill `whole`, on every replica, with the replicas' shards."""
+class AllReduce(Collective):
+    """Replace each tensor, on every member, by its sum or mean over the group."""
 
-    shard: Tensor
-    whole: Tensor
+    kind = "all-reduce"
+
+    def __init__(
+        self, tensor: Tensors, op: Literal["add", "mean"] = "add", group: Group = _ALL_REPLICAS
+    ) -> None:
+        if op not in ("add", "mean"):
+            raise Error(f"an all-reduce is 'add' or 'mean', not {op!r}")
+        super().__init__(tensor, (), op, group)
+
+
+class ReduceScatter(Collective):
+    """Give each member its shard of the sum or mean of `whole`, or with "local" of its own `whole`."""
+
+    kind = "reduce-scatter"
+
+    def __init__(
+        self,
+        whole: Tensors,
+        shard: Tensors,
+        op: Literal["add", "mean", "local"] = "add",
+        group: Group = _ALL_REPLICAS,
+    ) -> None:
+        if op not in ("add", "mean", "local"):
+            raise Error(f"a reduce-scatter is 'add', 'mean' or 'local', not {op!r}")
+        super().__init__(whole, shard, op, group)
+
+
+class AllGather(Collective):
+    """Fill `whole`, on every member, with the members' shards."""
+
+    kind = "all-gather"
+
+    def __init__(self, shard: Tensors, whole: Tensors, group: Group = _ALL_REPLICAS) -> None:
+        super().__init__(whole, shard, "", group)
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,7 +275,6 @@ class While:
             raise Error(f"cannot charge a loop {self.trips!r} trips")
 
 
-Collective: TypeAlias = AllReduce | ReduceScatter | AllGather
 Step: TypeAlias = Execute | Copy | StreamIn | StreamOut | RemoteLoad | RemoteStore | Collective | Sync
 Test: TypeAlias = If | While
 """As a step, the reading of its predicate."""
@@ -233,10 +294,10 @@ def accesses(step: Step | Test) -> list[tuple[Tensor, Access]]:
             return [(tensor, Access.INPUT)]
         case If(tensor) | While(tensor):
             return [(tensor, Access.INPUT)]
-        case AllReduce(tensor):
-            return [(tensor, Access.INOUT)]
-        case ReduceScatter(source, destination) | AllGather(source, destination):
-            return [(source, Access.INPUT), (destination, Access.OUTPUT)]
+        case AllReduce():
+            return [(x, Access.INOUT) for x in step.wholes]
+        case ReduceScatter(wholes=sources, shards=results) | AllGather(shards=sources, wholes=results):
+            return [*((x, Access.INPUT) for x in sources), *((y, Access.OUTPUT) for y in results)]
         case Sync():
             return []
     raise Error(
@@ -322,12 +383,14 @@ def _step_lines(step: Step) -> abc.Iterator[str]:
             yield f"stream in {stream.name} -> {_tensor(destination)}"
         case StreamOut(source, stream):
             yield f"stream out {_tensor(source)} -> {stream.name}"
-        case AllReduce(tensor, op):
-            yield f"all-reduce {op} {_tensor(tensor)}"
-        case ReduceScatter(whole, shard, op):
-            yield f"reduce-scatter {op} {_tensor(whole)} -> {_tensor(shard)}"
-        case AllGather(shard, whole):
-            yield f"all-gather {_tensor(shard)} -> {_tensor(whole)}"
+        case Collective():
+            touched = accesses(step)
+            sides = (
+                ", ".join(_tensor(x) for x, access in touched if access is each)
+                for each in Access.__members__.values()
+            )
+            words = step.kind, step.op, " -> ".join(filter(None, sides))
+            yield " ".join(filter(None, words)) + f"  # over {step.group}"
         case RemoteLoad(remote, tensor):
             yield f"remote load {remote.name} -> {_tensor(tensor)}"
         case RemoteStore(tensor, remote):

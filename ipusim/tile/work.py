@@ -13,16 +13,15 @@ from ipusim.dtypes import Array, device_bytes
 from ipusim.errors import Error
 from ipusim.target import Target
 from ipusim.tile.boxes import Boxes, holdings, joined, projected
+from ipusim.tile.collective_traffic import CollectiveTraffic, collective_traffic
 from ipusim.tile.compute import Access, Codelet, Operand, Vertex, Workload
 from ipusim.tile.layout import Layout, distinct
 from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.program import (
-    AllGather,
-    AllReduce,
+    Collective,
     Copy,
     Execute,
     If,
-    ReduceScatter,
     RemoteLoad,
     RemoteStore,
     Step,
@@ -50,9 +49,7 @@ class Work:
     buffer_bytes: PerTile = NOTHING  # needed during the step alone
     host_bytes: PerTile = NOTHING
     is_remote: bool = False  # the host bytes go no further than the streaming memory
-    reduced_bytes: PerTile = NOTHING  # over the replicas
-    scatters: bool = True  # the two halves of an all-reduce
-    gathers: bool = True
+    collective: CollectiveTraffic | None = None
     state_bytes: PerTile = NOTHING  # the vertices' pointers and counts
     code: dict[Hashable, PerTile] = field(default_factory=dict)  # bytes of each codelet
     preparing_cycles: PerTile = NOTHING  # padding or repeating operands for the vertices
@@ -60,6 +57,10 @@ class Work:
     @property
     def traffic(self) -> tuple[Traffic, ...]:
         return self.inbound + self.outbound
+
+    @property
+    def reduced_bytes(self) -> PerTile:
+        return self.collective.held_bytes if self.collective else NOTHING
 
     @cached_property
     def messages(self) -> PerTile:
@@ -76,7 +77,8 @@ class Work:
         return np.flatnonzero(np.bincount(PerTile.sum(terms).tiles() // target.tiles)).tolist()
 
 
-def work_of(step: Step | Test, target: Target) -> Work:
+def work_of(step: Step | Test, target: Target, ipus: int = 1, replicas: int = 1) -> Work:
+    """Only a collective depends on the system round it."""
     match step:
         case Execute():
             return _execute(*structure_of(step), target)
@@ -84,14 +86,12 @@ def work_of(step: Step | Test, target: Target) -> Work:
             return _copy(_needs(Operand(x, holdings(mapped(y))) for x, y in pairs), _written(pairs), target)
         case StreamIn(destination=tensor) | StreamOut(source=tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype))
-        case AllReduce(tensor):
-            return _all_reduce(mapped(tensor), device_bytes(tensor.dtype))
         case RemoteLoad(tensor=tensor) | RemoteStore(tensor=tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=True)
-        case ReduceScatter(whole, shard, op):
-            return _sharding(mapped(whole), mapped(shard), device_bytes(whole.dtype), op != "local", False)
-        case AllGather(shard, whole):
-            return _sharding(mapped(whole), mapped(shard), device_bytes(whole.dtype), False, True)
+        case Collective():
+            for x in step.wholes + step.shards:
+                mapped(x)
+            return _collective(collective_traffic(step, target, ipus, replicas))
         case If(predicate) | While(predicate):
             mapped(predicate)
             return _IDLE
@@ -223,19 +223,7 @@ def _stream(layout: Layout, item_bytes: int, is_remote: bool = False) -> Work:
 
 
 @lru_cache(4096)
-def _sharding(whole: Layout, shard: Layout, item_bytes: int, scatters: bool, gathers: bool) -> Work:
-    """Each tile copies its own share. A sum passes through a buffer of that size."""
-    share = shard.elements * item_bytes
+def _collective(x: CollectiveTraffic) -> Work:
     return Work(
-        copied_bytes=share,
-        buffer_bytes=share if scatters else NOTHING,
-        reduced_bytes=whole.elements * item_bytes if scatters or gathers else NOTHING,
-        scatters=scatters,
-        gathers=gathers,
+        compute_cycles=x.adding_cycles, copied_bytes=x.copied_bytes, buffer_bytes=x.buffer_bytes, collective=x
     )
-
-
-@lru_cache(4096)
-def _all_reduce(layout: Layout, item_bytes: int) -> Work:
-    held = layout.elements * item_bytes
-    return Work(reduced_bytes=held, buffer_bytes=held * 0.5)  # a ring takes in at most half at a time

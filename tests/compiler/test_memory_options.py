@@ -91,8 +91,12 @@ def test_each_works_alone():
 def test_half_state_options_change_no_bit():
     options = {"replicas": 2, "accumulation": 2, "precision": "half"}
     moved = trainer(**options, offload_state=True, shard_state=True)
-    assert_weights(train(moved), train(trainer(**options), ["buffers"] * 2), 0)
+    assert_weights(train(moved, ["buffers"] * 2), train(trainer(**options), ["buffers"] * 2), 0)
     assert_weights(train(trainer(**options, serialize=TIED)), moved.weights(), 3e-3)
+    # Tile by tile, a shard holds other elements, which draw other random bits. Nothing else differs.
+    options["stochastic_rounding"] = False
+    moved = trainer(**options, offload_state=True, shard_state=True)
+    assert_weights(train(moved), train(trainer(**options)), 0)
 
 
 def test_a_skipped_update_leaves_the_state():
@@ -199,9 +203,15 @@ def test_the_ipus_of_a_machine_share_its_streaming_memory():
 
 
 def test_sharding_keeps_a_share_and_costs_the_two_halves_of_an_all_reduce():
-    plain, sharded = (stack_profile(replicas=4, accumulation=2, shard_state=x) for x in (False, True))
+    options = {"replicas": 4, "accumulation": 2}
+    plain, sharded = (stack_profile(**options, shard_state=x) for x in (False, True))
     assert plain.peak_bytes.max() - sharded.peak_bytes.max() > 0.65 * STATE_BYTES / SMALL.tiles
-    assert sharded.cycles.link == pytest.approx(plain.cycles.link, rel=0.05)
+    sent = [
+        sum(p.step_tiles(x).sent_bytes.sum() for x in p.steps if x.reduced_bytes) for p in (plain, sharded)
+    ]
+    assert (
+        sent == [0.75 * STATE_BYTES] * 2
+    )  # three quarters of the gradients, which are half the state, twice
     assert {"reduce-scatter", "all-gather"} <= {step.kind for step in sharded.steps if step.cycles.link}
 
 

@@ -112,6 +112,8 @@ CASES = [
     *((ops.ScatterInRows(each), normal(2, 3), [[0, 0], [2, 1]], normal(2, 2)) for each in ("add", "minimum")),
 ]
 TESTED_APART = {ops.Bitcast, ops.Detach, ops.SquaredNorm, ops.Equal, ops.Less, ops.Greater}
+# These need a group.
+TESTED_APART |= {x for x in registered_ops() if issubclass(x, ops.Collective)}
 # These are made after autodiff.
 TESTED_APART |= {serial.SerialMatMul, serial.SerialGather, serial.SerialScatterAdd, serial.AccumulateRows}
 

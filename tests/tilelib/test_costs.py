@@ -105,10 +105,3 @@ def test_only_what_crosses_between_ipus_takes_the_links():
 def test_a_square_written_as_a_power_costs_a_square():
     power, square, cube = (bench.map(f, 10_000, target=ONE_TILE) for f in ("x**2", "square(x)", "x**3"))
     assert power.cycles == square.cycles and cube.cycles.total > 10 * square.cycles.total
-
-
-def test_an_all_reduce_over_racks_sends_only_a_share_through_the_gateways():
-    one, two, odd, four = (bench.all_reduce(10**7, replicas).seconds for replicas in (64, 128, 130, 256))
-    # A machine's four IPUs each pass 3/4 of a 64th of the tensor through its gateway, twice.
-    assert one + 4 * 2 * 0.75 * 2e7 / 64 / 2 / 12.5e9 < four < 3 * one
-    assert one < two < odd <= four

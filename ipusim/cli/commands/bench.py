@@ -160,13 +160,21 @@ def exchange(pattern: str, tiles: str | None, size: str, **typed: Any) -> None:
     _sweep("exchange", run, typed, _names(pattern=pattern) | _sizes(tiles=tiles, bytes=size))
 
 
-@_kernel
-@_elements
-@_size("--replicas", default="4")
-@_dtype("--dtype")
-def all_reduce(size: str, replicas: str, dtype: str, **typed: Any) -> None:
-    """A sum over replicas of one IPU each."""
-    _sweep("all-reduce", bench.all_reduce, typed, _sizes(size=size, replicas=replicas) | _names(dtype=dtype))
+def _collective(run: Callable[..., bench.Result], name: str, summary: str) -> None:
+    @_elements
+    @_size("--replicas", default="4")
+    @_size("--ipus", help="Of each replica. They all take the step at once.")
+    @_dtype("--dtype")
+    def kernel(size: str, replicas: str, ipus: str, dtype: str, **typed: Any) -> None:
+        _sweep(name, run, typed, _sizes(size=size, replicas=replicas, ipus=ipus) | _names(dtype=dtype))
+
+    kernel.__name__, kernel.__doc__ = name, summary
+    _kernel(kernel)
+
+
+_collective(bench.all_reduce, "all-reduce", "Each replica gets the sum over them all.")
+_collective(bench.reduce_scatter, "reduce-scatter", "Each replica gets its slice of that sum.")
+_collective(bench.all_gather, "all-gather", "Each replica gets the slices of them all.")
 
 
 def _sizes(**texts: str) -> dict[str, list[Any]]:

@@ -1,10 +1,10 @@
-"""Losses, the gradients that have ops of their own, and what crosses replicas."""
+"""Losses, and the gradients that have ops of their own."""
 
 from typing import Any
 
 import numpy as np
 
-from ipusim import ops, tile, tilelib
+from ipusim import ops, tilelib
 from ipusim.dtypes import FLOAT, DType
 from ipusim.ir import Node
 from ipusim.ops.loss import FUSED_LOSS_EPSILON, LabelledOp, gradient_floor, loss_floor
@@ -105,14 +105,6 @@ def average_pool_grad(g: Lowering, node: Node, op: ops.AveragePoolGrad, dy: Tens
 @opx(ops.SquaredNorm)
 def squared_norm(g: Lowering, node: Node, op: ops.SquaredNorm, x: Tensor) -> Tensor:
     return tilelib.reduce(g, x, range(x.rank), "square_add", dtype=FLOAT, name=node.name).reshape(())
-
-
-@opx(ops.ReplicatedAllReduce)
-def all_reduce(g: Lowering, node: Node, op: ops.ReplicatedAllReduce, x: Tensor) -> Tensor:
-    if node.overwrites is None or not x.is_writable:
-        x = tilelib.copy(g, x, node.name, "the all-reduce must leave its operand as it was")
-    g.append(tile.AllReduce(x, "mean" if op.mean else "add"))
-    return x
 
 
 @opx(ops.NextRandomSeed)

@@ -4,39 +4,32 @@ Each tile divides its own part of a weight among the replicas, so taking a shard
 nothing between the tiles of an IPU.
 """
 
-from functools import lru_cache
-
-import numpy as np
+from typing import Literal
 
 from ipusim.ir import Node
 from ipusim.ops import state_location as ops
 from ipusim.opx.lowering import Lowering, opx
-from ipusim.tile import Copy, Layout, Tensor, program
+from ipusim.tile import Copy, Tensor, program
+from ipusim.tile.shares import shard_layout
 from ipusim.tile.tensor import Variable
 
 
 @opx(ops.ReplicaShard)
-def replica_shard(g: Lowering, node: Node, op: ops.ReplicaShard, weight: Tensor) -> Tensor:
-    shard = _shard_for(g, node, weight)
+def replica_shard(g: Lowering, node: Node, op: ops.ReplicaShard, x: Tensor, weight: Tensor) -> Tensor:
+    shard = _scatter(g, node, x, weight, "local")
     g.sharded |= dict.fromkeys(shard.variables(), weight.shape)
-    g.append(program.ReduceScatter(weight, shard, "local"))
     return shard
 
 
-@opx(ops.ReplicatedReduceScatter)
-def reduce_scatter(
-    g: Lowering, node: Node, op: ops.ReplicatedReduceScatter, gradient: Tensor, weight: Tensor
+@opx(ops.ScatterGradient)
+def scatter_gradient(
+    g: Lowering, node: Node, op: ops.ScatterGradient, gradient: Tensor, weight: Tensor
 ) -> Tensor:
-    if gradient.has_repeats or g.layout(gradient) is not g.layout(weight):
-        original, gradient = gradient, g.clone(weight, f"{node.name}/rearranged", gradient.dtype)
-        g.append(Copy(original, gradient, f"the shards of {weight.name} and of its gradient must match"))
-    shard = _shard_for(g, node, weight)
-    g.append(program.ReduceScatter(gradient, shard, "mean" if op.mean else "add"))
-    return shard
+    return _scatter(g, node, gradient, weight, "mean" if op.mean else "add")
 
 
-@opx(ops.ReplicatedAllGather)
-def all_gather(g: Lowering, node: Node, op: ops.ReplicatedAllGather, weight: Tensor, shard: Tensor) -> Tensor:
+@opx(ops.GatherWeight)
+def gather_weight(g: Lowering, node: Node, op: ops.GatherWeight, weight: Tensor, shard: Tensor) -> Tensor:
     g.append(program.AllGather(shard, weight))
     return weight
 
@@ -56,14 +49,12 @@ def remote_store(g: Lowering, node: Node, op: ops.RemoteStore, remote: Tensor, x
     return remote
 
 
-def _shard_for(g: Lowering, node: Node, weight: Tensor) -> Tensor:
-    layout = _shard_layout(g.layout(weight), g.replicas)
-    return g.variable(node.output.dtype, node.output.shape, node.name, layout=layout)
-
-
-@lru_cache(1024)
-def _shard_layout(whole: Layout, replicas: int) -> Layout:
-    held = whole.elements
-    ends = -(-held.counts.cumsum() // replicas)
-    filled = np.flatnonzero(np.diff(ends, prepend=0))
-    return Layout([np.append(0, ends[filled])], held.first + filled, 0 if ends[-1] > 1 else None)
+def _scatter(
+    g: Lowering, node: Node, x: Tensor, weight: Tensor, how: Literal["add", "mean", "local"]
+) -> Tensor:
+    if x.has_repeats or g.layout(x) is not g.layout(weight):
+        original, x = x, g.clone(weight, f"{node.name}/rearranged", x.dtype)
+        g.append(Copy(original, x, f"the shards of {weight.name} and of its gradient must match"))
+    shard = g.variable(x.dtype, node.output.shape, node.name, layout=shard_layout(x.layout, g.replicas))
+    g.append(program.ReduceScatter(x, shard, how))
+    return shard

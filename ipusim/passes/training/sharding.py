@@ -16,7 +16,7 @@ from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Kind, Node, Role, Tag, Value
 from ipusim.kernels import expr
 from ipusim.ops.elementwise import mapped
-from ipusim.ops.state_location import ReplicaShard, ReplicatedAllGather, ReplicatedReduceScatter, shard_type
+from ipusim.ops.state_location import GatherWeight, ReplicaShard, ScatterGradient, shard_type
 
 _PASS = "ShardState"
 _LINEAR = (ops.Add, ops.Concat, ops.ReduceSum, ops.Reshape)
@@ -47,12 +47,12 @@ def _shard_update(graph: Graph, weight: Value, replicas: int, anchored: Collecti
             x.type = shard_type(x.type, replicas)
 
     b = Builder(graph, added_by=_PASS)
-    own = b.like(step, f"{weight.name}_shard")(ReplicaShard(replicas), weight)
+    own = b.like(step, f"{weight.name}_shard")(ReplicaShard(replicas), weight, weight)
     stepped = graph.add_value(graph.temporary_name(weight), own.type, Role.RESULT)
     step.outputs, stepped.producer = [stepped], step
     for node in nodes:
         if isinstance(node.op, ops.ReplicatedAllReduce):
-            scatter = ReplicatedReduceScatter(replicas, node.op.mean)
+            scatter = ScatterGradient(replicas, node.op.mean)
             graph.move_constraints(
                 node, b.like(node).node(scatter, *node.inputs, weight, outputs=node.outputs)
             )
@@ -62,7 +62,7 @@ def _shard_update(graph: Graph, weight: Value, replicas: int, anchored: Collecti
                 if x is weight or x is updated:
                     graph.set_input(node, index, own if x is weight else stepped)
     gather = b.like(step, f"{weight.name}_gather")
-    gather.node(ReplicatedAllGather(replicas), weight, stepped, outputs=[updated])
+    gather.node(GatherWeight(replicas), weight, stepped, outputs=[updated])
     if must_mask:
         _mask_padding(b.like(step, f"{weight.name}_mask"), weight, norms, replicas)
     return [node.output for node in norms]
@@ -80,8 +80,8 @@ def _keeps_zeros(nodes: Iterable[Node]) -> bool:
 
 
 def _mask_padding(b: Builder, weight: Value, norms: Iterable[Node], replicas: int) -> None:
-    ones = b(ops.Map(expr.literal(1, weight.dtype)), weight)  # laid out like it, and so divided like it
-    mask = b(ReplicaShard(replicas), ones)
+    ones = b(ops.Map(expr.literal(1, weight.dtype)), weight)
+    mask = b(ReplicaShard(replicas), ones, weight)
     for node in norms:
         masked = mapped(b.like(node), lambda x, mask: np.where(mask != 0, x, 0), node.inputs[0], mask)
         b.graph.set_input(node, 0, masked)

@@ -1,0 +1,148 @@
+"""The Opxs of collectives, and the merging of a bucket's into one step.
+
+A message goes from a tile to the same tile of another IPU. So the members' operands are laid out alike, and
+each tile of a whole tensor holds the same part of every member's slice. What lies otherwise is copied first.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+from ipusim import ops, tile
+from ipusim.errors import Error
+from ipusim.ir import Graph, Node
+from ipusim.opx.lowering import Lowering, opx
+from ipusim.origin import Origin
+from ipusim.passes.training.buckets import Buckets
+from ipusim.tile import Layout, Tensor
+from ipusim.tile.groups import Group
+from ipusim.tile.mapping import shifted
+from ipusim.tile.program import Collective
+
+
+@opx(ops.ReplicatedAllReduce, ops.AllReduce)
+def all_reduce(
+    g: Lowering, node: Node, op: ops.ReplicatedAllReduce | ops.AllReduce, *xs: Tensor
+) -> list[Tensor]:
+    members = _Members(g, node, op)
+    if node.overwrites is not None and xs[0].is_writable:
+        sums = list(xs)
+    else:
+        sums = members.copies(
+            xs, members.layout_like(xs[0]), "the all-reduce must leave its operand as it was"
+        )
+    g.append(tile.AllReduce(sums, "mean" if op.mean else "add", members.group))
+    return sums
+
+
+@opx(ops.ReplicatedReduceScatter, ops.ReduceScatter)
+def reduce_scatter(
+    g: Lowering, node: Node, op: ops.ReplicatedReduceScatter | ops.ReduceScatter, *xs: Tensor
+) -> list[Tensor]:
+    members, y = _Members(g, node, op), node.output
+    with g.on_ipu(members.ipus[0]):
+        layout = g.balanced(y.shape, y.dtype)
+    wholes = members.aligned([members.slices(x, op.axis) for x in xs], members.stacked(layout))
+    shards = members.variables(xs[0], layout)
+    g.append(tile.ReduceScatter(wholes, shards, "mean" if op.mean else "add", members.group))
+    return shards
+
+
+@opx(ops.ReplicatedAllGather, ops.AllGather)
+def all_gather(
+    g: Lowering, node: Node, op: ops.ReplicatedAllGather | ops.AllGather, *xs: Tensor
+) -> list[Tensor]:
+    members = _Members(g, node, op)
+    layout = members.layout_like(xs[0])
+    shards, wholes = members.aligned(xs, layout), members.variables(xs[0], members.stacked(layout))
+    g.append(tile.AllGather(shards, wholes, members.group))
+    order = [*range(1, op.axis + 1), 0, *range(op.axis + 1, xs[0].rank + 1)]
+    return [x.transpose(order).reshape(node.output.shape) for x in wholes]
+
+
+class _Members:
+    """Those in this replica, each with its operand. A layout is given as it lies on the first."""
+
+    def __init__(self, g: Lowering, node: Node, op: ops.Collective) -> None:
+        self._g, self._name = g, node.name
+        self.group: Group
+        if isinstance(op, ops.AcrossIpus):
+            if node.settings.stage is not None:
+                raise Error(f"{node} spans IPUs, but a stage of a pipeline is on one; leave pipeline off")
+            self.ipus, self._size, self.group = op.ipus, len(op.ipus), tile.Ipus(len(op.ipus))
+        else:
+            assert isinstance(op, ops.AcrossReplicas)
+            self.ipus, self._size = (node.settings.ipu or 0,), op.replicas
+            self.group = tile.Replicas(op.replicas, op.stride)
+            self.group.groups(g.replicas)
+
+    def layout_like(self, x: Tensor) -> Layout:
+        with self._g.on_ipu(self.ipus[0]):
+            layout = self._g.layout(x)
+            is_stored_once = not x.has_repeats and layout.elements.total() == x.size
+            return layout if is_stored_once else self._g.balanced(x.shape, x.dtype)
+
+    def slices(self, x: Tensor, axis: int) -> Tensor:
+        """With a new first axis, for the members."""
+        split = x.reshape((*x.shape[:axis], self._size, x.shape[axis] // self._size, *x.shape[axis + 1 :]))
+        return split.transpose([axis, *range(axis), *range(axis + 1, split.rank)])
+
+    def stacked(self, layout: Layout) -> Layout:
+        return layout.reshape((1, *layout.shape)).broadcast((self._size, *layout.shape))
+
+    def variables(self, like: Tensor, layout: Layout) -> list[Tensor]:
+        return [self._variable(like, layout, ipu) for ipu in self.ipus]
+
+    def copies(self, xs: Sequence[Tensor], layout: Layout, reason: str) -> list[Tensor]:
+        for x, ipu in zip(xs, self.ipus, strict=True):
+            self._g.suggest(x, partial(self._on, ipu, layout))
+        copies = self.variables(xs[0], layout)
+        self._g.append(tile.Copy(xs, copies, reason))
+        return copies
+
+    def aligned(self, xs: Sequence[Tensor], layout: Layout) -> list[Tensor]:
+        """The operands themselves, if they have this layout or none yet."""
+        places = list(zip(xs, self.ipus, strict=True))
+        for x, ipu in places:
+            self._g.suggest(x, partial(self._on, ipu, layout))
+        if all(x.layout is self._on(ipu, layout) and not x.has_repeats for x, ipu in places):
+            return list(xs)
+        return self.copies(xs, layout, "the members of a collective must lay their parts out alike")
+
+    def _variable(self, like: Tensor, layout: Layout, ipu: int) -> Tensor:
+        with self._g.on_ipu(ipu):
+            return self._g.variable(like.dtype, layout.shape, self._name, layout=self._on(ipu, layout))
+
+    def _on(self, ipu: int, layout: Layout) -> Layout:
+        return shifted(layout, (ipu - self.ipus[0]) * self._g.target.tiles)
+
+
+def grow_in_buckets(g: Lowering, graph: Graph, nodes: Iterable[Node]) -> Iterator[list[Node]]:
+    """Append the nodes' steps. It yields the nodes whose results have just become ready."""
+    buckets = graph.facts(Buckets).of
+    for _, members in groupby(nodes, lambda node: buckets.get(node, node)):
+        if len(together := list(members)) == 1:
+            g.grow(together[0])
+        else:
+            _grow_bucket(g, together)
+        yield together
+
+
+def _grow_bucket(g: Lowering, nodes: Sequence[Node]) -> None:
+    """The Opx of each node ends in a collective. They become one, after all that they have to prepare."""
+    with g.sequence() as preparations:
+        for node in nodes:
+            g.grow(node)
+    steps = []
+    for own in preparations.programs:
+        assert isinstance(own, tile.Sequence)
+        step = own.programs.pop()
+        assert isinstance(step, Collective)
+        steps.append(step)
+    sources = tuple(dict.fromkeys(source for node in nodes for source in node.origin.sources))
+    name = f"{nodes[0].name} and {len(nodes) - 1} more"
+    origin = Origin(name, nodes[0].origin.type, sources, "MergeCollectives")
+    merged = steps[0].on(
+        (x for each in steps for x in each.wholes), (x for each in steps for x in each.shards)
+    )
+    g.append(preparations, tile.Sequence([merged], origin))
