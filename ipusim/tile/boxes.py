@@ -27,25 +27,29 @@ class Boxes:
     high: Ints
     inner: int | None
     """The axis that the vertex needs contiguous in memory, if it cares."""
+    grouping: int
+    """The groups in which it needs that axis stored, as in a layout; 0 if it does not care."""
 
-    def __new__(cls, tiles: Array, low: Array, high: Array, inner: int | None = None) -> Boxes:
+    def __new__(
+        cls, tiles: Array, low: Array, high: Array, inner: int | None = None, grouping: int = 0
+    ) -> Boxes:
         raw = [np.asarray(each, np.int64).tobytes() for each in (tiles, low, high)]
-        key = (inner, low.shape, *raw)
+        key = (inner, grouping, low.shape, *raw)
         if (boxes := _INTERNED.get(key)) is None:
             boxes = _INTERNED[key] = super().__new__(cls)
             boxes.tiles = np.frombuffer(raw[0], np.int64)
             boxes.low, boxes.high = (np.frombuffer(each, np.int64).reshape(low.shape) for each in raw[1:])
-            boxes.inner = inner
+            boxes.inner, boxes.grouping = inner, grouping
         return boxes
 
     @staticmethod
-    def grid(tiles: Array, spans: Sequence[Span], inner: int | None = None) -> Boxes:
+    def grid(tiles: Array, spans: Sequence[Span], inner: int | None = None, grouping: int = 0) -> Boxes:
         """Vertices arranged like `tiles`. Each axis has a (low, high) that broadcasts against it."""
         bounds = np.empty((2, *tiles.shape, len(spans)), np.int64)
         for axis, (low, high) in enumerate(spans):
             bounds[0, ..., axis], bounds[1, ..., axis] = low, high
         low, high = bounds.reshape(2, tiles.size, len(spans))
-        return Boxes(tiles.ravel(), low, high, inner)
+        return Boxes(tiles.ravel(), low, high, inner, grouping)
 
     @staticmethod
     def whole(shape: Shape, tile: int) -> Boxes:
@@ -76,7 +80,7 @@ _INTERNED: WeakValueDictionary[object, Boxes] = WeakValueDictionary()
 
 @lru_cache(4096)
 def _shifted(boxes: Boxes, tiles: int) -> Boxes:
-    return Boxes(boxes.tiles + tiles, boxes.low, boxes.high, boxes.inner)
+    return Boxes(boxes.tiles + tiles, boxes.low, boxes.high, boxes.inner, boxes.grouping)
 
 
 @lru_cache(4096)
@@ -85,7 +89,7 @@ def projected(boxes: Boxes, shape: Shape) -> Boxes:
     single = np.array(shape, np.int64) == 1
     inner = None if boxes.inner is None or single[boxes.inner] else boxes.inner
     high = np.where(single, np.minimum(boxes.extents, 1), boxes.high)
-    return Boxes(boxes.tiles, np.where(single, 0, boxes.low), high, inner)
+    return Boxes(boxes.tiles, np.where(single, 0, boxes.low), high, inner, boxes.grouping)
 
 
 def joined(several: Sequence[Boxes]) -> Boxes:
@@ -93,7 +97,7 @@ def joined(several: Sequence[Boxes]) -> Boxes:
     if len(several) == 1:
         return several[0]
     tiles, low, high = map(np.concatenate, zip(*((b.tiles, b.low, b.high) for b in several), strict=True))
-    return Boxes(tiles, low, high, several[0].inner)
+    return Boxes(tiles, low, high, several[0].inner, several[0].grouping)
 
 
 @lru_cache(4096)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ipusim.dtypes import Array, Ints
 from ipusim.target import Target
-from ipusim.tile.boxes import Boxes
+from ipusim.tile.boxes import Boxes, holdings
 from ipusim.tile.layout import Layout, distinct
 from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.routes import Routes
@@ -45,7 +45,7 @@ class Traffic:
     copied_bytes: PerTile
     """The part that is on the tile already, and that a vertex copies."""
     reordered_bytes: PerTile
-    """What the holders must transpose first, because the blocks are wanted in another order."""
+    """What the holders must transpose or regroup first, because the blocks are wanted in another order."""
     reordering_cycles: PerTile
     links: Links
     """From one IPU to another, the bytes and the number of tiles that send them."""
@@ -63,9 +63,7 @@ def fetch(layout: Layout, boxes: Boxes, item_bytes: int, target: Target) -> Traf
     pieces, demands = routes.pieces, routes.demands
     messages = _Messages(routes, item_bytes, target)
     block_bytes = routes.extents.prod(axis=1) * item_bytes
-    reordered = np.zeros(len(block_bytes), bool)
-    if boxes.inner not in (None, layout.inner):
-        reordered = routes.extents[:, boxes.inner] > 1
+    reordered, cycles_a_byte = _reordering(layout, boxes, routes.extents, item_bytes, target)
     has_fill = routes.per_block(messages.bytes) < block_bytes
 
     # A block that is not wholly in place is put together in a buffer. The tile sends its own part to
@@ -78,8 +76,8 @@ def fetch(layout: Layout, boxes: Boxes, item_bytes: int, target: Target) -> Traf
     copied = staged & (looping == 0) & ~reordered[demands.block]
 
     vectors = -(-block_bytes // target.vector_bytes)
-    transposed = reordered[pieces.block]
-    reordered_bytes = PerTile.tally(pieces.tile[transposed], messages.bytes[transposed])
+    of_pieces = reordered[pieces.block]
+    reordered_bytes = PerTile.tally(pieces.tile[of_pieces], messages.bytes[of_pieces])
     return Traffic(
         messages.sent(),
         messages.received(looping),
@@ -87,9 +85,37 @@ def fetch(layout: Layout, boxes: Boxes, item_bytes: int, target: Target) -> Traf
         looped_bytes=PerTile.tally(demands.tile, kept * (looping > 0)),
         copied_bytes=PerTile.tally(demands.tile, kept * copied),
         reordered_bytes=reordered_bytes,
-        reordering_cycles=reordered_bytes * (1 / target.transpose_bytes_per_cycle),
+        reordering_cycles=reordered_bytes * cycles_a_byte,
         links=messages.links,
     )
+
+
+def _reordering(
+    layout: Layout, boxes: Boxes, extents: Ints, item_bytes: int, target: Target
+) -> tuple[Array, float]:
+    """Which blocks are wanted in another order than they are stored in, and the cycles a byte to change it.
+
+    Other groups along the inner axis take a copy, which starts afresh for each run that the two orders have
+    in common. Another inner axis takes a vertex that transposes squares, whose side is a group.
+    """
+    if boxes.inner is None or not len(extents):
+        return np.zeros(len(extents), bool), 0
+    along, wanted = extents[:, boxes.inner], boxes.grouping
+    held = 1
+    if wanted and layout.inner is not None:
+        held = int(holdings(layout).extents[:, layout.inner].max(initial=1))
+
+    def regrouping(stored: int, wanted: int) -> float:
+        if stored == wanted or not wanted:
+            return 0
+        return target.copy_run_cycles / (min(stored, wanted) * item_bytes) + 1 / target.vector_bytes
+
+    if boxes.inner != layout.inner:
+        cutting = regrouping(layout.grouping or max(held, wanted), wanted)
+        return along > 1, cutting + 1 / target.transpose_bytes_per_cycle
+    # What is narrower than a group is a group of its own.
+    copying = regrouping(min(layout.grouping or held, held), min(wanted, int(along.max())))
+    return (extents.prod(axis=1) > along) & bool(copying), copying
 
 
 class _Messages:
@@ -102,7 +128,7 @@ class _Messages:
         self.incoming_bytes = routes.arriving(self.bytes)
         """For each demand."""
         self._wire_bytes = (size + _WORD_BYTES - 1) // _WORD_BYTES * _WORD_BYTES
-        self.cycles = np.maximum(self._wire_bytes / _rates(routes, target), target.message_cycles)
+        self.cycles = _message_cycles(routes, self._wire_bytes, target)
         self.links = _links(routes, self.bytes, target.tiles)
 
     def sent(self) -> Port:
@@ -145,26 +171,29 @@ class _Messages:
         return of_pieces, of_demands, int(max(of_pieces.max(), of_demands.max())) + 1
 
 
-def _rates(routes: Routes, target: Target) -> Array:
-    """The bytes a cycle of each piece."""
+def _message_cycles(routes: Routes, wire_bytes: Ints, target: Target) -> Array:
+    """How long each piece holds the ports that it passes through."""
+    cycles = wire_bytes / target.exchange_bytes_per_cycle
+    multicast = (routes.takers > 1)[routes.pieces.block]
+    if count := np.count_nonzero(multicast):
+        cycles[multicast & _goes_to_pairs(routes, target.tiles)] /= target.exchange_pair_speedup
+    if count > 1:  # each must wait until all its takers are free
+        cycles[multicast] = cycles[multicast] / target.multicast_efficiency + target.multicast_gap_cycles
+    return np.maximum(cycles, target.message_cycles)
+
+
+def _goes_to_pairs(routes: Routes, tiles_per_ipu: int) -> Array:
+    """For each piece, whether every taker's partner takes it too, or sends it."""
     pieces, demands = routes.pieces, routes.demands
-    multicast = (routes.takers > 1)[pieces.block]
-    rate = np.full(len(multicast), target.exchange_bytes_per_cycle, float)
-    if not multicast.any():
-        return rate
-    # Faster if every taker's partner takes the message too, or sends it.
-    is_alone = ~routes.needs(demands.block, _partner(demands.tile))
+    is_alone = ~routes.needs(demands.block, _partner(demands.tile, tiles_per_ipu))
     alone = np.bincount(demands.block, is_alone, len(routes.extents))[pieces.block]
-    to_partner = routes.needs(pieces.block, _partner(pieces.tile)) & ~routes.is_own
-    rate[multicast & (alone == to_partner)] *= target.exchange_pair_speedup
-    if np.count_nonzero(multicast) > 1:  # each must wait until all its takers are free
-        rate[multicast] *= target.multicast_efficiency
-    return rate
+    to_partner = routes.needs(pieces.block, _partner(pieces.tile, tiles_per_ipu)) & ~routes.is_own
+    return np.asarray(alone == to_partner)
 
 
-def _partner(tiles: Ints) -> Ints:
-    """Tiles 2n and 2n + 1 are a pair, which can take one message through both its ports."""
-    return tiles ^ 1
+def _partner(tiles: Ints, tiles_per_ipu: int) -> Ints:
+    """Tiles 2n and 2n + 1 of an IPU are a pair, which can take one message through both its ports."""
+    return tiles + 1 - 2 * (tiles % tiles_per_ipu & 1)
 
 
 def _links(routes: Routes, piece_bytes: Array, tiles_per_ipu: int) -> Links:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product, starmap
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,11 +17,11 @@ from ipusim.kernels.numerics import Launch, Position
 from ipusim.kernels.window import Window
 from ipusim.target import Target
 from ipusim.tile import mapping
-from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload, in_turn
+from ipusim.tile.compute import Access, Banks, Codelet, Operand, Site, Workload, in_turn
 from ipusim.tile.graph import Graph
 from ipusim.tile.tensor import Tensor, full
 from ipusim.tilelib import conv_plan
-from ipusim.tilelib.conv_cycles import Arithmetic, Block, Cost, block_of, slicing_cycles
+from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, Block, Cost, block_of, slicing_cycles
 from ipusim.tilelib.conv_grid import lay_out
 from ipusim.tilelib.conv_plan import Plan, Problem
 from ipusim.tilelib.elementwise import scaled_add_to
@@ -37,18 +37,20 @@ class ConvPartial(Codelet):
 
     window: Window
     plan: Plan
-    pieces: tuple[tuple[range, range], ...]  # the input channels and the kernel rows of each
+    term_cuts: tuple[Shape, ...]  # along the input channels and each axis of the kernel, between the pieces
+    misplaced: int  # operands that have another layout than the plan's
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
         sums, x, w = arrays
         if len(sums) == 1:
             return self._bind_piece(site, 0, sums[0], x, w, site.corners[2][3:])
         launches = []  # half partials round at each cut, so whole buffers must be cut there too
-        for piece, (channels, rows) in enumerate(self.pieces):
-            cut = np.s_[:, :, channels.start : channels.stop]
-            weights = w[cut][:, :, :, rows.start : rows.stop] if self.window.kernel else w[cut]
-            tap = (rows.start, 0, 0)[: len(self.window.kernel)]
-            launches.append(self._bind_piece(site, piece, sums[piece], x[cut], weights, tap))
+        for piece, cell in enumerate(product(*(starmap(slice, pairwise(each)) for each in self.term_cuts))):
+            channels, *taps = cell
+            corner = tuple(each.start for each in taps)
+            launches.append(
+                self._bind_piece(site, piece, sums[piece], x[:, :, channels], w[:, :, *cell], corner)
+            )
         return in_turn(launches)
 
     def _bind_piece(self, site: Site, piece: int, sums: Array, x: Array, w: Array, tap: Shape) -> Launch:
@@ -74,10 +76,18 @@ class ConvPartial(Codelet):
 
     def preparation(self, target: Target, work: Workload) -> tuple[Array, Array]:
         _, cycles, scratch_bytes = self._cost(target, work)
+        cycles = cycles + self.misplaced * target.rearrange_cycles
         if self.plan.serial_outputs > 1:
-            results = work.boxes[0].sizes / len(self.pieces) / self.plan.serial_inputs
+            pieces = math.prod(len(each) - 1 for each in self.term_cuts)
+            results = work.boxes[0].sizes / pieces / self.plan.serial_inputs
             cycles = cycles + slicing_cycles(target, results * device_bytes(work.dtypes[1]))
         return work.total(cycles), work.total(scratch_bytes)
+
+    def banks(self, target: Target, work: Workload) -> Banks:
+        if self.plan.method not in STREAMING:
+            return Banks()
+        has_wide_loads = target.amp_load_bytes_per_cycle > target.vector_bytes
+        return Banks(interleaved=(0, 2) if has_wide_loads else (0,), apart=((0, 1),))
 
     def flops(self, work: Workload) -> int:
         x = self._blocks(work)
@@ -133,13 +143,8 @@ def matmul(
     if not (groups and m and n and k):
         out = full((groups, m, n), 0, problem.result)
     else:
-        plan = conv_plan.plan(problem, g.target, len(g.tiles), memory_proportion)
         out = g.variable(problem.result, (groups, m, n), name)
-        if plan.swapped:
-            problem = replace(problem, batch=n, outputs=m)
-            _convolve(g, problem, plan, out, (2, 0, 1), right.transpose((1, 0, 2)), left, name)
-        else:
-            _convolve(g, problem, plan, out, (1, 0, 2), left.transpose((1, 0, 2)), right, name)
+        _convolve(g, problem, out, (1, 0, 2), left.transpose((1, 0, 2)), right, memory_proportion, name)
     return out.reshape(extents).transpose(np.argsort(shared + rows + columns).tolist())
 
 
@@ -172,10 +177,9 @@ def conv(
         return full(shape, 0, dtypes[2])
     x, window = _without_skipped_inputs(x, window, field)
     problem = Problem(batch, groups, inputs, outputs, x.shape[2:], field, window, *dtypes)
-    plan = conv_plan.plan(problem, g.target, len(g.tiles), memory_proportion)
     out = g.variable(problem.result, (batch, groups, outputs, *field), name)
     x, w = x.reshape((batch, groups, inputs, *x.shape[2:])), w.reshape((groups, outputs, *w.shape[1:]))
-    _convolve(g, problem, plan, out, tuple(range(out.rank)), x, w, name)
+    _convolve(g, problem, out, tuple(range(out.rank)), x, w, memory_proportion, name)
     return out.reshape(shape)
 
 
@@ -207,10 +211,22 @@ def _without_skipped_inputs(x: Tensor, window: Window, field: Sequence[int]) -> 
 
 
 def _convolve(
-    g: Graph, problem: Problem, plan: Plan, stored: Tensor, order: Shape, x: Tensor, w: Tensor, name: str
+    g: Graph,
+    problem: Problem,
+    stored: Tensor,
+    order: Shape,
+    x: Tensor,
+    w: Tensor,
+    memory_proportion: float,
+    name: str,
 ) -> None:
     """The result is `stored.transpose(order)`, and its temporaries are stored alike."""
-    in_grain, out_grain = conv_plan.grains(problem, g.target)
+    plan = conv_plan.plan(problem, g.target, len(g.tiles), memory_proportion)
+    if plan.swapped:
+        leading = (1, 0, *range(2, x.rank))
+        problem, x, w = problem.swapped, w.transpose(leading), x.transpose(leading)
+        order = (order[2], order[1], order[0], *order[3:])
+    _, in_grain, out_grain = conv_plan.grains(problem, g.target)
     in_cuts = mapping.even_cuts(problem.inputs, plan.serial_inputs, in_grain).tolist()
     out_cuts = mapping.even_cuts(problem.outputs, plan.serial_outputs, out_grain).tolist()
 
@@ -222,14 +238,17 @@ def _convolve(
 
     def one_slice(out: Tensor, x: Tensor, w: Tensor) -> None:
         grid = lay_out(replace(problem, inputs=w.shape[2], outputs=w.shape[1]), plan, g.target, g.tiles)
-        direct = len(grid.pieces) == 1 and out.dtype == problem.partials
-        sums = out[None] if direct else temporary(out, len(grid.pieces), "partials")
+        direct = grid.pieces == 1 and out.dtype == problem.partials
+        sums = out[None] if direct else temporary(out, grid.pieces, "partials")
         g.suggest(sums, lambda: grid.sums_layout)
         g.suggest(x, lambda: grid.input_layout)
         g.suggest(w, lambda: grid.weights_layout)
         operands = Operand(sums, grid.sums, Access.OUTPUT), Operand(x, grid.input), Operand(w, grid.weights)
-        g.execute(name, ConvPartial(problem.window, plan, grid.pieces), *operands)
+        misplaced = (x.layout is not grid.input_layout) + (w.layout is not grid.weights_layout)
+        codelet = ConvPartial(problem.window, plan, grid.term_cuts, misplaced * (plan.tiles > 1))
+        g.execute(name, codelet, *operands)
         if not direct:
+            g.suggest(out[None], lambda: grid.result_layout)
             reduce_into(g, out[None], sums, "add", 1.0, f"{name}/reduce")
 
     for outputs in pairwise(out_cuts):

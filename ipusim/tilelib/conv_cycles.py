@@ -1,43 +1,62 @@
 """Cycles of the vertices that multiply and accumulate, after PopLibs' cycle estimators.
 
 The same formulas price the planner's candidates and the vertices of the plan that it picks.
+
+    AMP            a block of weights, input by output channels, stays in the unit while positions stream by
+    unfolded AMP   the same, once the kernel's taps have been made into more input channels
+    SLIC           a few taps of one row slide over a vector of channels, which may be of several groups
+    MAC            a dot product for each output, with the vector along the input channels
+    vertical MAC   the same, with the vector across the groups
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import HALF, Array, DType, device_bytes, is_float
+from ipusim.dtypes import BFLOAT16, FLOAT, HALF, Array, DType, device_bytes, is_float
 from ipusim.errors import Error
 from ipusim.kernels.window import Window
 from ipusim.target import Target
+from ipusim.tilelib.reduce_cycles import cast_cycles
 
-MAC, VERTICAL_MAC, AMP, UNFOLDED_AMP = "MAC", "vertical MAC", "AMP", "unfolded AMP"
+MAC, VERTICAL_MAC, SLIC, AMP, UNFOLDED_AMP = "MAC", "vertical MAC", "SLIC", "AMP", "unfolded AMP"
+STREAMING = (SLIC, AMP, UNFOLDED_AMP)  # these load an input, and load and store partial sums, in one cycle
 
-_UNIT_BYTES = 32  # the weights of one AMP unit: one output channel's 8 floats, 16 halves or 32 FP8s
-_ROW_WORKER_CYCLES = 25  # to start each row of the field under a kernel
-_DOT_WORKER_CYCLES = 7  # to start and finish a dot product
-# By bytes of an operand: cycles a position; and for a block of weights, worker and further supervisor cycles.
-_PIPELINE = {4: (8, 22, 0), 2: (4, 19, 0), 1: (4, 32, 85)}
+_SLIC_STRIDES = (1, 2)
 
 
 class Block(NamedTuple):
-    """The share of one tile. Each field has an entry for every vertex, or for every candidate."""
+    """The share of one tile. Each array has an entry for every vertex, or for every candidate."""
 
     groups: Array
     inputs: Array  # channels
     outputs: Array  # channels
     taps: Array
     kernel_rows: Array  # along its first axis
+    kernel_width: Array  # along its last
     positions: Array  # of the output
     input_positions: Array
     reached: Array  # the positions at which one tap meets an input, and not the zeros round or between them
     rows: Array  # runs of those along the last spatial axis
+    stride: int  # along that axis
     sharers: Array | int  # the tiles that take the same input
+
+    @property
+    def sums(self) -> Array:
+        return np.asarray(self.groups * self.outputs * self.positions)
+
+    @property
+    def input_elements(self) -> Array:
+        return np.asarray(self.groups * self.inputs * self.input_positions)
+
+    @property
+    def weight_elements(self) -> Array:
+        return np.asarray(self.groups * self.inputs * self.outputs * self.taps)
 
 
 def block_of(
@@ -51,18 +70,28 @@ def block_of(
         channels[2],
         taps=kernel.prod(axis=1),
         kernel_rows=kernel[:, :1].prod(axis=1),
+        kernel_width=kernel[:, -1:].prod(axis=1),
         positions=field.prod(axis=1),
         input_positions=seen.prod(axis=1),
         reached=reached.prod(axis=1),
         rows=reached[:, :-1].prod(axis=1),
+        stride=math.prod(window.strides[-1:]),
         sharers=sharers,
     )
 
 
 class Cost(NamedTuple):
     compute: Array
-    rearranging: Array | int = 0  # cycles to bring the input into the vertex's form
+    rearranging: Array | int = 0  # cycles to bring the operands into the vertex's form
     scratch_bytes: Array | int = 0  # to hold that form
+
+
+class _Pipeline(NamedTuple):
+    """What the AMP takes for one block of weights."""
+
+    position: int  # worker cycles
+    start: int  # worker cycles
+    supervisor: int = 0  # tile cycles, beyond those that every type takes
 
 
 @dataclass(frozen=True)
@@ -72,15 +101,20 @@ class Arithmetic:
     partials: DType
 
     @property
+    def item_bytes(self) -> int:
+        """Of an operand as it is multiplied. The IPU has no bfloat16, so a tile widens that to float."""
+        return device_bytes(FLOAT if self.dtype == BFLOAT16 else self.dtype)
+
+    @property
     def units(self) -> int:
         """The output channels in a block of weights; 0 if the AMP cannot take this dtype."""
         if not is_float(self.dtype):
             return 0
-        if self.dtype.itemsize == 1:
+        if self.item_bytes == 1:
             if not self.target.amp_units_fp8:
                 raise Error(f"{self.target.name} has no FP8 arithmetic; c600 has")
             return self.target.amp_units_fp8
-        if self.dtype.itemsize == 2:
+        if self.item_bytes == 2:
             return (
                 self.target.amp_units_half_partials if self.partials == HALF else self.target.amp_units_half
             )
@@ -89,70 +123,125 @@ class Arithmetic:
     @property
     def depth(self) -> int:
         """The input channels in a block of weights."""
-        return _UNIT_BYTES // device_bytes(self.dtype)
+        return self.target.amp_unit_bytes // self.item_bytes
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.item_bytes if is_float(self.dtype) else 1
 
     @property
     def peak_macs(self) -> float:
         """On a tile, in a cycle."""
-        return self.units * self.depth / _PIPELINE[device_bytes(self.dtype)][0] or 1
+        return self.units * self.depth / self._pipeline.position or 1
 
-    def methods(self, groups: int, inputs: int, taps: int) -> list[str]:
+    def methods(self, groups: int, inputs: int, outputs: int, window: Window) -> list[str]:
         """Those that the library has for a problem with these groups, and channels in each."""
-        if self.target.narrow_convolutions:
-            amp = [AMP, *[UNFOLDED_AMP] * (taps > 1)]
-            return [MAC, *[VERTICAL_MAC] * (groups > 1), *(amp if self.units else [])]
-        return [MAC, AMP] if self.units and (groups == 1 or 2 * inputs >= self.depth) else [MAC]
+        if not self.target.narrow_convolutions:
+            return [MAC, AMP] if self.units and (groups == 1 or 2 * inputs >= self.depth) else [MAC]
+        slides, narrow = math.prod(window.kernel) > 1, inputs < self.lanes
+        rows_suit_slic = slides and window.strides[-1] in _SLIC_STRIDES and window.dilations[-1] == 1
+        usable = {
+            MAC: True,
+            VERTICAL_MAC: groups > 1 and (slides or narrow),
+            SLIC: self.units and self.item_bytes < 4 and rows_suit_slic and inputs <= self.lanes,
+            AMP: self.units,
+            UNFOLDED_AMP: self.units and slides,
+        }
+        return [method for method, can in usable.items() if can]
 
     def cost(self, method: str, block: Block) -> Cost:
-        lanes = self.target.vector_bytes // device_bytes(self.dtype) if is_float(self.dtype) else 1
-        if method == MAC:  # the vector runs along the input channels
-            taps = block.taps * (self.target.mac_tap_cycles + np.ceil(block.inputs / lanes))
-            return Cost(
-                self._mac(block, block.groups * (_DOT_WORKER_CYCLES + taps)), self._padding(block, lanes)
-            )
-        if method == VERTICAL_MAC:  # and here across the groups
-            terms = block.taps * block.inputs
-            return Cost(self._mac(block, np.ceil(block.groups / lanes) * (_DOT_WORKER_CYCLES + terms)))
-        if method == AMP:
-            return Cost(self._amp(block), self._padding(block, self.depth))
-        # With few channels, it pays to unfold the kernel into them, and so fill the AMP. The exchange then
-        # delivers each input as often as taps read it.
+        formulas = {
+            MAC: self._horizontal_mac,
+            VERTICAL_MAC: self._vertical_mac,
+            SLIC: self._slic,
+            AMP: self._amp,
+            UNFOLDED_AMP: self._unfolded_amp,
+        }
+        compute, rearranging, scratch_bytes = formulas[method](block)
+        if self.item_bytes > device_bytes(self.dtype):
+            widened = block.input_elements + block.weight_elements
+            rearranging = rearranging + cast_cycles(self.target, widened)
+            scratch_bytes = scratch_bytes + widened * self.item_bytes
+        return Cost(compute, rearranging, scratch_bytes)
+
+    @property
+    def _pipeline(self) -> _Pipeline:
+        target = self.target
+        if self.item_bytes == 4:
+            return _Pipeline(target.amp_position_cycles_float, target.amp_worker_cycles_float)
+        if self.item_bytes == 2:
+            return _Pipeline(target.amp_position_cycles_half, target.amp_worker_cycles_half)
+        return _Pipeline(
+            target.amp_position_cycles_half, target.amp_worker_cycles_fp8, target.amp_fp8_block_cycles
+        )
+
+    def _amp(self, block: Block) -> Cost:
+        target, pipeline, slides = self.target, self._pipeline, block.taps > 1
+        stacked = self._stacked_rows(block)
+        taps = block.taps / np.maximum(block.kernel_rows, 1) * np.ceil(block.kernel_rows / stacked)
+        loads = block.groups * np.ceil(block.inputs / self.depth) * np.ceil(block.outputs / self.units) * taps
+        loading = target.amp_unit_bytes * self.units / target.amp_load_bytes_per_cycle
+        supervisor = target.amp_block_cycles + pipeline.supervisor + slides * target.amp_tap_cycles
+        restarts = slides * target.amp_row_cycles * np.ceil(block.rows / target.workers)
+        streaming = pipeline.position * np.ceil(block.reached / target.workers)
+        per_load = loading + supervisor + target.workers * (pipeline.start + restarts + streaming)
+        # A 1 x 1 vertex that reaches every sum can write its first products, and need not add them to zeros.
+        always_zeroes = self.item_bytes == 4 or bool(target.amp_zeroes_halves)
+        zeroes = always_zeroes | slides | (block.reached < block.positions)
+        return Cost(
+            target.amp_setup_cycles + zeroes * self._zeroing(block) + loads * per_load,
+            self._padding(block, self.depth // stacked),
+        )
+
+    def _stacked_rows(self, block: Block) -> Array:
+        """Two or four rows of the kernel share a block of weights. In Poplar 1.0 they must fill it."""
+        fits = np.less_equal if self.target.narrow_convolutions else np.equal
+        rows = np.where(fits(4 * block.inputs, self.depth), 4, 1 + fits(2 * block.inputs, self.depth))
+        return np.where(block.kernel_rows > 1, rows, 1)
+
+    def _unfolded_amp(self, block: Block) -> Cost:
+        """The exchange delivers each input as often as taps read it."""
         one = np.ones_like(block.taps)
         unfolded = block._replace(
             inputs=block.inputs * block.taps, taps=one, kernel_rows=one, reached=block.positions
         )
         repeats = np.maximum(block.taps * block.positions - block.input_positions, 0)
         extra_bytes = block.groups * block.inputs * repeats * device_bytes(self.dtype)
-        return Cost(self._amp(unfolded), extra_bytes / self.target.exchange_bytes_per_cycle, extra_bytes)
-
-    def _amp(self, block: Block) -> Array:
-        target, slides = self.target, block.taps > 1
-        per_position, worker_setup, supervisor = _PIPELINE[device_bytes(self.dtype)]
-        # Two or four rows of the kernel share a block of weights, if their channels just fill it.
-        stacked = 1 + (2 * block.inputs == self.depth) + 3 * (4 * block.inputs == self.depth)
-        taps = block.taps / np.maximum(block.kernel_rows, 1) * np.ceil(block.kernel_rows / stacked)
-        loads = block.groups * np.ceil(block.inputs / self.depth) * np.ceil(block.outputs / self.units) * taps
-        loading = _UNIT_BYTES * self.units / target.amp_load_bytes_per_cycle + target.amp_block_cycles
-        restarts = slides * _ROW_WORKER_CYCLES * np.ceil(block.rows / target.workers)
-        busiest_worker = worker_setup + restarts + per_position * np.ceil(block.reached / target.workers)
-        sums = block.groups * block.outputs * block.positions
-        zeroing = (
-            (slides | (block.reached < block.positions))
-            * sums
-            * device_bytes(self.partials)
-            / target.vector_bytes
-        )
-        return np.asarray(
-            target.amp_setup_cycles
-            + zeroing
-            + loads * (loading + supervisor + target.workers * busiest_worker)
+        return Cost(
+            self._amp(unfolded).compute, extra_bytes / self.target.exchange_bytes_per_cycle, extra_bytes
         )
 
-    def _mac(self, block: Block, per_output: Array) -> Array:
-        rounds = np.ceil(block.outputs * block.reached / self.target.workers)
-        return np.asarray(self.target.amp_setup_cycles + self.target.workers * (20 + rounds * per_output))
+    def _slic(self, block: Block) -> Cost:
+        """A vector holds one channel of several groups, or several of one. A stride skips no input."""
+        target = self.target
+        channels = np.minimum(2 ** np.ceil(np.log2(np.maximum(block.inputs, block.outputs))), self.lanes)
+        vectors = np.ceil(block.groups * channels / self.lanes)
+        vectors *= np.ceil(block.inputs / channels) * np.ceil(block.outputs / channels)
+        windows = block.taps / block.kernel_width * np.ceil(block.kernel_width / target.slic_taps)
+        loading = target.slic_taps * self.lanes * target.vector_bytes / target.amp_load_bytes_per_cycle
+        storing = self.lanes * device_bytes(self.partials) / target.vector_bytes
+        streaming = max(block.stride, storing) * np.ceil(block.positions / target.workers)
+        restarts = target.slic_row_cycles * np.ceil(block.rows / target.workers)
+        per_load = loading + target.amp_block_cycles + target.workers * (restarts + streaming)
+        return Cost(target.amp_setup_cycles + vectors * windows * per_load, self._padding(block, channels))
 
-    def _padding(self, block: Block, channels: int) -> Array:
+    def _horizontal_mac(self, block: Block) -> Cost:
+        taps = block.taps * (self.target.mac_tap_cycles + np.ceil(block.inputs / self.lanes))
+        return Cost(self._dot_products(block, block.groups, taps), self._padding(block, self.lanes))
+
+    def _vertical_mac(self, block: Block) -> Cost:
+        return Cost(self._dot_products(block, np.ceil(block.groups / self.lanes), block.taps * block.inputs))
+
+    def _dot_products(self, block: Block, per_output: Array, worker_cycles: Array) -> Array:
+        target = self.target
+        dots = per_output * np.ceil(block.outputs * block.reached / target.workers)
+        busiest_worker = target.mac_worker_cycles + dots * (target.mac_dot_cycles + worker_cycles)
+        return np.asarray(target.amp_setup_cycles + target.workers * busiest_worker)
+
+    def _zeroing(self, block: Block) -> Array:
+        return np.asarray(block.sums * device_bytes(self.partials) / self.target.vector_bytes)
+
+    def _padding(self, block: Block, channels: Array | int) -> Array:
         """Of the input, to a multiple of `channels`. The tiles that take it share the work."""
         short_rows = (block.inputs % channels > 0) * block.groups * block.input_positions
         return np.asarray(short_rows / block.sharers * self.target.padding_cycles)

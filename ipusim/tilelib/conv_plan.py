@@ -12,18 +12,31 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby, product
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, Shape, device_bytes
+from ipusim.dtypes import Array, DType, Ints, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.kernels.window import Window
 from ipusim.target import Target
-from ipusim.tile.mapping import all_choices, ceil_div, split_frontier, thinned, useful_splits
-from ipusim.tilelib.conv_cycles import Arithmetic, block_of, slicing_cycles
+from ipusim.tile.allocator import Regions
+from ipusim.tile.mapping import (
+    LEAST_BYTES,
+    all_choices,
+    all_splits,
+    ceil_div,
+    split_frontier,
+    thinned,
+    useful_splits,
+)
+from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, block_of, slicing_cycles
 from ipusim.tilelib.reduce_cycles import cast_cycles, gathering_cycles, step_overhead
 
 _SERIAL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_SHORT_KERNEL = 9  # taps, however small the field
+_PATIENCE = 2  # the search ends once so many numbers of slices in a row bring no gain
+_NEAR_ENOUGH = 1.03  # or once it is this close to the best that they could bring
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,22 @@ class Problem:
     partials: DType
     result: DType
 
+    @property
+    def has_long_kernel(self) -> bool:
+        """It has more taps than the result has positions, as in the gradient of a convolution's weights."""
+        return math.prod(self.window.kernel) > max(math.prod(self.field), _SHORT_KERNEL)
+
+    @property
+    def can_swap(self) -> bool:
+        """The kernel lies once over the whole input, as in a matmul, so either can serve as the weights."""
+        window = self.window
+        is_plain = not any(window.pads) and {*window.dilations, *window.input_dilations} <= {1}
+        return is_plain and self.input_field == window.kernel and math.prod(self.field) == 1
+
+    @property
+    def swapped(self) -> Problem:
+        return replace(self, batch=self.outputs, outputs=self.batch)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -49,25 +78,25 @@ class Plan:
     groups: int
     positions: Shape  # along the batch, then each spatial axis
     inputs: int
-    taps: int  # along the kernel's first axis
+    taps: Shape  # along each axis of the kernel
     outputs: int
     serial_inputs: int
     serial_outputs: int
     method: str
     cycles: int
     temporary_bytes: int
-    swapped: bool = False  # the first operand of a matmul serves as the weights
+    swapped: bool = False  # the first operand serves as the weights
 
     @property
     def tiles(self) -> int:
-        return self.groups * math.prod(self.positions) * self.inputs * self.taps * self.outputs
+        return math.prod((self.groups, *self.positions, self.inputs, *self.taps, self.outputs))
 
     def __str__(self) -> str:
         pieces = {
             "groups": self.groups,
             "positions": math.prod(self.positions),
             "in": self.inputs,
-            "kernel": self.taps,
+            "kernel": math.prod(self.taps),
             "out": self.outputs,
             "serial in": self.serial_inputs,
             "serial out": self.serial_outputs,
@@ -76,10 +105,23 @@ class Plan:
         return " ".join([self.method, *["swapped"] * self.swapped, *parts])
 
 
-def grains(problem: Problem, target: Target) -> tuple[int, int]:
-    """Input and output channels are cut only between blocks of weights."""
+class Grains(NamedTuple):
+    """Groups and channels are cut only at multiples of these."""
+
+    groups: int
+    inputs: int
+    outputs: int
+
+
+def grains(problem: Problem, target: Target) -> Grains:
+    """A block of weights stays whole, and so do the narrow groups that are stored side by side."""
     arithmetic = Arithmetic(target, problem.dtype, problem.partials)
-    return arithmetic.depth, arithmetic.units or 1
+    narrow = target.narrow_convolutions and math.prod(problem.window.kernel) > 1
+    return Grains(
+        max(arithmetic.depth // max(problem.inputs, problem.outputs), 1) if narrow else 1,
+        1 if problem.has_long_kernel else arithmetic.depth,
+        arithmetic.units or 1,
+    )
 
 
 @lru_cache(4096)
@@ -87,37 +129,45 @@ def plan(problem: Problem, target: Target, tiles: int, memory_proportion: float)
     """If nothing fits, the limit doubles, up to two tiles, and is then dropped. Zero asks for the least."""
     if not (isinstance(memory_proportion, Real) and 0 <= float(memory_proportion) <= 1):
         raise Error(f"memory_proportion must be a number from 0 to 1, not {memory_proportion!r}")
-    ways = [problem]
-    if not problem.field:
-        ways.append(replace(problem, batch=problem.outputs, outputs=problem.batch))
+    ways = [problem, problem.swapped] if problem.can_swap else [problem]
     limit = memory_proportion * target.tile_bytes
     searched: list[_Candidates] = []
-    for _, level in groupby(_serial_splits(ways, target), key=lambda each: each[1] * each[2]):
-        # Slicing more only adds overhead, so the level after the first that fits is the last worth a look.
-        fitted = any(each.temporary_bytes.min() <= limit for each in searched)
-        if fitted and all(each.serial == (1, 1) for each in searched):
-            break
-        searched += (_Candidates(ways[way], way == 1, (i, o), target, tiles) for way, i, o in level)
-        if fitted:
+    fastest = [math.inf] * _PATIENCE  # within the limit, after each number of slices
+    for _, splits in groupby(_serial_splits(ways, target), key=lambda each: each[1] * each[2]):
+        level = [_Candidates(ways[way], way == 1, (i, o), target, tiles) for way, i, o in splits]
+        searched += level
+        fastest.append(min(fastest[-1], *(each.cycles_within(limit).min() for each in level)))
+        # Slicing more only adds overhead, so no later plan is faster than this level's are without a limit.
+        bound = min(each.cycles.min() for each in level)
+        if fastest[-1] <= _NEAR_ENOUGH * bound or math.inf > fastest[-1] == fastest[-1 - _PATIENCE]:
             break
     least = min(each.temporary_bytes.min() for each in searched)
     while 0 < limit < least:
         limit = 2 * limit if 2 * limit <= 2 * target.tile_bytes else math.inf
     limit = max(limit, least)
-    fitting = (each.best_within(limit) for each in searched if each.temporary_bytes.min() <= limit)
-    return min(fitting, key=lambda each: each.cycles)
+    return min(searched, key=lambda each: each.cycles_within(limit).min()).best_within(limit)
 
 
 def _serial_splits(ways: list[Problem], target: Target) -> list[tuple[int, int, int]]:
     """(way, slices of the input channels, slices of the output channels), by rising number of slices."""
     options = []
     for way, problem in enumerate(ways):
-        most_in, most_out = map(ceil_div, (problem.inputs, problem.outputs), grains(problem, target))
+        most_in, most_out = map(ceil_div, (problem.inputs, problem.outputs), grains(problem, target)[1:])
         pairs = product(_SERIAL_SPLITS, repeat=2)
         options += [
             (way, i, o) for i, o in pairs if i <= most_in and o <= most_out and i * o in _SERIAL_SPLITS
         ]
     return sorted(options, key=lambda each: each[1] * each[2])
+
+
+@lru_cache(4096)
+def _term_splits(extents: Shape, has_long_kernel: bool, tiles: int) -> Ints:
+    """Pieces along the input channels and each axis of the kernel. A short kernel keeps whole rows."""
+    if has_long_kernel:
+        splits = split_frontier(extents, tiles)
+        totals = splits.prod(axis=1)
+        return splits[np.isin(totals, thinned(totals))]
+    return all_splits((*extents[:2], *[1] * len(extents[2:])), tiles)
 
 
 class _Candidates:
@@ -128,53 +178,93 @@ class _Candidates:
     ) -> None:
         self.problem, self.swapped, self.serial, self.target = problem, swapped, serial, target
         self.arithmetic = Arithmetic(target, problem.dtype, problem.partials)
-        in_grain, out_grain = grains(problem, target)
-        in_grains = ceil_div(ceil_div(problem.inputs, in_grain), serial[0])
-        out_grains = ceil_div(ceil_div(problem.outputs, out_grain), serial[1])
-        kernel = problem.window.kernel
-
-        positions = split_frontier((problem.batch, *problem.field), tiles)
-        counts = [
-            useful_splits(n, tiles) for n in (problem.groups, in_grains, math.prod(kernel[:1]), out_grains)
+        window, grain = problem.window, grains(problem, target)
+        extents = problem.groups, problem.inputs, problem.outputs
+        in_slice = [
+            ceil_div(ceil_div(n, step), k) for n, step, k in zip(extents, grain, (1, *serial), strict=True)
         ]
-        counts = [*map(thinned, counts), positions.prod(axis=1)]
-        choices = all_choices(counts, tiles)
-        self.groups, self.inputs, self.taps, self.outputs = (counts[i][choices[:, i]] for i in range(4))
-        self.positions = positions[choices[:, 4]]
+
+        groups, outputs = (thinned(useful_splits(in_slice[axis], tiles)) for axis in (0, 2))
+        terms = _term_splits((in_slice[1], *window.kernel), problem.has_long_kernel, tiles)
+        positions = split_frontier((problem.batch, *problem.field), tiles)
+        choices = all_choices([groups, terms.prod(axis=1), outputs, positions.prod(axis=1)], tiles).T
+        self.groups, self.terms, self.outputs, self.positions = (
+            each[chosen] for each, chosen in zip((groups, terms, outputs, positions), choices, strict=True)
+        )
 
         field = np.ceil((problem.batch, *problem.field) / self.positions)
-        taps = np.tile(np.array(kernel, float), (len(field), 1))
-        taps[:, :1] = np.ceil(taps[:, :1] / self.taps[:, None])
-        window, seen = problem.window, field.copy()
+        taps, seen = np.ceil(window.kernel / self.terms[:, 1:]), field.copy()
         reach = (field[:, 1:] - 1) * window.strides + (taps - 1) * window.dilations
         seen[:, 1:] = np.minimum(reach // window.input_dilations + 1, problem.input_field)
+        splits = self.groups, self.terms[:, 0], self.outputs
         channels = [
-            np.ceil(problem.groups / self.groups),
-            np.minimum(np.ceil(in_grains / self.inputs) * in_grain, problem.inputs),
-            np.minimum(np.ceil(out_grains / self.outputs) * out_grain, problem.outputs),
+            np.minimum(np.ceil(count / split) * step, extent)
+            for count, split, step, extent in zip(in_slice, splits, grain, extents, strict=True)
         ]
         self.block = block_of(window, channels, field, seen, taps, self.outputs)
-        self.methods = self.arithmetic.methods(problem.groups, problem.inputs, math.prod(kernel))
+        self.methods = self.arithmetic.methods(*extents, window)
         self.cycles, self.temporary_bytes = self._costs()
+
+    def cycles_within(self, limit: float) -> Array:
+        return np.where(self.temporary_bytes <= limit, self.cycles, np.inf)
+
+    def best_within(self, limit: float) -> Plan:
+        method, best = np.unravel_index(self.cycles_within(limit).argmin(), self.cycles.shape)
+        inputs, *taps = self.terms[best].tolist()
+        return Plan(
+            int(self.groups[best]),
+            tuple(self.positions[best].tolist()),
+            inputs,
+            tuple(taps),
+            int(self.outputs[best]),
+            *self.serial,
+            method=self.methods[method],
+            cycles=int(self.cycles[method, best]),
+            temporary_bytes=int(self.temporary_bytes[method, best]),
+            swapped=self.swapped,
+        )
 
     def _costs(self) -> tuple[Array, Array]:
         """By method and split."""
-        problem, target, block = self.problem, self.target, self.block
-        channel_bytes = block.groups * block.inputs * device_bytes(problem.dtype)
-        input_bytes = channel_bytes * block.input_positions
-        weight_bytes = channel_bytes * block.outputs * block.taps
-        sums = block.groups * block.outputs * block.positions
-        partial_bytes = sums * device_bytes(problem.partials)
+        problem, block = self.problem, self.block
+        input_bytes, weight_bytes = (
+            each * device_bytes(problem.dtype) for each in (block.input_elements, block.weight_elements)
+        )
+        depth = self.terms.prod(axis=1)
+        results = np.ceil(block.sums / depth)
+        around = self._fetching_cycles(input_bytes, weight_bytes) + self._finishing_cycles(results, depth)
+        costs = [self.arithmetic.cost(method, block) for method in self.methods]
+        cycles = np.array([around + each.compute + each.rearranging for each in costs])
 
+        partial_bytes = block.sums * device_bytes(problem.partials)
+        running_bytes = (
+            2 * results * device_bytes(problem.partials) * (self.serial[0] > 1)
+        )  # a sum, and a term
+        operand_bytes = np.array([input_bytes + weight_bytes + each.scratch_bytes for each in costs])
+        needed = partial_bytes + running_bytes + np.maximum(operand_bytes, partial_bytes * (depth > 1))
+        if interleaved := Regions.of(self.target).interleaved_bytes:
+            # Partial sums that overflow their region use up the tile, however little else there is.
+            overflow = np.outer([each in STREAMING for each in self.methods], partial_bytes > interleaved)
+            needed = np.maximum(needed, overflow * (partial_bytes - interleaved + self.target.tile_bytes))
+        return cycles * math.prod(self.serial), needed
+
+    def _fetching_cycles(self, input_bytes: Array, weight_bytes: Array) -> Array:
+        """The tiles that need a block hold it between them, and each multicasts its part."""
+        target = self.target
         # Neighbouring tiles differ in their output channels, so with an even split a pair shares its input.
         paired = np.where(self.outputs % 2, 1, target.exchange_pair_speedup)
-        fetched = input_bytes / paired + weight_bytes
-        cycles = step_overhead(target) + fetched / (
-            target.exchange_bytes_per_cycle * target.multicast_efficiency
+        rate = target.exchange_bytes_per_cycle * target.multicast_efficiency
+        multicasts = sum(
+            (sharers > 1) * np.minimum(sharers, np.ceil(size / LEAST_BYTES))
+            for sharers, size in ((self.outputs, input_bytes), (self.positions.prod(axis=1), weight_bytes))
         )
-        depth = self.inputs * self.taps
-        results = np.ceil(sums / depth)
-        cycles += np.where(
+        moving = (input_bytes / paired + weight_bytes) / rate + multicasts * target.multicast_gap_cycles
+        return np.asarray(step_overhead(target) + moving)
+
+    def _finishing_cycles(self, results: Array, depth: Array) -> Array:
+        """From a tile's partial sums to its share of the result."""
+        problem, target, sums = self.problem, self.target, self.block.sums
+        cycles = np.where(
             depth > 1,
             np.minimum(*gathering_cycles(target, problem.partials, results, depth, sums)),
             (problem.result != problem.partials) * (target.launch_cycles + cast_cycles(target, sums)),
@@ -184,30 +274,7 @@ class _Candidates:
             cycles += results * device_bytes(problem.result) / target.transpose_bytes_per_cycle
         if self.serial[1] > 1:
             cycles += slicing_cycles(target, results * device_bytes(problem.result))
-        held = partial_bytes
-        if self.serial[0] > 1:  # a running sum, and the slice to be added to it
-            result_bytes = results * device_bytes(problem.partials)
-            cycles += target.launch_cycles + 3 * result_bytes / target.vector_bytes
-            held = held + 2 * result_bytes
-        costs = [self.arithmetic.cost(method, block) for method in self.methods]
-        operand_bytes = np.array([input_bytes + weight_bytes + each.scratch_bytes for each in costs])
-        return (
-            np.array([cycles + each.compute + each.rearranging for each in costs]) * math.prod(self.serial),
-            held + np.maximum(operand_bytes, partial_bytes * (depth > 1)),
-        )
-
-    def best_within(self, limit: float) -> Plan:
-        fitting = np.where(self.temporary_bytes <= limit, self.cycles, np.inf)
-        method, best = np.unravel_index(fitting.argmin(), fitting.shape)
-        return Plan(
-            int(self.groups[best]),
-            tuple(self.positions[best].tolist()),
-            int(self.inputs[best]),
-            int(self.taps[best]),
-            int(self.outputs[best]),
-            *self.serial,
-            method=self.methods[method],
-            cycles=int(self.cycles[method, best]),
-            temporary_bytes=int(self.temporary_bytes[method, best]),
-            swapped=self.swapped,
-        )
+        if self.serial[0] > 1:  # the slice is added to a running sum
+            vectors = results * device_bytes(problem.partials) / target.vector_bytes
+            cycles += target.launch_cycles + target.vertex["scaled_add"]["alike"] * vectors
+        return cycles

@@ -27,7 +27,7 @@ def test_a_model_that_does_not_fit_gets_its_whole_report(ipusim):
 
 def test_diff(ipusim):
     for folder, planted in (("a", True), ("b", False)):
-        ipusim(f"profile model.onnx -o {folder}", faults.transposed_before_matmul(planted, 128))
+        ipusim(f"profile model.onnx -o {folder}", faults.transposed_before_matmul(planted))
     before, after = (json.loads(Path(x, "profile.json").read_text())["cycles"]["total"] for x in "ab")
     status, out, _ = ipusim("diff a b/profile.json")
     assert status == 0 and "Gone: " in out and "than Transpose 'turn' left it in" in out

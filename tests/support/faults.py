@@ -76,10 +76,9 @@ def on_one_tile(planted, size=32_768, target="gc200"):
 def copied_before_matmul(planted, n=512):
     g = tile.Graph("gc200")
     a = g.variable(np.float32, [n, n], "a", initial=0)
-    g.map_linearly(a)
     if planted:
+        g.map_linearly(a)
         turned = g.variable(np.float32, [n, n], "turned")
-        g.map_linearly(turned)
         g.append(tile.Copy(a, a := turned.transpose()))
     tilelib.matmul(g, a, g.variable(np.float32, [n, n], "b", initial=0), name="product")
     return ipusim.Profile.of(g)
