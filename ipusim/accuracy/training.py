@@ -87,22 +87,23 @@ def _bert(config: Workload, name: str, batch: int, ipus: int) -> _Job:
         "stash_precision": "fp8" if config.keys.get("activation_checkpoint_dtype") == "FLOAT8" else None,
         "state_precision": "half" if config.keys.get("lamb_accl_dtype") == "FLOAT16" else None,
     }
-    return _Job(packed_bert(sizes, packing, _stages(config) if ipus > 1 else []), options)
+    return _Job(packed_bert(sizes, packing, _stages(config, ipus) if ipus > 1 else []), options)
 
 
-def _stages(config: Workload) -> list[Stage]:
+def _stages(config: Workload, ipus: int) -> list[Stage]:
     """IPU 0 starts with the embeddings, and ends with the losses, which read the table of tokens again."""
+    first_stage = config.spelling("encoder_start_pipeline_stage", "encoder_start_ipu")
     if "att_ffn_placement" in config.keys:
         stages = [_stage(entry) for entry in config.get("att_ffn_placement", list)]
-        starts_apart = config.get("encoder_start_pipeline_stage", int, 1) > 0
+        first = config.get(first_stage, int, 1)
     elif "layers_per_ipu" in config.keys:
-        first = config.get("encoder_start_ipu", int, 1)
-        layers = enumerate(config.counts("layers_per_ipu", least=0), first)
-        stages, starts_apart = [Stage(ipu, 2 * count) for ipu, count in layers], False
+        counts = config.counts("layers_per_ipu", least=0)
+        first = config.get(first_stage, int, int(len(counts) < ipus))
+        stages = [Stage(number % ipus, 2 * count) for number, count in enumerate(counts, first)]
     else:
         return []
     stages = [stage for stage in stages if stage.halves]
-    if not stages or starts_apart or stages[0].ipu:
+    if not stages or first or stages[0].ipu:
         stages.insert(0, Stage(0, 0))
     return stages + [Stage(0, 0)] * bool(stages[-1].ipu)
 

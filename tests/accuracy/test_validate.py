@@ -32,12 +32,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def unverified(monkeypatch):
-    """Verifying the whole models after every pass would double the time."""
-    monkeypatch.delenv("IPUSIM_VERIFY")
-
-
 def documented(start):
     """The cells of the first line of a table that starts so, after its name and its chip."""
     line = next(line for line in PAGE.splitlines() if line.startswith(f"| {start}"))
