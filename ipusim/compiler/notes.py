@@ -9,6 +9,7 @@ from functools import cached_property
 from ipusim import ops
 from ipusim.compiler.options import Options
 from ipusim.ir import Graph, Kind, Node, Role, Value
+from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.ops.state_location import RemoteLoad
 from ipusim.opx import Lowering
 from ipusim.origin import Origin
@@ -39,7 +40,7 @@ class ModelNotes(Notes):
             changed,
             self._graph.kept_in_float,
             {x.name: x.type.size for x in self._graph.values.values() if x.is_trained},
-            [node.inputs[0].shape[-1] for node in self._graph if _is_loss_over_classes(node)],
+            [count for node in self._graph if (count := _classes(node)) is not None],
             assumptions=assumptions(self._graph),
         )
 
@@ -82,8 +83,11 @@ def _category(x: Value) -> str | None:
     return records.OPTIMIZER_STATE if x.role is Role.VARIABLE and x.kind is not Kind.PLAIN else None
 
 
-def _is_loss_over_classes(node: Node) -> bool:
-    return isinstance(node.op, ops.Nll | ops.NlllWithSoftmaxGradDirect)
+def _classes(node: Node) -> int | None:
+    """Of a loss over classes."""
+    if isinstance(node.op, ProjectedNll):
+        return node.inputs[2].type.size
+    return node.inputs[0].shape[-1] if isinstance(node.op, ops.Nll | ops.NlllWithSoftmaxGradDirect) else None
 
 
 def _text(option: object) -> str:

@@ -266,7 +266,7 @@ class Options:
     ] = ()
 
     anchors: Annotated[
-        Collection[str] | Mapping[str, Returned],
+        Collection[str] | Mapping[str, Returned | Literal["none"]],
         Option(
             _ANCHORS,
             Names("NAME"),
@@ -299,14 +299,20 @@ class Options:
             is_period = Whole(1).accepts(returned) and self.iterations % int(returned) == 0
             if returned not in ("all", "final", "sum") and not is_period:
                 raise Error(
-                    f"the anchor {name!r} must be 'all', 'final', 'sum' or a number that divides the "
+                    f"the anchor {name!r} must be 'all', 'final', 'sum', 'none' or a number that divides the "
                     f"{self.iterations} iterations, not {returned!r}"
                 )
 
     @property
     def returns(self) -> dict[str, Returned]:
         """How each anchor comes back."""
-        return dict(self.anchors) if isinstance(self.anchors, Mapping) else dict.fromkeys(self.anchors, "all")
+        if not isinstance(self.anchors, Mapping):
+            return dict.fromkeys(self.anchors, "all")
+        return {name: kind for name, kind in self.anchors.items() if kind != "none"}
+
+    @property
+    def dropped_outputs(self) -> list[str]:
+        return [name for name in self.anchors if name not in self.returns]
 
     @property
     def state_dtype(self) -> DType | None:

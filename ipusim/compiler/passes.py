@@ -17,6 +17,7 @@ from ipusim.passes.multi.recompute import mark_checkpoints
 from ipusim.passes.multi.stages import backward_stages
 from ipusim.passes.multi.tied import accumulate_tied_gradients
 from ipusim.passes.outline import outline
+from ipusim.passes.projected_loss import project_losses
 from ipusim.passes.prune import prune
 from ipusim.passes.recognize import recognize
 from ipusim.passes.regions.close import close_regions
@@ -43,7 +44,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("Uint8Inputs", take_as_uint8, o.uint8_inputs),
         Pass("AddLoss", training.add_loss, model, o),
         Pass("SelectWeights", training.select_weights, model, o),
-        Pass("AddAnchors", signature.add_anchors, o.returns),
+        Pass("AddAnchors", signature.add_anchors, o.returns, o.dropped_outputs),
         Pass("ReadPlacement", distribution.read_placement, o),
         # The forward graph
         Pass("ConstantFolding", fold_constants, everywhere=True),
@@ -60,6 +61,14 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("HoistInvariants", hoist_invariants, optional=True),
         Pass("CloseRegions", close_regions),
         Pass("RandomSetup", set_up_randomness, o.seed),
+        Pass(
+            "ProjectLosses",
+            project_losses,
+            o.serialize,
+            when=bool(o.serialize),
+            everywhere=True,
+            optional=True,
+        ),
         # Gradients and updates
         Pass("Autodiff", training.autodiff, model, o),
         Pass("BackwardStages", backward_stages, when=trains and o.pipeline),

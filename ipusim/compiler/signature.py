@@ -32,8 +32,15 @@ class _Declared:
     labels: list[tuple[str, int, int | None]] = field(default_factory=list)  # input, classes, ignored label
 
 
-def add_anchors(graph: Graph, anchors: Collection[str]) -> None:
+def add_anchors(graph: Graph, anchors: Collection[str], dropped: Collection[str]) -> None:
     """Those of the model's own tensors, which the passes must now keep."""
+    for name in dropped:
+        if name not in graph.outputs or name == graph.loss_name:
+            others = [each for each in graph.outputs if each != graph.loss_name]
+            raise Error(f"the anchor {name!r} is 'none', which is for the outputs {listed(others)}")
+        del graph.outputs[name]
+    if dropped and not graph.outputs and not anchors:
+        raise Error("the anchors leave nothing to return")
     for name in anchors:
         if name in graph.values:
             graph.outputs.setdefault(name, graph.values[name])

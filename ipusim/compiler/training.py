@@ -142,7 +142,7 @@ def _trained(graph: Graph) -> list[Value]:
 
 def _probe_anchored_gradients(graph: Graph, options: Options) -> None:
     """An anchor means the model's own tensor, if there is one of that name."""
-    for name in options.anchors:
+    for name in options.returns:
         of = name.removeprefix(PREFIXES[Kind.GRADIENT])
         if of == name or name in graph.values or name in graph.outputs:
             continue

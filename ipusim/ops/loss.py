@@ -74,7 +74,7 @@ def _one_hot(p: Array, labels: Array) -> Array:
     return np.asarray(labels[..., None] == np.arange(p.shape[-1]))
 
 
-def _picked(p: Array, labels: Array) -> Array:
+def picked(p: Array, labels: Array) -> Array:
     return np.asarray(np.where(_one_hot(p, labels), widened(p), 0).sum(-1))
 
 
@@ -89,10 +89,10 @@ class Nll(LabelledOp):
         return self.loss_type(p, labels)
 
     def reference(self, p: Array, labels: Array) -> Array:
-        picked = _picked(LogSoftmax(p.ndim - 1).reference(widened(p)) if self.logits else p, labels)
+        chosen = picked(LogSoftmax(p.ndim - 1).reference(widened(p)) if self.logits else p, labels)
         is_logarithm = self.log_probability or self.logits
         return self._total(
-            picked if is_logarithm else np.log(np.maximum(picked, loss_floor(p.dtype))), p, labels
+            chosen if is_logarithm else np.log(np.maximum(chosen, loss_floor(p.dtype))), p, labels
         )
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
@@ -161,6 +161,6 @@ class NlllWithSoftmaxGradDirect(LabelledOp):
         if self.logits:
             loss = Nll(self.reduction, self.ignore_index, logits=True).reference(p, labels)
         else:
-            loss = self._total(np.log(_picked(p, labels) + FUSED_LOSS_EPSILON), p, labels)
+            loss = self._total(np.log(picked(p, labels) + FUSED_LOSS_EPSILON), p, labels)
         gradient = SoftmaxGradDirect(self.reduction, self.ignore_index, logits=self.logits)
         return gradient.reference(p, labels, dloss), loss

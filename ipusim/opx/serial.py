@@ -24,10 +24,10 @@ def serial_matmul(g: Lowering, node: Node, op: ops.SerialMatMul, a: Tensor, b: T
     if axis is not None:
         return tile.concat([piece for _, piece in _products(g, node, a, b, op.pieces, dtype)], axis)
     wide = FLOAT if is_float(dtype) and dtype.itemsize < 4 else dtype  # so that the sum is rounded once
-    terms = (term for _, term in _products(g, node, a, b, op.pieces, wide))
-    total = next(terms)
-    for term in terms:
-        tilelib.map_in_place(g, np.add, total, term, name=f"{node.name}/accumulate")
+    total = None
+    for _, term in _products(g, node, a, b, op.pieces, wide):
+        total = summed(g, total, term, node.name)
+    assert total is not None
     return total if wide == dtype else tilelib.cast(g, total, dtype, node.name)
 
 
@@ -39,7 +39,7 @@ def accumulate_product(
     axis = _divided_axis(a, b)
     for span, piece in _products(g, node, a, b, op.pieces, a.dtype):
         part = whole if axis is None else whole.along(whole.rank + axis, *span)
-        tilelib.scaled_add_to(g, _spread(g, part), piece, 1.0, name=f"{node.name}/accumulate")
+        tilelib.scaled_add_to(g, spread(g, part), piece, 1.0, name=f"{node.name}/accumulate")
     return total
 
 
@@ -68,7 +68,7 @@ def serial_scatter_add(
     return table
 
 
-def _spread(g: Lowering, part: Tensor) -> Tensor:
+def spread(g: Lowering, part: Tensor) -> Tensor:
     """Evenly, since what each piece's plan left uneven would add up on the same tiles."""
     g.suggest(part, lambda: g.balanced(part.shape, part.dtype))
     return part
@@ -80,7 +80,7 @@ def _divided_axis(a: Tensor, b: Tensor) -> int | None:
     return max(extents, key=extents.__getitem__)
 
 
-def _spans(extent: int, pieces: int) -> Iterator[tuple[int, int]]:
+def spans(extent: int, pieces: int) -> Iterator[tuple[int, int]]:
     return pairwise(even_cuts(extent, pieces, _GRAIN if extent >= _GRAIN * pieces else 1).tolist())
 
 
@@ -88,16 +88,23 @@ def _products(
     g: Lowering, node: Node, a: Tensor, b: Tensor, pieces: int, dtype: DType
 ) -> Iterator[tuple[tuple[int, int], Tensor]]:
     axis = _divided_axis(a, b)
-    for span in _spans(max(*a.shape[-2:], b.shape[-1]), pieces):
+    for span in spans(max(*a.shape[-2:], b.shape[-1]), pieces):
         left = a if axis == -1 else a.along(a.rank + (axis or -1), *span)
         right = b if axis == -2 else b.along(b.rank + (axis or -2), *span)
-        partials, share = g.partials(node), g.memory_proportion(node)
-        yield (
-            span,
-            tilelib.matmul(
-                g, left, right, dtype=dtype, partials=partials, memory_proportion=share, name=node.name
-            ),
-        )
+        yield span, product(g, node, left, right, dtype)
+
+
+def product(g: Lowering, node: Node, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    partials, share = g.partials(node), g.memory_proportion(node)
+    return tilelib.matmul(g, a, b, dtype=dtype, partials=partials, memory_proportion=share, name=node.name)
+
+
+def summed(g: Lowering, total: Tensor | None, term: Tensor, name: str) -> Tensor:
+    """The first term becomes the total."""
+    if total is None:
+        return term
+    tilelib.map_in_place(g, np.add, total, term, name=f"{name}/accumulate")
+    return total
 
 
 def _parts(
@@ -105,7 +112,7 @@ def _parts(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each part of the table, the rows to use in it, and where those are the ones that were asked for."""
     extent = table.shape[axis]
-    for start, stop in _spans(extent, pieces):
+    for start, stop in spans(extent, pieces):
 
         def is_held(index: Any, start: int = start, stop: int = stop) -> Any:
             row = _from_start(index, extent)
@@ -119,7 +126,7 @@ def _parts(
         held = tilelib.map(g, is_held, indices, name=f"{name}/held")
         rows = tilelib.map(g, local, indices, held, name=f"{name}/rows")
         yield (
-            _spread(g, table.along(axis, start, stop)),
+            spread(g, table.along(axis, start, stop)),
             rows,
             held.reshape(held.shape + (1,) * (table.rank - axis - 1)),
         )

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from ipusim import ops
 from ipusim.errors import Error, listed
 from ipusim.ir import Builder, Graph, Kind, Node, Value, aliases
+from ipusim.ops.projected_loss import AccumulateProjectedNllGrad, ProjectedLoss, ProjectedNllGrad
 from ipusim.ops.serial import AccumulateProduct, AccumulateRows, SerialGather, SerialMatMul, SerialScatterAdd
 from ipusim.ops.state import Accumulation
 from ipusim.ops.views import reshaped
@@ -33,7 +34,7 @@ def serialize(graph: Graph, pieces: Mapping[str, int], anchored: Collection[str]
             raise Error(f"serialize {glob!r} asks for {count} pieces, but the longest axis has {longest}")
         chosen |= {node: min(int(count), _extent(node)) for node in found}
     for node, count in chosen.items():
-        if count > 1:
+        if count > 1 and not isinstance(node.op, ProjectedLoss):  # which has its pieces already
             node.op = _serial(node, count)
     kept = {*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)}
     for node in graph:
@@ -46,6 +47,8 @@ def _extent(node: Node) -> int:
     match node.op:
         case ops.MatMul():
             return max(*node.inputs[0].shape[-2:], node.inputs[1].shape[-1])
+        case ProjectedLoss():
+            return max(node.inputs[0].shape)
         case ops.Gather(axis=axis) | ops.ScatterAdd(axis=axis):
             return node.inputs[0].shape[axis]
     return 0
@@ -78,13 +81,18 @@ def _accumulate_piecewise(graph: Graph, accumulate: Node, kept: Collection[Value
         for later in node.before if count else ():
             graph.constrain(made[count - 1], later)
     graph.erase(accumulate)
-    erase_dead(graph, found.replaced)
+    for node in reversed(found.replaced):
+        graph.erase(node)
+    erase_dead(graph, (x.producer for node in found.replaced for x in node.inputs if x.producer))
 
 
 def _accumulating(b: Builder, term: Node, total: Value, output: str | Value) -> Node:
     """The node that does the work of `term`, and adds the result to the total."""
     if isinstance(term.op, SerialMatMul):
         node = b.node(AccumulateProduct(term.op.pieces), total, *term.inputs, outputs=[output])
+    elif isinstance(term.op, ProjectedNllGrad):
+        op = AccumulateProjectedNllGrad(**vars(term.op))
+        node = b.node(op, total, *term.inputs, outputs=[output, *term.outputs[1:]])
     else:
         assert isinstance(term.op, SerialScatterAdd)
         _, indices, rows = term.inputs
@@ -106,13 +114,13 @@ class _Terms:
         node = x.producer
         if node and isinstance(node.op, ops.Broadcast) and node.inputs[0].scalar() == 0:
             return
-        if not node or not self._can_replace(node):
+        if not node or x is not node.outputs[0] or not self._can_replace(node):
             self.terms.append(x)
             return
-        if not isinstance(node.op, SerialMatMul):
+        if not isinstance(node.op, SerialMatMul | ProjectedNllGrad):
             for operand in node.inputs[: 1 + isinstance(node.op, ops.Add)]:
                 self.add(operand)
-        if isinstance(node.op, SerialMatMul | SerialScatterAdd):
+        if isinstance(node.op, SerialMatMul | SerialScatterAdd | ProjectedNllGrad):
             self.terms.append(node)
         self.replaced[node] = len(self.terms)
 
@@ -122,6 +130,8 @@ class _Terms:
             return False
         if isinstance(node.op, SerialScatterAdd):
             return y.shape == self._accumulate.output.shape
+        if isinstance(node.op, ProjectedNllGrad):  # the other terms may wait for its gradient of x
+            return type(node.op) is ProjectedNllGrad and node.op.wanted[0] and not self.terms
         if isinstance(node.op, ops.Add):
             return node.inputs[0] is not node.inputs[1] and all(x.type == y.type for x in node.inputs)
         return isinstance(node.op, SerialMatMul | ops.Identity | ops.Reshape)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import INT64, DType
+from ipusim.dtypes import HALF, INT64, LARGEST_HALF, DType
 from ipusim.tile.graph import Graph
 from ipusim.tile.program import Copy
 from ipusim.tile.tensor import Tensor, full
@@ -62,15 +62,33 @@ def nll(
     return losses.reshape(losses.shape[:-1])
 
 
-def softmax_terms(
-    g: Graph, logits: Tensor, labels: Labels, in_place: bool, first: int = 0
-) -> tuple[Tensor, Sums]:
+def softmax_terms(g: Graph, logits: Tensor, labels: Labels, in_place: bool) -> tuple[Tensor, Sums]:
     """A softmax short of its division, which half would make inexact over many classes."""
     settled = settle_for_softmax(g, logits, -1, "powers")
-    picked = read_at_labels(g, settled, labels.wanted, first)
+    picked = read_at_labels(g, settled, labels.wanted)
     largest = reduce(g, settled, [-1], "maximum", name="max")
     powers = result_for(g, settled, in_place or settled is not logits, "powers")
     return powers, Sums(picked, largest, exponentials(g, settled, largest, powers, -1, "exp"))
+
+
+def no_classes(labels: Labels, dtype: DType) -> Sums:
+    """Their largest is finite, so that a piece of classes that are all masked adds nothing."""
+    shape, wide = labels.wanted.shape, wide_dtype(dtype)
+    lowest = -LARGEST_HALF if dtype == HALF else -1e38
+    return Sums(full(shape, 0, wide), full(shape, lowest, dtype), full(shape, 0, wide))
+
+
+def with_classes(g: Graph, sums: Sums, logits: Tensor, labels: Labels, first: int) -> Sums:
+    """The sums with the logits of more classes, from `first` on, which are overwritten."""
+
+    def rescaled(old: Any, new: Any, total: Any, more: Any) -> Any:
+        return total * np.exp(old.astype(total.dtype) - new.astype(total.dtype)) + more
+
+    logits = settle_for_softmax(g, logits, -1, "powers")
+    picked = map(g, np.add, sums.picked, read_at_labels(g, logits, labels.wanted, first), name="pick")
+    largest = map(g, np.maximum, sums.largest, reduce(g, logits, [-1], "maximum", name="max"), name="max")
+    more = exponentials(g, logits, largest, logits, -1, "exp")
+    return Sums(picked, largest, map(g, rescaled, sums.largest, largest, sums.total, more, name="total"))
 
 
 def nll_of_logits(g: Graph, sums: Sums, labels: Labels, summed: bool) -> Tensor:
@@ -96,6 +114,19 @@ def logits_grad(g: Graph, powers: Tensor, sums: Sums, labels: Labels, dloss: Ten
     sweep(g, np.multiply, powers, powers, shares, name="softmaxGradDirect")
     write_at_labels(g, powers, labels.wanted, at_labels)
     return powers
+
+
+def to_gradient(
+    g: Graph, logits: Tensor, sums: Sums, labels: Labels, slopes: tuple[Tensor, Tensor], first: int
+) -> None:
+    """Overwrite the logits of the classes from `first` on with their gradients."""
+    shares, at_labels = slopes
+    sweep(g, _shared_power, logits, logits, sums.largest, shares, name="softmaxGradDirect")
+    write_at_labels(g, logits, labels.wanted, at_labels, first)
+
+
+def _shared_power(logit: Any, largest: Any, share: Any) -> Any:
+    return np.exp(logit - largest) * share
 
 
 def nll_grad(

@@ -11,6 +11,7 @@ from ipusim.ir import Builder, Role, Type, registered_ops, verify
 from ipusim.kernels import expr
 from ipusim.kernels.trace import trace
 from ipusim.ops import Reduction, serial
+from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.passes.training.autodiff import backpropagate
 from tests.support.interpreter import interpret
 
@@ -25,12 +26,12 @@ def fraction(*shape):
     return RANDOM.uniform(0.1, 0.9, shape)
 
 
-def check_gradient(op, *arrays, tolerance=1e-6):
+def check_gradient(op, *arrays, tolerance=1e-6, first=None):
     """Along a random direction in each floating-point input, of a random weighting of all the outputs."""
     random = np.random.default_rng(0)
     b = Builder()
     inputs = [b.input(f"x{i}", Type(x.dtype, x.shape)) for i, x in enumerate(arrays)]
-    outputs = [y for y in b.node(op, *inputs).outputs if y.dtype.kind == "f"]
+    outputs = [y for y in b.node(op, *inputs).outputs[:first] if y.dtype.kind == "f"]
     seeds = {y: b.constant(random.normal(size=y.shape), y.dtype) for y in outputs}
     wanted = [x for x in inputs if x.dtype == DOUBLE]
     gradients = backpropagate(b.graph, seeds, wanted)
@@ -114,6 +115,7 @@ CASES = [
 TESTED_APART = {ops.Bitcast, ops.Detach, ops.SquaredNorm, ops.Equal, ops.Less, ops.Greater}
 # These need a group.
 TESTED_APART |= {x for x in registered_ops() if issubclass(x, ops.Collective)}
+TESTED_APART |= {ProjectedNll}  # only its first output has a gradient
 # These are made after autodiff.
 TESTED_APART |= {serial.SerialMatMul, serial.SerialGather, serial.SerialScatterAdd, serial.AccumulateRows}
 
@@ -130,6 +132,13 @@ def test_every_op_with_a_gradient_has_a_case():
         if each.__module__.startswith("ipusim.ops") and hasattr(each, "grad")
     }
     assert ours - TESTED_APART == {type(case[0]) for case in CASES}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("reduction", Reduction)
+def test_projected_nll(reduction, transposed):
+    op, w = ProjectedNll(reduction, 2, transposed, pieces=2), normal(5, 4)
+    check_gradient(op, w.T if transposed else w, normal(2, 3, 5), normal(4), LABELS % 4, first=1)
 
 
 def test_squared_norm():

@@ -14,6 +14,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.errors import Error, unknown
 from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
+from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.passes.globs import matches
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.multi.stages import last_forward_stage, stage_of
@@ -65,6 +66,8 @@ def inside_regions(mode: Mode | None) -> Callable[[Node], bool] | None:
 
 
 def _is_repeatable(node: Node) -> bool:
+    if isinstance(node.op, ProjectedNll):  # it keeps next to nothing, and its gradient repeats its work
+        return False
     return node.op.updates is None and not isinstance(node.op, ops.ReplicatedAllReduce)
 
 

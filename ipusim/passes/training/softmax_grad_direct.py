@@ -25,7 +25,7 @@ def softmax_grad_direct(graph: Graph) -> None:
             case [user] if (
                 user.op == (ops.LogSoftmaxGrad if op.logits else ops.SoftmaxGrad)(p.type.rank - 1)
                 and user.inputs == [p, node.output]
-                and _same_place(node, user)
+                and same_place(node, user)
                 and user not in downstream(later for later in node.before if later is not user)
             ):
                 direct = ops.SoftmaxGradDirect(op.reduction, op.ignore_index, op.logits)
@@ -45,7 +45,7 @@ def _loss_beside(gradient: Node, op: ops.SoftmaxGradDirect) -> Node | None:
         if (
             forward.op == ops.Nll(op.reduction, op.ignore_index, logits=op.logits)
             and forward.inputs == gradient.inputs[:2]
-            and _same_place(gradient, forward)
+            and same_place(gradient, forward)
             and downstream([forward]).isdisjoint(gradient.predecessors())
             and downstream([gradient]).isdisjoint(forward.predecessors())
         ):
@@ -57,7 +57,7 @@ def _sweep(graph: Graph, pattern: str) -> list[Node]:
     return [node for node in graph if pattern not in node.settings.excluded_patterns]
 
 
-def _same_place(a: Node, b: Node) -> bool:
+def same_place(a: Node, b: Node) -> bool:
     return (a.settings.ipu, a.settings.stage) == (b.settings.ipu, b.settings.stage)
 
 

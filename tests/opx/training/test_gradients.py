@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF, UINT32
 from ipusim.ir import Builder, Type
+from ipusim.ops.projected_loss import ProjectedNll, ProjectedNllGrad
 from tests.support.interpreter import interpret
 from tests.support.training import Lowered
 
@@ -59,6 +60,33 @@ def test_softmax_grad_and_squared_norm():
     x, y = RANDOM.uniform(size=(2, 3, 40, 5)).astype(FLOAT)
     check(ops.SoftmaxGrad(1), x, y, tolerance=1e-4)
     check(ops.SquaredNorm(), (x * 1000).astype(HALF))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("reduction", ops.Reduction)
+def test_a_loss_in_pieces(reduction, transposed):
+    w, x, bias = (RANDOM.normal(size=shape).astype(FLOAT) for shape in [(4, 50), (2, 3, 4), 50])
+    inputs = w.T if transposed else w, x, bias, np.int32([[0, 49, 2], [16, 15, 32]])
+    op = ProjectedNll(reduction, 2, transposed, pieces=3)
+    check(op, *inputs, tolerance=1e-4)
+    loss, *sums = op.reference(*inputs)
+    for wanted in [(True, True, True), (False, True, False), (True, False, False), (False, False, True)]:
+        check(ProjectedNllGrad(**vars(op), wanted=wanted), *inputs, loss, *sums, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_gradients_of_any_norm(seed):
+    random = np.random.default_rng(seed)
+    shape = random.integers(1, 12, 3)
+    axes = tuple(sorted(random.choice(3, random.integers(1, 4), replace=False).tolist()))
+    affine = tuple(np.where(random.random(3) < 0.5, shape, 1).tolist())
+    dtype, tolerance = [(FLOAT, 1e-3), (HALF, 5e-2)][seed % 2]
+    dy, x, scale = (random.normal(size=each).astype(dtype) for each in (shape, shape, affine))
+    norm = [ops.LayerNormalization, ops.RMSNormalization][seed % 3 == 0](axes, 0.1)
+    _, *statistics = norm.reference(x, scale, scale)
+    wanted = tuple(bool((seed % 7 + 1) >> bit & 1) for bit in range(3))
+    gradient = ops.NormalizationGrad(axes, norm.centred, affine, wanted)
+    check(gradient, dy, x, scale, *statistics, tiles=int(random.integers(1, 40)), tolerance=tolerance)
 
 
 axis_geometry = st.tuples(*[st.integers(1, 3)] * 3, st.integers(-1, 2), st.integers(-1, 2), st.integers(0, 6))

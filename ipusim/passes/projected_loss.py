@@ -1,0 +1,112 @@
+"""Join a serialised projection to its cross-entropy, so that the logits never exist whole.
+
+    loss = Nll(views(x @ w + bias), labels)      ->      loss = ProjectedNll(w, views(x), bias, labels)
+
+A view that leaves the classes whole can be taken of x instead, as when a language model drops its last token.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ipusim import ops
+from ipusim.dtypes import FLOAT, HALF
+from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ops.projected_loss import ProjectedNll
+from ipusim.ops.views import reshaped, zeros
+from ipusim.passes.globs import matches_node
+from ipusim.passes.prune import erase_dead
+from ipusim.passes.training.softmax_grad_direct import same_place
+
+
+def project_losses(graph: Graph, pieces: Mapping[str, int]) -> None:
+    for node in graph:
+        is_cross_entropy = isinstance(node.op, ops.Nll) and (node.op.logits or node.op.log_probability)
+        if is_cross_entropy and (path := _path_to_projection(graph, node)):
+            projection = path.nodes[-1]
+            count = next((n for glob, n in reversed([*pieces.items()]) if matches_node(projection, glob)), 1)
+            *stacks, width, classes = projection.inputs[1].shape
+            if 1 < count <= classes >= width > 0 and math.prod(stacks) == 1 and projection.output.type.size:
+                _join(graph, node, path, int(count))
+
+
+@dataclass
+class _Path:
+    """From a loss back to the matmul that makes its logits."""
+
+    nodes: list[Node] = field(default_factory=list)
+    views: list[tuple[Node, int]] = field(default_factory=list)  # each with its result's axis of classes
+    bias: Value | None = None
+
+
+def _path_to_projection(graph: Graph, loss: Node) -> _Path | None:
+    """None if anything else needs the logits, or if they cross to another IPU or stage."""
+    assert isinstance(loss.op, ops.Nll)
+    path, y, is_logits = _Path(), loss.inputs[0], loss.op.logits
+    axis: int | None = y.type.rank - 1
+    while axis is not None and (node := y.producer) and len(y.consumers) == 1 and not graph.is_output(y):
+        if not node.inputs or not same_place(node, loss):
+            break
+        path.nodes.append(node)
+        is_last, x = axis == y.type.rank - 1, node.inputs[0]
+        match node.op:
+            case ops.MatMul(to=None) if is_logits and is_last:
+                return path
+            case ops.LogSoftmax() if not is_logits and node.op.axis == axis:
+                is_logits = True
+            case ops.Cast() if is_logits and not path.bias and (x.dtype, y.dtype) == (HALF, FLOAT):
+                pass  # the loss is float already
+            case ops.Add() if is_logits and is_last and not path.bias:
+                x, path.bias = sorted(node.inputs, key=lambda each: -each.type.size)
+                if x.shape != y.shape or not path.bias.shape[-1:] == (path.bias.type.size,) == y.shape[-1:]:
+                    break
+            case _:
+                path.views.append((node, axis))
+                axis = _axis_before(node, axis)
+        y = x
+    return None
+
+
+def _axis_before(view: Node, axis: int) -> int | None:
+    """The operand's axis that is this one of the result, whole and in order."""
+    shape = view.output.shape
+    match view.op:
+        case ops.Transpose(perm=perm):
+            return perm[axis]
+        case ops.Slice(ranges=ranges) if ranges[axis] == range(view.inputs[0].shape[axis]):
+            return axis
+        case ops.Identity() | ops.Reshape():
+            before = view.inputs[0].shape
+            alike = (i for i, extent in enumerate(before) if extent == shape[axis])
+            return next((i for i in alike if math.prod(before[i:]) == math.prod(shape[axis:])), None)
+    return None
+
+
+def _join(graph: Graph, loss: Node, path: _Path, pieces: int) -> None:
+    assert isinstance(loss.op, ops.Nll)
+    projection = path.nodes[-1]
+    sources = tuple({name: None for node in (*reversed(path.nodes), loss) for name in node.origin.sources})
+    b = Builder(graph, added_by="ProjectLosses").like(projection).but(sources=sources, position=loss.position)
+    x, w = projection.inputs
+    width, classes = w.shape[-2:]
+    x = reshaped(b, x, (*projection.output.shape[:-1], width))
+    for view, axis in reversed(path.views):
+        x = _same_view(b, view, axis, x, width)
+
+    stored = w.producer.inputs[0] if w.producer and w.producer.op == ops.Transpose((1, 0)) else None
+    bias = reshaped(b, path.bias, (classes,)) if path.bias else zeros(b, w.type.with_shape((classes,)))
+    op = ProjectedNll(loss.op.reduction, loss.op.ignore_index, stored is not None, pieces)
+    result = b(op, stored or reshaped(b, w, (width, classes)), x, bias, loss.inputs[1])
+    last = ops.Identity() if result.dtype == loss.output.dtype else ops.Cast(loss.output.dtype)
+    graph.move_constraints(loss, b.like(loss).node(last, result, outputs=loss.outputs))
+    graph.erase(loss)
+    erase_dead(graph, path.nodes[:1])
+
+
+def _same_view(b: Builder, view: Node, axis: int, x: Value, width: int) -> Value:
+    if isinstance(view.op, ops.Transpose):
+        return b(view.op, x)
+    if isinstance(view.op, ops.Slice):
+        return b(ops.Slice((*view.op.ranges[:axis], range(width), *view.op.ranges[axis + 1 :])), x)
+    shape = view.output.shape
+    return reshaped(b, x, (*shape[:axis], width, *shape[axis + 1 :]))
