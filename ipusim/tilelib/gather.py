@@ -95,9 +95,9 @@ def _local_rows(indices: Array, extent: int, first: int) -> Array:
 
 def lookup_cycles(target: Target, lookups: Array, width: Array) -> Array:
     """PopLibs' estimate, taking every index to be on this tile, since cost may not depend on data."""
-    return np.asarray(
-        target.workers * (30 + np.ceil(lookups / target.workers) * (19 + 2 * np.ceil(width / 2)))
-    )
+    vertex = target.vertex["lookup"]
+    each = vertex["index"] + vertex["pair"] * np.ceil(width / 2)
+    return np.asarray(target.workers * (vertex["setup"] + np.ceil(lookups / target.workers) * each))
 
 
 def gather(g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = "gather") -> Tensor:

@@ -23,8 +23,6 @@ from ipusim.tilelib.elementwise import cast
 from ipusim.tilelib.gather import lookup_cycles
 
 _FEWEST_LOOKUPS = 64  # on a tile, below which sending it the row costs more than it saves
-_ROW_WORKER_CYCLES = 30  # guessed
-_TERM_WORKER_CYCLES = 3  # guessed: a complex product and sum, two floats at a time
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,8 @@ class Butterflies(Codelet):
         )
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        each = _ROW_WORKER_CYCLES + _TERM_WORKER_CYCLES * self.length * sum(_prime_factors(self.length))
+        vertex = target.vertex["fourier"]
+        each = vertex["row"] + vertex["term"] * self.length * sum(_prime_factors(self.length))
         return work.total(target.workers * np.ceil(work.boxes[0].extents[:, 0] / target.workers) * each)
 
     def flops(self, work: Workload) -> int:
