@@ -65,7 +65,7 @@ def test_work_on_a_single_tile():
     top(ipusim.Profile.of(g), "tile balance", "Total", "1 of 1,472 tiles")
 
 
-@pytest.mark.parametrize("n", [64, 512, 1024])
+@pytest.mark.parametrize("n", [256, 512, 1024])
 def test_a_transpose_before_a_matmul(n):
     planted, clean = (ipusim.compile(faults.transposed_before_matmul(x, n)).profile() for x in (True, False))
     finding = top(planted, "rearrangement", "MatMul 'product' reads", "than Transpose 'turn' left it in")
