@@ -15,6 +15,8 @@ _ROOMY = 0.9  # of a tile; an IPU below it can take more layers
 def advice(options: Options, profile: Figures, finding: Finding) -> str:
     if finding.kind == "code":
         return f"Try {', or '.join(_for_code(options, profile))}."
+    if finding.kind == "bfloat16":
+        return "Try --precision half, which the AMP units take as it is."
     if finding.ipu is not None:
         choices = list(_for_memory(options, profile, finding.ipu, finding.causes))
         return f"Try {', or '.join(choices)}." if choices else finding.remedy

@@ -133,7 +133,7 @@ def _move(
 @lru_cache(1024)
 def _stacked(layout: Layout, slots: int) -> Layout:
     inner = None if layout.inner is None else layout.inner + 1
-    return Layout([np.array([0, slots]), *layout.cuts], layout.tiles[None], inner)
+    return Layout([np.array([0, slots]), *layout.cuts], layout.tiles[None], inner, layout.grouping)
 
 
 @lru_cache(1024)

@@ -16,6 +16,7 @@ _DETECTORS = (
     balance.uneven_tiles,
     movement.rearrangements,
     movement.matmuls,
+    movement.bfloat16_matmuls,
     movement.other_ops,
     system.host,
     system.streaming_memory,

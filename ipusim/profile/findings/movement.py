@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from ipusim.dtypes import BFLOAT16, short_name
 from ipusim.origin import Origin
 from ipusim.profile.findings.balance import is_crowded
 from ipusim.profile.findings.finding import (
@@ -98,6 +99,24 @@ def matmuls(e: Evidence) -> Iterator[Finding]:
         ops=op_names(origins),
         causes=tuple(cause for cause, applies in causes.items() if applies),
     )
+
+
+def bfloat16_matmuls(e: Evidence) -> Iterator[Finding]:
+    def reads_bfloat16(step: Step) -> bool:
+        return any(e.memory.variables[n].type.startswith(short_name(BFLOAT16)) for n in step.variables)
+
+    if steps := [s for s in e.critical_steps if s.kind == "compute" and s.plan and reads_bfloat16(s)]:
+        cycles, origins = critical_cycles(steps).compute, _dearest_first(steps)
+        yield Finding(
+            "bfloat16",
+            "fault",
+            "Matmuls and convolutions in bfloat16 run at float's rate",
+            f"The IPU has no such type, so their operands are widened. {e.of_run(cycles)} of compute go on "
+            f"{several(origins)}.",
+            "Use half, which the AMP units take as it is.",
+            cycles // 2,  # half is at least twice as fast
+            ops=op_names(origins),
+        )
 
 
 def other_ops(e: Evidence) -> Iterator[Finding]:
