@@ -28,6 +28,7 @@ from ipusim.passes.schedule import schedule
 from ipusim.passes.serialize import serialize
 from ipusim.passes.simplify import merge_common_subexpressions, simplify
 from ipusim.passes.training.buckets import merge_collectives
+from ipusim.passes.training.overlap import overlap_updates
 from ipusim.passes.training.random_setup import set_up_randomness
 from ipusim.passes.training.softmax_grad_direct import nlll_with_softmax_grad_direct, softmax_grad_direct
 from ipusim.passes.uint8_inputs import take_as_uint8
@@ -99,6 +100,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
             "UpdateInplacePrioritiesForIpu", update_inplace_priorities_for_ipu, everywhere=True, optional=True
         ),
         Pass("InPlace", in_place, optional=True),
+        Pass("OverlapUpdates", overlap_updates, when=trains, optional=True),
         Pass("MergeCollectives", merge_collectives, target, when=o.replicas > 1, optional=True),
         Pass("Outline", outline, optional=True),
     ]

@@ -34,11 +34,7 @@ def merge_collectives(graph: Graph, target: Target) -> None:
     order: list[Node] = []
     for _, section in groupby(graph, _section):
         for stretch in _stretches(section, limits):
-            turns = _turns(stretch)
-            by_bucket: dict[Hashable, list[Node]] = {}
-            for node in stretch:
-                by_bucket.setdefault((turns[node], _key(node)), []).append(node)
-            for nodes in sorted(by_bucket.values(), key=lambda nodes: turns[nodes[0]]):
+            for nodes in _in_turns(stretch):
                 order += nodes
                 if len(nodes) > 1 and _key(nodes[0]):
                     buckets |= dict.fromkeys(nodes, nodes[0])
@@ -46,8 +42,9 @@ def merge_collectives(graph: Graph, target: Target) -> None:
 
 
 def _section(node: Node) -> Hashable:
+    """A copy between IPUs has no IPU of its own, so nodes keep their side of it."""
     context = node.settings.context
-    return context, node.settings.stage if context is Context.NORMAL else None
+    return context, node.settings.stage if context is Context.NORMAL else None, node.settings.ipu
 
 
 def _key(node: Node) -> Hashable:
@@ -86,10 +83,10 @@ def _stretches(nodes: Iterable[Node], limits: Mapping[Hashable, float]) -> Itera
     yield stretch
 
 
-def _turns(nodes: list[Node]) -> dict[Node, int]:
-    """Collectives take the odd turns, each as early as it can.
+def _in_turns(nodes: list[Node]) -> list[list[Node]]:
+    """In groups to run one after another. Collectives take the odd turns, each as early as it can.
 
-    Another node stays behind the collective that it followed, unless an earlier turn needs it.
+    Any other node stays behind the collective that it followed, unless an earlier turn needs it.
     """
     turns: dict[Node, int] = {}
     for node in nodes:
@@ -105,4 +102,7 @@ def _turns(nodes: list[Node]) -> dict[Node, int]:
         if not turns[node] % 2:
             needed = (turns[x] - turns[x] % 2 for x in node.successors() if x in turns)
             turns[node] = min(turns[node], min(needed, default=turns[node]))
-    return turns
+    groups: dict[tuple[int, Hashable], list[Node]] = {}
+    for node in nodes:
+        groups.setdefault((turns[node], _key(node)), []).append(node)
+    return sorted(groups.values(), key=lambda group: turns[group[0]])
