@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipusim.dtypes import INT64, Array, Shape, device_bytes
+from ipusim.dtypes import INT64, Array, DType, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.kernels import indexing
 from ipusim.kernels.linear import bind_scatter_add
@@ -25,6 +25,12 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor
 from ipusim.tilelib.reduce import reduce_into
+from ipusim.tilelib.reduce_cycles import reduction_cycles
+from ipusim.tilelib.spread import Share, exchange_cycles
+
+# A table stays where its plan puts it, so the planner counts these cycles for each byte that a tile holds
+# of it beyond the first few.
+_CROWDING_PRICE, _FREE_BYTES = 0.25, 1024
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ def gather(g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = 
     rows, shape = _as_rows(table, indices, axis, name)
     out = g.variable(table.dtype, (rows.shape[0], indices.size, rows.shape[2]), name)
     if out.size:
-        grid = _plan(rows.shape, indices.size, device_bytes(table.dtype), g.target, g.tiles, share_rows=True)
+        grid = _plan(rows.shape, indices.size, table.dtype, g.target, g.tiles, share_rows=True)
         g.suggest(rows, lambda: grid.table_layout)
         if (split := grid.tiles.shape[0]) == 1:
             answers = out[None]
@@ -145,7 +151,7 @@ def _update(
     if updates.shape != shape:
         raise Error(f"{name}: {updates} is not the shape of {table} at {indices}")
     if updates.size:
-        grid = _plan(rows.shape, indices.size, device_bytes(table.dtype), g.target, g.tiles, share_rows=False)
+        grid = _plan(rows.shape, indices.size, table.dtype, g.target, g.tiles, share_rows=False)
         g.suggest(rows, lambda: grid.table_layout)
         terms = Operand(updates.reshape((rows.shape[0], indices.size, rows.shape[2])), grid.updates)
         operands = Operand(rows, grid.table, Access.INOUT), terms, Operand(indices.flatten(), grid.indices)
@@ -176,31 +182,37 @@ class _Grid:
 
 
 @lru_cache(1024)
-def _plan(
-    shape: Shape, lookups: int, item_bytes: int, target: Target, tiles: range, *, share_rows: bool
-) -> _Grid:
-    """The split with the fewest cycles, if the table had to be fetched: that also keeps it well spread."""
+def _plan(shape: Shape, lookups: int, dtype: DType, target: Target, tiles: range, *, share_rows: bool) -> _Grid:
+    """The split with the fewest cycles for a gather. A scatter takes the like, and so the table's layout."""
     outer, count, width = shape
+    item_bytes = device_bytes(dtype)
     grain = max(2, 4 // item_bytes)
     extents = count, outer, lookups if share_rows else 1, mapping.ceil_div(width, grain)
     options = mapping.all_splits(extents, len(tiles))
     v, a, n, d = np.ceil(np.array([count, outer, lookups, extents[3]]) / options).T
-    merged = options[:, 0] > 1
-    moved = (a * v + 2 * merged * a * n) * d * grain * item_bytes + 4 * n
-    step = target.sync_cycles + target.exchange_latency_cycles + target.launch_cycles
-    cycles = moved / target.exchange_bytes_per_cycle + lookup_cycles(target, a * n, d * grain) + merged * step
-    splits = options[cycles.argmin()].tolist()
+    row_pieces, sharers, block_bytes = options[:, 0], options[:, 2], v * a * d * grain * item_bytes
+    # Each holder of a block costs every tile that shares it a message, so a small block has few.
+    holders = np.minimum(np.ceil(block_bytes / mapping.LEAST_BYTES), sharers)
+    fetching = exchange_cycles(target, device_bytes(INT64) * n + block_bytes * (sharers > 1))
+    fetching += holders * target.multicast_gap_cycles * (sharers > 1)
+    cycles = fetching * (options.prod(axis=1) > 1) + lookup_cycles(target, a * n, d * grain)
+    answers = Share(a * n * d * grain, np.array(1), row_pieces, along_rows=False)
+    cycles += reduction_cycles(target, dtype, dtype, answers) * (row_pieces > 1)
+    cycles += _CROWDING_PRICE * np.maximum(block_bytes / holders - _FREE_BYTES, 0)
+    best = cycles.argmin()
+    splits, kept = options[best].tolist(), int(holders[best])
 
     cuts = list(map(mapping.even_cuts, (count, outer, lookups, width), splits, (1, 1, 1, grain)))
     grid = np.array(tiles[: math.prod(splits)]).reshape(splits)
     pieces = np.arange(splits[0] + 1)
     (rows, batch, asked, columns), (piece, *_) = grid_spans(cuts), grid_spans([pieces, *cuts[1:]])
+    homes = grid.transpose(1, 0, 3, 2)[..., np.arange(kept) * splits[2] // kept]
     return _Grid(
         grid,
         table=Boxes.grid(grid, [batch, rows, columns]),
         indices=Boxes.grid(grid, [asked]),
         updates=Boxes.grid(grid, [batch, asked, columns]),
         answers=Boxes.grid(grid, [piece, batch, asked, columns]),
-        table_layout=mapping.shared_out([cuts[1], cuts[0], cuts[3]], grid.transpose(1, 0, 3, 2), grain, 2),
+        table_layout=mapping.shared_out([cuts[1], cuts[0], cuts[3]], homes, grain, 2),
         answers_layout=Layout([pieces, *cuts[1:]], grid, 3),
     )
