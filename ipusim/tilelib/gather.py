@@ -182,7 +182,9 @@ class _Grid:
 
 
 @lru_cache(1024)
-def _plan(shape: Shape, lookups: int, dtype: DType, target: Target, tiles: range, *, share_rows: bool) -> _Grid:
+def _plan(
+    shape: Shape, lookups: int, dtype: DType, target: Target, tiles: range, *, share_rows: bool
+) -> _Grid:
     """The split with the fewest cycles for a gather. A scatter takes the like, and so the table's layout."""
     outer, count, width = shape
     item_bytes = device_bytes(dtype)

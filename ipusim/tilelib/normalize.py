@@ -90,7 +90,7 @@ def log_softmax(
         map_in_place(g, lambda x: np.where(1 - x > 0, x, 0), powers, name=f"{name}/smaller")
         rest = reduce(g, powers, [axis], name=f"{name}/rest")
         map_in_place(g, _exact_log, total, rest, name=f"{name}/log")
-    out = settled if in_place and x.is_writable else powers
+    out = settled if in_place and settled.is_writable else powers
     sweep(g, _logarithm, out, settled, largest, total, name=f"{name}/shift")
     return out
 
@@ -171,6 +171,7 @@ def normalize_grad(
     dy, out, wide = beside(g, dy, x, name), g.clone(x, name), wide_dtype(x.dtype)
     constant = [axis for axis, extent in enumerate(affine) if extent != x.shape[axis]]
     shared = [axis for axis in axes if axis in constant]
+    share = _share(x, axes)
     of_affine: list[Tensor] = []
 
     def summed(terms: Tensor, for_affine: bool, for_x: bool, label: str) -> Tensor:
@@ -183,8 +184,7 @@ def normalize_grad(
             return full((), 0, wide)
         if not shared:
             sweep(g, np.multiply, out, terms, scale, name=f"{label}/scaled")
-            return reduce(g, out, axes, dtype=wide, scale=_share(x, axes), name=f"{label}/mean")
-        share = _share(x, axes)
+            return reduce(g, out, axes, dtype=wide, scale=share, name=f"{label}/mean")
         scaled = map(g, lambda total, scale: total * scale.astype(wide) * share, terms, scale, name=label)
         is_done = all(scaled.shape[axis] == 1 for axis in axes)
         return scaled if is_done else reduce(g, scaled, axes, name=f"{label}/mean")

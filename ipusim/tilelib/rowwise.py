@@ -140,6 +140,7 @@ class _Cost:
             cycles = cycles + map_cycles(target, expression, repeated, share.rows * share.length, np.array(1))
         # Each statistic goes back to the tiles that share its row, and the vectors come with the last.
         statistic = share.rows * device_bytes(wide) * is_cut
-        last = statistic + vectors * share.length * device_bytes(self.dtype)
+        multicast = np.where(is_cut, 1, target.exchange_pair_speedup)  # if neighbours need the same part
+        last = statistic + vectors * share.length * device_bytes(self.dtype) / multicast
         earlier = (len(sweeps) - 1) * is_cut * exchange_cycles(target, statistic)
         return np.asarray(cycles + earlier + (last > 0) * exchange_cycles(target, last))

@@ -8,7 +8,7 @@ import pytest
 
 import ipusim
 from ipusim import Profile, Target, ops, optim, tile
-from ipusim.accuracy import compare, published
+from ipusim.accuracy import compare, read_measurements
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.tilelib import loss
 from ipusim.tilelib.normalize import log_softmax, normalize, normalize_grad, softmax, softmax_grad
@@ -132,7 +132,7 @@ def test_random_ones_have_no_cliffs_on_the_chip_alone(kind, seeds):
 @pytest.mark.slow
 def test_the_temporaries_of_mlperfs_bert_are_about_one_layers():
     """One layer's backward pass keeps 83 KiB a tile, and a matmul may take 30% of the tile beside that."""
-    [row] = [each for each in published() if each.id == "mlperf/v2.0/bert/pod16"]
+    [row] = [each for each in read_measurements() if each.id == "mlperf/v2.0/bert/pod16"]
     profile = compare.outcome_of_row(row).profile
     for ipu, peaks in enumerate(profile.peak_bytes):
         used = profile.tile(ipu, int(peaks.argmax())).categories
