@@ -19,7 +19,7 @@ QUICK = ["-O0"] if os.environ.get("IPUSIM_QUICK_BUILD") else []
 
 ISAS = {"portable": []}
 if platform.machine() == "x86_64":
-    ISAS["avx2"] = ["-mavx2", "-mf16c"]
+    ISAS["avx2"] = ["-mavx2", "-mf16c", "-mfma"]
     ISAS["avx512"] = [*ISAS["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
     ISAS["avx512"].append("-Wno-uninitialized")  # GCC 12 warns about its own intrinsics
 

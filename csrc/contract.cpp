@@ -83,8 +83,10 @@ void Contraction::choose_block() {
          {std::tuple(kLeft, kRow, multiplier_.left), {kRight, kColumn, multiplier_.right}}) {
         Patch unused;
         if (widen->body.empty() && as_matrix(block_, space_.views[k], free, kDepth, unused)) continue;
-        while (volume(block_, free) * volume(block_, kDepth) > kPackedElements)
-            halve(volume(block_, kDepth) > volume(block_, free) ? kDepth : free);
+        const bool whole_sums = multiplier_.runs.length > 0;  // a cut would move the roundings
+        while (volume(block_, free) * volume(block_, kDepth) > kPackedElements &&
+               !(whole_sums && volume(block_, free) <= kShortestSide))
+            halve(!whole_sums && volume(block_, kDepth) > volume(block_, free) ? kDepth : free);
     }
     count_blocks();
 }
@@ -166,6 +168,22 @@ void Contraction::run(uint64_t seed, const Index* shifts) const {
     });
 }
 
+void Contraction::multiply_in_half(const Space& block, const View& sum) const {
+    const Dims& shape = block.shape;
+    const Index rows = volume(shape, kRow), depth = volume(shape, kDepth), columns = volume(shape, kColumn),
+                row_bytes = columns * sizeof(float);
+    const Patch left = operand(shape, block.views[kLeft], kRow, multiplier_.left, Use::Left);
+    const View right = packed(shape, kDepth, kColumn, scratch(Use::Right, depth * row_bytes + kWidestVector));
+    convert(multiplier_.right, only(shape, kDepth, kColumn), right, block.views[kRight]);
+    isa().half_sums({{sum.address, row_bytes, sizeof(float)},
+                     left,
+                     {right.address, row_bytes, sizeof(float)},
+                     rows,
+                     depth,
+                     columns,
+                     multiplier_.runs});
+}
+
 void Contraction::multiply(Index task, uint64_t seed, const Index* shifts) const {
     const Dims place = unravel(task, tasks_);
     Dims pass(space_.rank()), corner(space_.rank());
@@ -212,6 +230,8 @@ void Contraction::multiply(Index task, uint64_t seed, const Index* shifts) const
     };
     if (product(passes_) == 0)
         Map(multiplier_.zero, {shape, {sum, sum}}).run(0);
+    else if (multiplier_.runs.length > 0)
+        multiply_in_half(block, sum);
     else
         for (multiply_into(sum); advance(pass, passes_);) {
             locate();

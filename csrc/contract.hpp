@@ -2,7 +2,8 @@
 //
 // The work is cut into blocks by shape alone, and each block is one single-threaded BLAS call on our
 // pool. A block of an operand is used where it lies if BLAS can read it there; otherwise it is widened
-// and packed into scratch memory first, which for a convolution is im2col.
+// and packed into scratch memory first, which for a convolution is im2col. Sums that are kept in half
+// take a kernel of our own in place of BLAS.
 #pragma once
 
 #include "map.hpp"
@@ -18,6 +19,7 @@ struct Multiplier {
     SharedProgram left, right;  // convert the operands to that dtype
     SharedProgram zero, add;    // start and continue a sum
     SharedProgram finish;       // rounds it to the output's dtype
+    Runs runs;                  // of length 0, unless the running sums are halves
 };
 
 class Contraction {
@@ -39,6 +41,7 @@ private:
     bool as_matrix(const Dims& shape, const View& view, Role rows, Role columns, Patch& matrix) const;
     View packed(const Dims& shape, Role outer, Role inner, Index address) const;
     Patch operand(const Dims& shape, const View& view, Role free, const SharedProgram& widen, Use use) const;
+    void multiply_in_half(const Space& block, const View& sum) const;
     void multiply(Index task, uint64_t seed, const Index* shifts) const;
 
     Multiplier multiplier_;

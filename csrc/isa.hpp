@@ -44,12 +44,28 @@ struct Link {
 };
 constexpr Index kChainStride = 128;  // a chain takes a multiple of this many elements
 
+// Where a sum of products is rounded to half: after each run of terms. A period ends the run that it cuts.
+struct Runs {
+    Index length, period;
+    float overflow;  // what a sum out of range becomes
+};
+
+// Of floats. The last sum is left for the caller to round. `out` and `right` have contiguous rows, and
+// kWidestVector bytes after the last row of `right` may be read.
+struct HalfProduct {
+    Patch out, left, right;
+    Index rows, depth, columns;
+    Runs runs;
+};
+constexpr Index kWidestVector = 64;
+
 struct Isa {
     // Calls `add` for each step, in the same order for every instruction set.
     void (*list_steps)(void (*add)(const char* op, const char* type, StepFn));
     void (*copy)(Patch to, Patch from, Index rows, Index columns, Index itemsize);
     void (*chain)(const Link* first, const Link* last, const Index* registers, Index begin, Index end,
                   float overflow);
+    void (*half_sums)(const HalfProduct&);
 };
 
 extern const Isa portable, avx2, avx512;

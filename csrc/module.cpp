@@ -255,8 +255,9 @@ PYBIND11_MODULE(_native, m) {
             }));
     py::class_<Multiplier>(m, "Multiplier")
         .def(py::init([](const py::dtype& dtype, SharedProgram left, SharedProgram right, SharedProgram zero,
-                         SharedProgram add, SharedProgram finish) {
-            return Multiplier{matmul_loop(dtype), dtype.itemsize(), left, right, zero, add, finish};
+                         SharedProgram add, SharedProgram finish, Index run, Index period, float overflow) {
+            return Multiplier{matmul_loop(dtype),     dtype.itemsize(), left, right, zero, add, finish,
+                              {run, period, overflow}};
         }));
     py::class_<Padding>(m, "Padding")
         .def(py::init<Index, Index, SharedProgram, SharedProgram, const py::array&, const Position&>());

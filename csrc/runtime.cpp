@@ -41,7 +41,8 @@ const std::vector<Table> tables = [] {
     std::vector<Table> found{load("portable", portable)};
 #ifdef __x86_64__
     __builtin_cpu_init();
-    if (!__builtin_cpu_supports("avx2")) return found;  // every CPU with AVX2 has F16C
+    // Every CPU with these has F16C.
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
     found.push_back(load("avx2", avx2));
     if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq"))

@@ -6,6 +6,7 @@
 #include "chain.hpp"
 #include "copy.hpp"
 #include "formats.hpp"
+#include "half_sums.hpp"
 #include "random.hpp"
 #include "transcendental.hpp"
 
@@ -348,6 +349,6 @@ void list_steps(Add add) {
 
 }  // namespace
 
-extern const Isa IPUSIM_ISA = {list_steps, copy, chain};
+extern const Isa IPUSIM_ISA = {list_steps, copy, chain, half_sums};
 
 }  // namespace ipusim

@@ -34,7 +34,17 @@ class Reducer:
 
 class Multiplier:
     def __init__(
-        self, dtype: DType, left: Program, right: Program, zero: Program, add: Program, finish: Program, /
+        self,
+        dtype: DType,
+        left: Program,
+        right: Program,
+        zero: Program,
+        add: Program,
+        finish: Program,
+        run: int,
+        period: int,
+        overflow: float,
+        /,
     ) -> None: ...
 
 class Padding:

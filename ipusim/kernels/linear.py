@@ -1,8 +1,10 @@
 """Matmul, convolution, pooling and scatter-add."""
 
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
-from ipusim.dtypes import DOUBLE, FLOAT, INT32, INT64, Array, DType, describe, is_float
+from ipusim.dtypes import DOUBLE, FLOAT, HALF, INT32, INT64, LARGEST_HALF, Array, DType, describe, is_float
 from ipusim.errors import Error, unknown
 from ipusim.kernels import _native
 from ipusim.kernels.elementwise import reading_first
@@ -14,6 +16,14 @@ from ipusim.kernels.reduce import accumulator, identity, reducer
 from ipusim.kernels.window import Window
 
 _POOLS = {"max": "maximum", "sum": "add"}
+_HALF_OVERFLOWS = {"nan": math.nan, "inf": math.inf, "saturate": LARGEST_HALF}
+
+
+class Runs(NamedTuple):
+    """A running sum is rounded to half after each run of products. Only the last may be stochastic."""
+
+    length: int
+    period: int  # after so many products a run ends, however short it is
 
 
 def bind_matmul(
@@ -22,8 +32,9 @@ def bind_matmul(
     b: Array,
     numerics: Numerics,
     position: Position | None = None,
+    runs: Runs | None = None,
 ) -> Launch:
-    """`out[..., M, N] <- a[..., M, K] @ b[..., K, N]`, rounded once. Batch axes of extent 1 broadcast.
+    """`out[..., M, N] <- a[..., M, K] @ b[..., K, N]`, rounded once or in `runs`. Batch axes of 1 broadcast.
 
     No widened copy of the weights is kept: widening a block into the cache costs about what reading twice
     the bytes from memory would.
@@ -36,7 +47,7 @@ def bind_matmul(
         )
     ):
         raise _mismatch("matmul", out, a, b)
-    multiplier = _multiplier(_partials(out, a, b), a.dtype, b.dtype, out.dtype, numerics)
+    multiplier = _multiplier(_partials(out, a, b, runs), a.dtype, b.dtype, out.dtype, numerics, runs)
 
     def bind(inputs: list[Array]) -> Launch:
         left, right = inputs
@@ -54,28 +65,35 @@ def bind_conv(
     window: Window,
     numerics: Numerics,
     position: Position | None = None,
+    runs: Runs | None = None,
 ) -> Launch:
-    """`out[N, G, Co, *field]` from `x[N, G, Ci, *field]` and `w[G, Co, Ci, *kernel]`, rounded once."""
+    """`out[N, G, Co, *field]` from `x[N, G, Ci, *field]` and `w[G, Co, Ci, *kernel]`.
+
+    It is rounded once or in `runs`, which go through the channels of one tap before those of the next.
+    """
     if not (
         out.ndim == x.ndim == 3 + len(window.kernel)
         and out.shape[:2] == x.shape[:2]
         and w.shape == (*out.shape[1:3], x.shape[2], *window.kernel)
     ):
         raise _mismatch("convolution", out, x, w)
-    partials, field = _partials(out, x, w), out.shape[3:]
+    partials, field = _partials(out, x, w, runs), out.shape[3:]
+
+    def terms(channel: int, *taps: int) -> list[int]:
+        return [*taps, channel] if runs else [channel, *taps]
 
     def bind(inputs: list[Array]) -> Launch:
         image, weights = inputs
         view = patches(image, field, window, 0, partials)
         multiplier = _multiplier(
-            partials, w.dtype, partials if view.padding else x.dtype, out.dtype, numerics
+            partials, w.dtype, partials if view.padding else x.dtype, out.dtype, numerics, runs
         )
         batch, group, channel = view.leading
         views = [
-            (weights, [0, *weights.strides[:2], *[0] * len(field), *weights.strides[2:]]),
-            (view.source, [batch, group, 0, *view.outputs, channel, *view.taps]),
+            (weights, [0, *weights.strides[:2], *[0] * len(field), *terms(*weights.strides[2:])]),
+            (view.source, [batch, group, 0, *view.outputs, *terms(channel, *view.taps)]),
         ]
-        return _native.bind_contraction(multiplier, out, position, w.shape[2:], views, view.padding)
+        return _native.bind_contraction(multiplier, out, position, terms(*w.shape[2:]), views, view.padding)
 
     return reading_first(out, [x, w], bind)
 
@@ -119,8 +137,12 @@ def bind_scatter_add(table: Array, indices: Array, updates: Array, numerics: Num
     return reading_first(table, [indices, updates], lambda xs: _native.bind_scatter(program, table, *xs))
 
 
-def _partials(out: Array, a: Array, b: Array) -> DType:
+def _partials(out: Array, a: Array, b: Array, runs: Runs | None) -> DType:
     """The dtype in which products are summed."""
+    if runs and (
+        min(runs) < 1 or out.dtype != HALF or max(a.itemsize, b.itemsize) > 2 or not is_float(a.dtype)
+    ):
+        raise Error(f"{runs} cannot round the products of {a.dtype} and {b.dtype} to {out.dtype}")
     if not is_float(a.dtype) and not is_float(b.dtype):
         return INT64
     return DOUBLE if DOUBLE in (out.dtype, a.dtype, b.dtype) else FLOAT
@@ -128,13 +150,12 @@ def _partials(out: Array, a: Array, b: Array) -> DType:
 
 @lru_cache(maxsize=256)
 def _multiplier(
-    partials: DType, left: DType, right: DType, out: DType, numerics: Numerics
+    partials: DType, left: DType, right: DType, out: DType, numerics: Numerics, runs: Runs | None
 ) -> _native.Multiplier:
     finish = compile_program(cast(placeholder(0, partials), out), numerics, (True,))
     widen = conversion(left, partials), conversion(right, partials)
-    return _native.Multiplier(
-        partials, *widen, filler(0, partials), _sum(partials, partials, numerics), finish
-    )
+    summing = filler(0, partials), _sum(partials, partials, numerics), finish
+    return _native.Multiplier(partials, *widen, *summing, *runs or (0, 0), _HALF_OVERFLOWS[numerics.overflow])
 
 
 @lru_cache(maxsize=256)

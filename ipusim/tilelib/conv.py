@@ -35,6 +35,7 @@ _NO_WINDOW = Window((), (), (), (), ())
 class ConvPartial(Codelet):
     """sums [pieces, N, G, Co, *field] from x [N, G, Ci, *input_field] and w [G, Co, Ci, *kernel]."""
 
+    arithmetic: Arithmetic
     window: Window
     plan: Plan
     term_cuts: tuple[Shape, ...]  # along the input channels and each axis of the kernel, between the pieces
@@ -56,26 +57,27 @@ class ConvPartial(Codelet):
     def _bind_piece(self, site: Site, piece: int, sums: Array, x: Array, w: Array, tap: Shape) -> Launch:
         offset, (stride, *strides) = site.position
         offset += piece * stride
+        runs = self.arithmetic.runs(self.plan.method, w.shape[2], w.shape[3:])
         if self.window.kernel:
             window = local_window(self.window, w.shape[3:], site.corners[0][4:], tap, site.corners[1][3:])
-            return bind_conv(sums, x, w, window, site.numerics, Position(offset, tuple(strides)))
+            return bind_conv(sums, x, w, window, site.numerics, Position(offset, tuple(strides)), runs)
         # The host's matmul is fastest with the result in the order in which it is stored.
         if self.plan.swapped:
             order, a, b = (1, 2, 0), w, x.transpose(1, 2, 0)
         else:
             order, a, b = (1, 0, 2), x.transpose(1, 0, 2), w.transpose(0, 2, 1)
         position = Position(offset, tuple(strides[axis] for axis in order))
-        return bind_matmul(sums.transpose(order), a, b, site.numerics, position)
+        return bind_matmul(sums.transpose(order), a, b, site.numerics, position, runs)
 
     def variants(self, *corners: Ints) -> list[Ints]:
         sums, x, w = corners
         return [local_pads(self.window, sums[:, 4:], w[:, 3:], x[:, 3:])]
 
     def cycles(self, target: Target, work: Workload) -> Array:
-        return work.total(self._cost(target, work).compute)
+        return work.total(self._cost(work).compute)
 
     def preparation(self, target: Target, work: Workload) -> tuple[Array, Array]:
-        _, cycles, scratch_bytes = self._cost(target, work)
+        _, cycles, scratch_bytes = self._cost(work)
         cycles = cycles + self.misplaced * target.rearrange_cycles
         if self.plan.serial_outputs > 1:
             pieces = math.prod(len(each) - 1 for each in self.term_cuts)
@@ -100,14 +102,14 @@ class ConvPartial(Codelet):
     def describe(self) -> str:
         return f"{'conv' if self.window.kernel else 'matmul'} [{self.plan}]"
 
-    def _cost(self, target: Target, work: Workload) -> Cost:
-        return Arithmetic(target, work.dtypes[1], work.dtypes[0]).cost(self.plan.method, self._blocks(work))
+    def _cost(self, work: Workload) -> Cost:
+        return self.arithmetic.cost(self.plan.method, self._blocks(work))
 
     def _blocks(self, work: Workload) -> Block:
         sums, x, weights = (boxes.extents for boxes in work.boxes)
         field, seen = np.delete(sums, [0, 2, 3], axis=1), np.delete(x, [1, 2], axis=1)
         return block_of(
-            self.window, list(weights.T[[0, 2, 1]]), field, seen, weights[:, 3:], self.plan.outputs
+            self.window, list(weights.T[[0, 2, 2, 1]]), field, seen, weights[:, 3:], self.plan.outputs
         )
 
 
@@ -245,7 +247,9 @@ def _convolve(
         g.suggest(w, lambda: grid.weights_layout)
         operands = Operand(sums, grid.sums, Access.OUTPUT), Operand(x, grid.input), Operand(w, grid.weights)
         misplaced = (x.layout is not grid.input_layout) + (w.layout is not grid.weights_layout)
-        codelet = ConvPartial(problem.window, plan, grid.term_cuts, misplaced * (plan.tiles > 1))
+        codelet = ConvPartial(
+            grid.arithmetic, problem.window, plan, grid.term_cuts, misplaced * (plan.tiles > 1)
+        )
         g.execute(name, codelet, *operands)
         if not direct:
             g.suggest(out[None], lambda: grid.result_layout)

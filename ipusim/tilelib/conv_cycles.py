@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import BFLOAT16, FLOAT, HALF, Array, DType, device_bytes, is_float
+from ipusim.dtypes import BFLOAT16, FLOAT, HALF, Array, DType, Shape, device_bytes, is_float
 from ipusim.errors import Error
+from ipusim.kernels.linear import Runs
 from ipusim.kernels.window import Window
 from ipusim.target import Target
 from ipusim.tilelib.reduce_cycles import cast_cycles
@@ -35,12 +36,14 @@ class Block(NamedTuple):
 
     groups: Array
     inputs: Array  # channels
+    last_inputs: Array  # those of the last block along that axis, which is the one that may need padding
     outputs: Array  # channels
     taps: Array
     kernel_rows: Array  # along its first axis
     kernel_width: Array  # along its last
     positions: Array  # of the output
     input_positions: Array
+    spanned: Array  # those, and the padding under the kernel
     reached: Array  # the positions at which one tap meets an input, and not the zeros round or between them
     rows: Array  # runs of those along the last spatial axis
     stride: int  # along that axis
@@ -59,20 +62,28 @@ class Block(NamedTuple):
         return np.asarray(self.groups * self.inputs * self.outputs * self.taps)
 
 
+def span_of(window: Window, field: Array, kernel: Array) -> Array:
+    """Along the batch and each spatial axis, the inputs that this part of the kernel passes over."""
+    reach = (field[:, 1:] - 1) * window.strides + (kernel - 1) * window.dilations
+    return np.column_stack([field[:, 0], reach // window.input_dilations + 1])
+
+
 def block_of(
     window: Window, channels: Sequence[Array], field: Array, seen: Array, kernel: Array, sharers: Array | int
 ) -> Block:
-    """`channels` is groups, inputs and outputs. The `field` and the inputs `seen` start with the batch."""
+    """`channels` is the first four fields. The `field` and the inputs `seen` start with the batch."""
     reached = np.minimum(np.ceil(field / (1, *window.input_dilations)), seen)
     return Block(
         channels[0],
         channels[1],
         channels[2],
+        channels[3],
         taps=kernel.prod(axis=1),
         kernel_rows=kernel[:, :1].prod(axis=1),
         kernel_width=kernel[:, -1:].prod(axis=1),
         positions=field.prod(axis=1),
         input_positions=seen.prod(axis=1),
+        spanned=span_of(window, field, kernel).prod(axis=1),
         reached=reached.prod(axis=1),
         rows=reached[:, :-1].prod(axis=1),
         stride=math.prod(window.strides[-1:]),
@@ -149,6 +160,15 @@ class Arithmetic:
         }
         return [method for method, can in usable.items() if can]
 
+    def runs(self, method: str, inputs: int, kernel: Shape) -> Runs | None:
+        """Where half partials round: whenever the vertex stores them, to load its next weights."""
+        if self.partials != HALF or method not in STREAMING:
+            return None  # a dot product stays in a float accumulator to its end
+        if method == SLIC:
+            return Runs(self.target.slic_taps * inputs, kernel[-1] * inputs)
+        taps_share_weights = method == UNFOLDED_AMP or 2 * inputs <= self.depth
+        return Runs(self.depth, inputs * math.prod(kernel) if taps_share_weights else inputs)
+
     def cost(self, method: str, block: Block) -> Cost:
         formulas = {
             MAC: self._horizontal_mac,
@@ -205,11 +225,14 @@ class Arithmetic:
         unfolded = block._replace(
             inputs=block.inputs * block.taps, taps=one, kernel_rows=one, reached=block.positions
         )
-        repeats = np.maximum(block.taps * block.positions - block.input_positions, 0)
-        extra_bytes = block.groups * block.inputs * repeats * device_bytes(self.dtype)
-        return Cost(
-            self._amp(unfolded).compute, extra_bytes / self.target.exchange_bytes_per_cycle, extra_bytes
+        repeats, extra = (
+            np.maximum(block.taps * block.positions - once, 0)
+            * block.groups
+            * block.inputs
+            * device_bytes(self.dtype)
+            for once in (block.spanned, block.input_positions)
         )
+        return Cost(self._amp(unfolded).compute, repeats / self.target.exchange_bytes_per_cycle, extra)
 
     def _slic(self, block: Block) -> Cost:
         """A vector holds one channel of several groups, or several of one. A stride skips no input."""
@@ -243,7 +266,7 @@ class Arithmetic:
 
     def _padding(self, block: Block, channels: Array | int) -> Array:
         """Of the input, to a multiple of `channels`. The tiles that take it share the work."""
-        short_rows = (block.inputs % channels > 0) * block.groups * block.input_positions
+        short_rows = (block.last_inputs % channels > 0) * block.groups * block.input_positions
         return np.asarray(short_rows / block.sharers * self.target.padding_cycles)
 
 

@@ -174,4 +174,6 @@ def _chosen_tiles(count: int, tiles: range, target: Target, seed: int) -> Ints:
     pairs = (tiles.stop - first) // 2
     if count > 2 * pairs:
         return tiles.start + np.arange(count)
-    return first + (seed % pairs * 2 + np.arange(count)) % (2 * pairs)
+    # A short run does not wrap round, which would put the whole chip between its ends.
+    starts = pairs if count > pairs else pairs - (count - 1) // 2
+    return first + (seed % starts * 2 + np.arange(count)) % (2 * pairs)

@@ -30,7 +30,7 @@ from ipusim.tile.mapping import (
     thinned,
     useful_splits,
 )
-from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, block_of, slicing_cycles
+from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, block_of, slicing_cycles, span_of
 from ipusim.tilelib.reduce_cycles import cast_cycles, gathering_cycles, step_overhead
 
 _SERIAL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -117,8 +117,9 @@ def grains(problem: Problem, target: Target) -> Grains:
     """A block of weights stays whole, and so do the narrow groups that are stored side by side."""
     arithmetic = Arithmetic(target, problem.dtype, problem.partials)
     narrow = target.narrow_convolutions and math.prod(problem.window.kernel) > 1
+    channels = max(problem.batch if problem.has_long_kernel else problem.inputs, problem.outputs)
     return Grains(
-        max(arithmetic.depth // max(problem.inputs, problem.outputs), 1) if narrow else 1,
+        max(arithmetic.depth // channels, 1) if narrow else 1,
         1 if problem.has_long_kernel else arithmetic.depth,
         arithmetic.units or 1,
     )
@@ -193,14 +194,14 @@ class _Candidates:
         )
 
         field = np.ceil((problem.batch, *problem.field) / self.positions)
-        taps, seen = np.ceil(window.kernel / self.terms[:, 1:]), field.copy()
-        reach = (field[:, 1:] - 1) * window.strides + (taps - 1) * window.dilations
-        seen[:, 1:] = np.minimum(reach // window.input_dilations + 1, problem.input_field)
+        taps = np.ceil(window.kernel / self.terms[:, 1:])
+        seen = np.minimum(span_of(window, field, taps), (problem.batch, *problem.input_field))
         splits = self.groups, self.terms[:, 0], self.outputs
         channels = [
             np.minimum(np.ceil(count / split) * step, extent)
             for count, split, step, extent in zip(in_slice, splits, grain, extents, strict=True)
         ]
+        channels.insert(2, channels[1] - -problem.inputs % grain.inputs * (channels[1] < problem.inputs))
         self.block = block_of(window, channels, field, seen, taps, self.outputs)
         self.methods = self.arithmetic.methods(*extents, window)
         self.cycles, self.temporary_bytes = self._costs()
@@ -234,7 +235,8 @@ class _Candidates:
         results = np.ceil(block.sums / depth)
         around = self._fetching_cycles(input_bytes, weight_bytes) + self._finishing_cycles(results, depth)
         costs = [self.arithmetic.cost(method, block) for method in self.methods]
-        cycles = np.array([around + each.compute + each.rearranging for each in costs])
+        setup = self.target.copy_setup_cycles
+        cycles = np.array([around + x.compute + x.rearranging + setup * (x.rearranging > 0) for x in costs])
 
         partial_bytes = block.sums * device_bytes(problem.partials)
         running_bytes = (

@@ -3,7 +3,7 @@ import pytest
 
 from ipusim.dtypes import BFLOAT16, DOUBLE, F143, FLOAT, HALF, INT32, INT64
 from ipusim.errors import Error
-from ipusim.kernels.linear import bind_conv, bind_matmul, bind_pool, bind_scatter_add
+from ipusim.kernels.linear import Runs, bind_conv, bind_matmul, bind_pool, bind_scatter_add
 from ipusim.kernels.numerics import Numerics, Position
 from ipusim.kernels.threads import cores
 from ipusim.kernels.window import Window
@@ -192,3 +192,20 @@ def test_matmul_alone_takes_subnormals_as_zero():
     bind_matmul(out, tiny, np.eye(4, dtype=FLOAT), PLAIN)(0)
     assert not out.view(INT32).any()
     assert (tiny + tiny).view(INT32).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_half_sums_round_after_each_run_with_every_instruction_set(isa, seed):
+    random = np.random.default_rng(seed)
+    m, k, n = (int(random.integers(1, most)) for most in (20, 90, 150))
+    runs = Runs(int(random.integers(1, 20)), int(random.integers(1, 50)))
+    a, b = (random.standard_normal(shape).astype(np.float16, "CF"[seed % 2]) for shape in ((m, k), (k, n)))
+    total, run = np.zeros((m, n), np.float16), np.zeros((m, n), np.float32)
+    for term in range(k):
+        run += np.outer(a[:, term].astype(np.float32), b[term])
+        done = term % runs.period + 1
+        if done % runs.length == 0 or done == runs.period or term == k - 1:
+            total, run = (total + run).astype(np.float16), np.zeros_like(run)
+    out = np.empty((m, n), np.float16)
+    bind_matmul(out, a, b, Numerics(), runs=runs)(0)
+    np.testing.assert_array_equal(out, total)
