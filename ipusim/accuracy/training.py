@@ -125,6 +125,7 @@ def _example(config: Workload, name: str, batch: int, ipus: int) -> _Job:
         "uint8_inputs": ["image"] * config.get("eight_bit_io", bool, config.keys.get("input") == "uint8"),
         "io_tiles": config.get("num_io_tiles", int, IO_TILES),
         "iterations": _UPDATES,
+        "norm_replicas": config.count("BN_span", 1),
     }
     ends = [_block_end(split) for split in config.get("pipeline_splits", list, [])]
     if ipus == len(ends) + 1 > 1:

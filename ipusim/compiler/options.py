@@ -213,6 +213,9 @@ class Options:
     replicas: Annotated[
         int, Option(_IPUS, Whole(1), "Copies of the model, each with its own data. At most 4,096 IPUs in all")
     ] = 1
+    norm_replicas: Annotated[
+        int, Option(_IPUS, Whole(1), "Neighbouring replicas whose batch norms share their statistics")
+    ] = 1
     accumulation: Annotated[int, Option(_IPUS, Whole(1), "Micro-batches an update. For training only")] = 1
     iterations: Annotated[int, Option(_IPUS, Whole(1), "Batches, or updates, in one run")] = 1
     io_tiles: Annotated[
@@ -350,6 +353,8 @@ class Options:
             raise Error("checkpoints are what recomputation keeps; turn recompute on too")
         if self.stash_precision and not (self.pipeline or self.recompute):
             raise Error("stash_precision is for stashes and checkpoints; turn pipeline or recompute on too")
+        if self.replicas % self.norm_replicas:
+            raise Error(f"norm_replicas must divide the {self.replicas} replicas")
         if self.shard_state and self.replicas == 1:
             raise Error("shard_state divides the optimiser's state among replicas; give replicas=2 or more")
 

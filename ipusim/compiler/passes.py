@@ -26,6 +26,7 @@ from ipusim.passes.regions.hoist import hoist_invariants
 from ipusim.passes.regions.trips import assume_trips
 from ipusim.passes.schedule import schedule
 from ipusim.passes.serialize import serialize
+from ipusim.passes.shared_norms import share_batch_norms
 from ipusim.passes.simplify import merge_common_subexpressions, simplify
 from ipusim.passes.training.buckets import merge_collectives
 from ipusim.passes.training.overlap import overlap_updates
@@ -43,6 +44,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         # What is fed, minimised, trained and returned, before anything folds
         Pass("InlineCalls", inline_calls, when=trains or bool(o.precision) or o.pipeline),
         Pass("Uint8Inputs", take_as_uint8, o.uint8_inputs),
+        Pass("ShareBatchNorms", share_batch_norms, o.norm_replicas, when=o.norm_replicas > 1),
         Pass("AddLoss", training.add_loss, model, o),
         Pass("SelectWeights", training.select_weights, model, o),
         Pass("AddAnchors", signature.add_anchors, o.returns, o.dropped_outputs),

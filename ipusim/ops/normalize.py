@@ -12,6 +12,7 @@ from ipusim.dtypes import DOUBLE, FLOAT, Array, Shape
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
 from ipusim.kernels.activations import widen
 from ipusim.kernels.trace import trace
+from ipusim.ops.collective import ReplicatedAllReduce
 from ipusim.ops.derivative import JointlyDifferentiated, spaced
 from ipusim.ops.elementwise import Add, Map, Where, mapped
 from ipusim.ops.reduce import ReduceSum
@@ -116,6 +117,7 @@ class LayerNormalization(JointlyDifferentiated):
     centred: ClassVar[bool] = True
     axes: tuple[int, ...]
     epsilon: float
+    replicas: int = 1  # the statistics are over the tensors of this many neighbours
 
     def infer(self, x: Type, scale: Type, bias: Type) -> tuple[Type, Type, Type]:
         check_axes(x, self.axes)
@@ -146,8 +148,12 @@ class LayerNormalization(JointlyDifferentiated):
         dx = dscale = dbias = None
         if dy:
             affine = broadcast(scale.shape, bias.shape, (1,) * x.type.rank)
-            gradient = NormalizationGrad(self.axes, self.centred, affine, tuple(wanted))
+            gradient = NormalizationGrad(self.axes, self.centred, affine, tuple(wanted), self.replicas)
             dx, dscale, dbias = spaced(b.node(gradient, dy, x, scale, mean, inverse_std).outputs, wanted)
+
+        if self.replicas > 1:
+            averaged = ReplicatedAllReduce(self.replicas, mean=True)
+            dmean, dinverse = (d and b(averaged, d) for d in (dmean, dinverse))
 
         def through_mean(x: Any, d: Any) -> Any:
             return x * 0 + (d / count).astype(x.dtype)
@@ -174,6 +180,7 @@ class NormalizationGrad(Op):
     centred: bool
     affine: Shape  # of the scale and the bias together, and so of their gradients
     wanted: tuple[bool, ...] = (True, True, True)
+    replicas: int = 1
 
     def infer(self, dy: Type, x: Type, scale: Type, mean: Type, inverse_std: Type) -> list[Type]:
         affine = x.with_shape(self.affine)

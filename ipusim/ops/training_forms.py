@@ -1,7 +1,7 @@
 """The training-mode forms of layers, built of several ops."""
 
 from ipusim.dtypes import UINT32
-from ipusim.ir import Builder, Role, ShapeError, Value
+from ipusim.ir import Builder, Role, ShapeError, Type, Value
 from ipusim.kernels import expr
 from ipusim.kernels.trace import trace
 from ipusim.ops.elementwise import Cast, Map
@@ -28,15 +28,20 @@ def batch_normalization(
     axes = (0, *range(2, x.type.rank))
     y, batch_mean, inverse_std = b.node(BatchNormalization(axes, epsilon), x, *affine).outputs
     if mean.role is Role.CONSTANT and variance.role is Role.CONSTANT:
-        count = x.type.size // max(inverse_std.type.size, 1)
-        unbiased = count / max(count - 1, 1)  # as in PyTorch and PopART
-        estimate = Map(trace(lambda s: (1 / (s * s) - epsilon) * unbiased, [inverse_std.dtype]))
+        estimate = unbiased_variance(x.type, inverse_std.type, epsilon)
         for running, seen in ((mean, batch_mean), (variance, b(estimate, inverse_std))):
             earlier = [node for node in running.consumers if isinstance(node.op, RunningAverage)]
             update = b.node(RunningAverage(momentum), running, b(Reshape(running.shape), seen))
             if earlier:  # a layer that is applied again
                 b.graph.constrain(earlier[-1], update)
     return y
+
+
+def unbiased_variance(x: Type, inverse_std: Type, epsilon: float, replicas: int = 1) -> Map:
+    """From a batch norm's inverse_std, for its running average, as in PyTorch and PopART."""
+    count = replicas * x.size // max(inverse_std.size, 1)
+    unbiased = count / max(count - 1, 1)
+    return Map(trace(lambda s: (1 / (s * s) - epsilon) * unbiased, [inverse_std.dtype]))
 
 
 def random_key(b: Builder, salt: int = 0) -> Value:

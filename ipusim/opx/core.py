@@ -96,6 +96,7 @@ def normalize(g: Lowering, node: Node, op: ops.LayerNormalization, *operands: Te
         op.axes,
         op.epsilon,
         centred=op.centred,
+        replicas=op.replicas,
         in_place=node.overwrites == 0,
         name=node.name,
     )

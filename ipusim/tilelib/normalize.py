@@ -10,10 +10,12 @@ import numpy as np
 from ipusim.dtypes import FLOAT, Shape
 from ipusim.kernels.trace import call
 from ipusim.tile.graph import Graph
+from ipusim.tile.groups import Replicas
+from ipusim.tile.program import AllGather, AllReduce
 from ipusim.tile.tensor import Fill, Tensor, full
 from ipusim.tilelib.elementwise import map, map_in_place
 from ipusim.tilelib.reduce import axes_of, reduce, wide_dtype
-from ipusim.tilelib.rowwise import Passes, beside, result_for, settle, sweep
+from ipusim.tilelib.rowwise import Formula, Passes, beside, result_for, settle, sweep
 
 
 def _power(x: Any, largest: Any) -> Any:
@@ -31,6 +33,10 @@ def _logarithm(x: Any, largest: Any, log_total: Any) -> Any:
 
 def _affine(centred: Any, inverse_std: Any, scale: Any, bias: Any) -> Any:
     return centred * inverse_std * scale + bias
+
+
+def _shifted_affine(centred: Any, shift: Any, inverse_std: Any, scale: Any, bias: Any) -> Any:
+    return _affine(centred + shift, inverse_std, scale, bias)
 
 
 def _times_whitened(d: Any, x: Any, mean: Any, inverse_std: Any) -> Any:
@@ -126,26 +132,47 @@ def normalize(
     epsilon: float = 1e-5,
     *,
     centred: bool = True,
+    replicas: int = 1,
     in_place: bool = False,
     name: str = "normalize",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(x - mean) * inverse_std * scale + bias, with the mean and inverse_std over `axes`, which are float.
 
-    The variance takes a second pass, since the mean square less the squared mean cancels.
+    The variance takes a second pass, since the mean square less the squared mean cancels. Each group of
+    `replicas` neighbours normalises its tensors as one.
     """
     axes, wide = axes_of(x, axes, name), wide_dtype(x.dtype)
     settled, share = settle(g, x, axes, _with_vectors(_NORM, x, axes, scale, bias), name), _share(x, axes)
     out = result_for(g, settled, in_place or settled is not x, name)
+    mean = full([1 if axis in axes else extent for axis, extent in enumerate(x.shape)], 0, wide)
     if centred:
         mean = reduce(g, settled, axes, dtype=wide, scale=share, name=f"{name}/mean")
         sweep(g, np.subtract, out, settled, mean, name=f"{name}/centre")
         settled = out
-    inverse_std = reduce(g, settled, axes, "square_add", dtype=wide, scale=share, name=f"{name}/variance")
-    map_in_place(
-        g, lambda variance: call("rsqrt", variance + epsilon), inverse_std, name=f"{name}/inverseStd"
+    variance = reduce(g, settled, axes, "square_add", dtype=wide, scale=share, name=f"{name}/variance")
+    formula: Formula = _affine
+    shifts = []
+    if replicas > 1 and x.size:
+        own, (mean, variance) = mean, _pooled(g, mean, variance, replicas, f"{name}/pooled")
+        formula, shifts = _shifted_affine, [map(g, np.subtract, own, mean, name=f"{name}/shift")]
+    inverse_std = map(
+        g, lambda variance: call("rsqrt", variance + epsilon), variance, name=f"{name}/inverseStd"
     )
-    sweep(g, _affine, out, settled, inverse_std, scale, bias, name=name)
-    return out, mean if centred else full(inverse_std.shape, 0, wide), inverse_std
+    sweep(g, formula, out, settled, *shifts, inverse_std, scale, bias, name=name)
+    return out, mean, inverse_std
+
+
+def _pooled(g: Graph, mean: Tensor, variance: Tensor, replicas: int, name: str) -> tuple[Tensor, Tensor]:
+    """Those of a group's tensors together. Each member gets all the others', so one collective is enough."""
+    own = [beside(g, mean, variance, name), variance]
+    stacked = g.layout(variance).reshape((1, *mean.shape)).broadcast((replicas, *mean.shape))
+    means, variances = (g.variable(mean.dtype, stacked.shape, name, layout=stacked) for _ in own)
+    g.append(AllGather(own, [means, variances], Replicas(replicas)))
+    mean = reduce(g, means, 0, scale=1 / replicas, name=f"{name}/mean")
+    map_in_place(
+        g, lambda variance, own, mean: variance + np.square(own - mean), variances, means, mean, name=name
+    )
+    return mean[0], reduce(g, variances, 0, scale=1 / replicas, name=f"{name}/variance")[0]
 
 
 def normalize_grad(
@@ -158,6 +185,7 @@ def normalize_grad(
     affine: Shape,
     *,
     centred: bool = True,
+    replicas: int = 1,
     wanted: Sequence[bool] = (True, True, True),
     name: str = "normalizeGrad",
 ) -> list[Tensor]:
@@ -195,6 +223,8 @@ def normalize_grad(
     g_mean = summed(dy, of_bias, of_x and centred, f"{name}/bias")
     if not of_x:
         return of_affine
+    if replicas > 1 and x.size:
+        g.append(AllReduce([gz_mean, g_mean] if centred else gz_mean, "mean", Replicas(replicas)))
     sweep(g, _norm_slope, out, dy, x, scale, *statistics, gz_mean, g_mean, name=name)
     return [out, *of_affine]
 

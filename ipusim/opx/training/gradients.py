@@ -87,6 +87,7 @@ def normalization_gradient(
         op.axes,
         op.affine,
         centred=op.centred,
+        replicas=op.replicas,
         wanted=op.wanted,
         name=node.name,
     )
