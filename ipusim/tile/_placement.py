@@ -94,7 +94,7 @@ class Placer:
     On tile t, buffer b takes `table[t, column_of[b]]` bytes. Its address goes to `addresses[numbers[b]]`.
 
     Rows `rivals_from[b]` up to `rivals_from[b + 1]` of `rivals` each name a buffer that may share no memory
-    element with b, and a column of the table that is not 0 on the tiles where that holds.
+    element with b, and a column of the table that has their `Rivals.reach`.
     """
 
     orders: cython.longlong[:, ::1]
@@ -245,8 +245,10 @@ class Placer:
         for row in range(self.rivals_from[buffer], self.rivals_from[buffer + 1]):
             rival = self._rival(row)
             if rival >= 0 and self.is_interleaved[rival] != is_high:
-                other = self.offsets[rival] + self._size(rival)
-                low, high = (other, stop) if is_high else (stop, other)
+                plain, banked = (rival, buffer) if is_high else (buffer, rival)
+                low = self.offsets[plain] + min(self._size(plain), self.table[self.tile, self.rivals[row, 1]])
                 if low > self.interleaved_start:
-                    needed = max(needed, low + self._element_end(high, True))
+                    needed = max(
+                        needed, low + self._element_end(self.offsets[banked] + self._size(banked), True)
+                    )
         return needed if needed > self.tile_bytes else 0

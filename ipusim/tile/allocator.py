@@ -47,7 +47,8 @@ class Rivals(NamedTuple):
 
     one: int
     other: int
-    tiles: PerTile  # not 0 where that holds
+    reach: PerTile
+    """0 where that does not hold. If just one is interleaved, the leading bytes of the other that count."""
 
 
 class Constraints(NamedTuple):

@@ -3,13 +3,12 @@ place, and the step's exchange buffer on the others."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
-import numpy as np
-
+from ipusim.dtypes import Ints
 from ipusim.target import Target
 from ipusim.tile.compute import Operand
 from ipusim.tile.frame import Frame
@@ -19,13 +18,14 @@ from ipusim.tile.program import Execute
 from ipusim.tile.tensor import Variable
 from ipusim.tile.work import traffic_of
 
+_ALL = 2**60  # bytes
 Holder = Variable | tuple[Execute, Frame]
 """A variable, or the exchange buffer of a step in one call."""
 
 
 class Demands(NamedTuple):
     interleaved: dict[Holder, None]
-    apart: list[tuple[Holder, Holder, PerTile]]  # on the tiles where the count is not 0
+    apart: list[tuple[Holder, Holder, PerTile]]  # as for the allocator's `Rivals`
 
 
 def demands_of(live: Liveness, target: Target) -> Demands:
@@ -50,24 +50,39 @@ def _of_step(
     step: Execute, target: Target
 ) -> tuple[list[Variable | None], list[tuple[Variable | None, Variable | None, PerTile]]]:
     """None stands for its exchange buffer. Two operands in one buffer cannot be kept apart, and are not."""
-    interleaved, apart = [], []
-    for family in step.compute_set.families:
+    interleaved, apart, families = [], [], step.compute_set.families
+    everyone = [x for family in families for x in family.operands]
+    for family in families:
         banks, operands = family.codelet.banks(target, family.workload), family.operands
-        interleaved += [x for index in banks.interleaved for x, _ in _places(operands[index], target)]
+        places = {
+            i: list(_places(operands[i], everyone, target))
+            for i in {*banks.interleaved, *chain(*banks.apart)}
+        }
+        interleaved += [x for index in banks.interleaved for x, _ in places[index]]
         for one, other in banks.apart:
-            for (x, here), (y, there) in product(*(_places(operands[i], target) for i in (one, other))):
-                if x is not y and (
-                    both := PerTile(here.first, here.counts * there.dense(here.first, here.end))
-                ):
+            for (x, here), (y, there) in product(places[one], places[other]):
+                # The allocator spares the end of the plain one, so say how much of that is meant.
+                mine, theirs = here.counts, there.dense(here.first, here.end)
+                reach = theirs if one in banks.interleaved else mine if other in banks.interleaved else _ALL
+                if x is not y and (both := PerTile(here.first, reach * ((mine > 0) & (theirs > 0)))):
                     apart.append((x, y, both))
     return interleaved, apart
 
 
-def _places(operand: Operand, target: Target) -> Iterator[tuple[Variable | None, PerTile]]:
-    """Each with the tiles on which the vertices find the operand there."""
+def _places(
+    operand: Operand, everyone: list[Operand], target: Target
+) -> Iterator[tuple[Variable | None, PerTile]]:
+    """Each with the bytes of it that reach as far as the operand, on the tiles whose vertices find it there.
+
+    An exchange buffer holds the step's operands in their order.
+    """
     tiles = PerTile.tally(operand.boxes.tiles)
-    staged = PerTile.sum(x.staged_bytes for x in traffic_of([operand], target)).dense(tiles.first, tiles.end)
-    if staged.any():
-        yield None, PerTile(tiles.first, np.sign(staged))
-    if in_place := PerTile(tiles.first, tiles.counts * (staged == 0)):
+
+    def staged(operands: Iterable[Operand]) -> Ints:
+        return PerTile.sum(x.staged_bytes for x in traffic_of(operands, target)).dense(tiles.first, tiles.end)
+
+    if (is_staged := staged([operand]) > 0).any():
+        views = {x.tensor.key for x in everyone[: everyone.index(operand) + 1]}
+        yield None, PerTile(tiles.first, is_staged * staged(x for x in everyone if x.tensor.key in views))
+    if in_place := PerTile(tiles.first, _ALL * ((tiles.counts > 0) & ~is_staged)):
         yield from ((x, in_place) for x in operand.tensor.variables())

@@ -25,7 +25,7 @@ def random_constraints(random, sizes, first, last, tiles):
         (a, b) for a, b in combinations(range(len(sizes)), 2) if first[a] <= last[b] >= first[b] <= last[a]
     ]
     rivals = [
-        Rivals(*together[n], PerTile(0, random.integers(2, size=len(tiles))))
+        Rivals(*together[n], PerTile(0, 8 * random.integers(7, size=len(tiles))))
         for n in random.choice(len(together), random.integers(12))
     ]
     element, start = 8 * int(random.integers(1, 6)), 8 * int(random.integers(60))
@@ -50,8 +50,11 @@ def test_every_byte_obeys_the_regions_and_the_banks():
             verdicts.append(fits := needed <= regions.tile_bytes)
             assert not fits or max(set().union(*held)) < regions.tile_bytes
             assert all(byte >= regions.interleaved_start for b in interleaved for byte in held[b])
-            for a, b, where in rivals:
-                assert not where.counts[each] or not elements(held[a], regions) & elements(held[b], regions)
+            for *pair, reach in (x for x in rivals if x.reach.counts[each]):
+                is_mixed = sum(b in interleaved for b in pair) == 1
+                counts = [reach.counts[each] if is_mixed and b not in interleaved else None for b in pair]
+                one, other = (sorted(held[b])[:count] for b, count in zip(pair, counts, strict=True))
+                assert not elements(one, regions) & elements(other, regions)
     assert 0.2 < np.mean(verdicts) < 0.8
 
 
