@@ -62,7 +62,9 @@ def gathering_cycles(
     """Of one stage and of two, if each tile holds `held` partials and is to finish `outputs` results."""
 
     def stage(held: Array, outputs: Array, depth: Array, along_rows: bool) -> Array:
-        fetching = exchange_cycles(target, np.maximum(held, outputs * depth) * device_bytes(dtype))
+        shortest = target.message_cycles * target.exchange_bytes_per_cycle  # a message takes as long as these
+        received = depth * np.maximum(outputs * device_bytes(dtype), shortest)
+        fetching = exchange_cycles(target, np.maximum(held * device_bytes(dtype), received))
         adding = (row_cycles if along_rows else column_cycles)(target, dtype, outputs, depth)
         return np.asarray(fetching + target.launch_cycles + adding)
 

@@ -140,7 +140,15 @@ def _cheapest(
         staying = cost(target, share) + moving(np.array(usual.tiles.shape), share.rows * share.length, usual)
         if staying <= cycles[best] + _least_gain(target, staying):
             return usual
-    return mapping.grid(shape, tuple(grids.splits[best].tolist()), tiles, inner, grain).grouped(grouping)
+    splits = tuple(grids.splits[best].tolist())
+    offset = _offset(inbound.placed[0].layout, math.prod(splits), tiles) if inbound.placed else 0
+    return mapping.grid(shape, splits, tiles, inner, grain, offset).grouped(grouping)
+
+
+def _offset(source: Layout, count: int, tiles: range) -> int:
+    """Of `count` tiles round one that holds the source, so that small grids do not all meet on the first."""
+    middle = int(source.tiles.flat[source.tiles.size // 2]) - tiles.start
+    return max(min(middle - count // 2, len(tiles) - count), 0) // 2 * 2  # tiles take messages in pairs
 
 
 def _least_gain(target: Target, cycles: Array) -> Array:

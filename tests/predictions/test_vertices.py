@@ -154,3 +154,26 @@ def test_a_pool_of_one_window_is_a_reduction(kind):
     assert on_chip(pool) == on_chip(whole)
     actual = ipusim.compile(pool).run(inputs, mode="tiles")["y0"]
     np.testing.assert_allclose(actual, run_onnxruntime(pool, inputs)["y0"], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pools_and_reductions_give_the_same_values_on_whatever_tiles_they_choose(seed):
+    random = np.random.default_rng(seed)
+    contents = random.integers(-9, 9, random.integers([1, 1, 7, 7], [5, 12, 20, 20])).astype(np.float32)
+    g = tile.Graph(Target.load(tiles=int(random.integers(2, 90))))
+    x, unmapped = (g.variable(FLOAT, contents.shape, initial=contents) for _ in range(2))
+    with g.on_tiles(range(int(random.integers(1, g.target.tiles)))):
+        g.map_linearly(x)
+    axes = tuple(random.choice(4, random.integers(1, 4), replace=False).tolist())
+    taps, stride, pad = random.integers([2, 1, 0], [5, 6, 3]).tolist()
+    padded = np.pad(contents, [(0, 0)] * 2 + [(pad, pad)] * 2)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (taps, taps), (2, 3))[:, :, ::stride, ::stride]
+    results = {
+        "sum": (tilelib.reduce(g, x, axes), contents.sum(axes, keepdims=True)),
+        "pool": (tilelib.pool(g, unmapped, "sum", taps, stride=stride, padding=pad), windows.sum((4, 5))),
+    }
+    for name, (y, _) in results.items():
+        g.append(tile.StreamOut(y, g.stream(name, FLOAT, y.shape)))
+    actual = ipusim.Engine(g).run(mode="tiles")
+    for name, (_, expected) in results.items():
+        np.testing.assert_array_equal(actual[name], expected)
