@@ -79,7 +79,10 @@ def test_lists_of_sizes_give_a_table_a_csv_and_a_plot(tmp_path):
     assert json.loads(invoked(*flags, "--json").stdout)["rows"][3]["cycles"]["total"] == expected
 
 
-@pytest.mark.parametrize("kernel", ["conv", "scaled-add", "map", "cast", "reduce", "exchange", "all-reduce"])
+@pytest.mark.parametrize(
+    "kernel",
+    ["conv", "scaled-add", "map", "cast", "reduce", "exchange", "all-reduce", "reduce-scatter", "all-gather"],
+)
 def test_every_command_works_without_flags(kernel):
     assert "share of peak" in invoked(kernel).stdout
 

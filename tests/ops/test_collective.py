@@ -50,10 +50,17 @@ def test_over_ipus(kind, axis, mean, ipus, mode):
     """The loss leaves the last member's result out, so that this has no gradient."""
     random, b = np.random.default_rng(0), Builder()
     on = [b.with_settings(ipu=ipu) for ipu in ipus]
-    ws, x = random.standard_normal((len(ipus), *SHAPE)).astype(FLOAT), random.standard_normal(SHAPE).astype(FLOAT)
+    ws, x = (
+        random.standard_normal((len(ipus), *SHAPE)).astype(FLOAT),
+        random.standard_normal(SHAPE).astype(FLOAT),
+    )
     fed = b.input("x", Type(FLOAT, SHAPE))
     terms = [own(ops.Mul(), b.initializer(f"w{i}", ws[i]), fed) for i, own in enumerate(on)]
-    ys = on[0].node(over_ipus(kind, ipus, axis, mean), *terms, outputs=[f"y{i}" for i in range(len(on))]).outputs
+    ys = (
+        on[0]
+        .node(over_ipus(kind, ipus, axis, mean), *terms, outputs=[f"y{i}" for i in range(len(on))])
+        .outputs
+    )
     factors = random.standard_normal((len(ipus) - 1, *ys[0].shape)).astype(FLOAT)
     parts = [own(ops.Mul(), y, b.constant(c)) for own, y, c in zip(on, ys, factors, strict=False)]
     loss = on[0](ops.ReduceSum((0, 1)), on[0](ops.Concat(0), *parts), output="cost")
@@ -99,7 +106,9 @@ def test_over_replicas(kind, axis, mean, groups, mode):
 @pytest.mark.parametrize("kind, axis, mean", CASES)
 def test_references(kind, axis, mean):
     xs = np.random.default_rng(0).standard_normal((3, *SHAPE))
-    np.testing.assert_allclose(over_ipus(kind, (0, 1, 2), axis, mean).reference(*xs), oracle(kind, xs, axis, mean))
+    np.testing.assert_allclose(
+        over_ipus(kind, (0, 1, 2), axis, mean).reference(*xs), oracle(kind, xs, axis, mean)
+    )
     alike = oracle(kind, [xs[0]] * 3, axis, mean)[0]
     np.testing.assert_allclose(over_replicas(kind, 3, 1, axis, mean).reference(xs[0]), alike)
 

@@ -100,7 +100,9 @@ def stack(width=256, layers=12):
     x = b.input("x", extend.Type(np.dtype(np.float32), (2, width)))
     random = np.random.default_rng(0)
     for layer in range(layers):
-        w = b.initializer(f"w{layer}", (random.standard_normal((width, width)) / width**0.5).astype(np.float32))
+        w = b.initializer(
+            f"w{layer}", (random.standard_normal((width, width)) / width**0.5).astype(np.float32)
+        )
         x = b.named(f"layer{layer}")(ops.MatMul(), x, w)
     loss = b(ops.ReduceMean((0, 1)), b(ops.Mul(), x, x), output="cost")
     return extend.Model(b.finish(loss), parameters=[f"w{i}" for i in range(layers)], loss="cost")
@@ -136,10 +138,14 @@ def test_buckets_save_steps_and_change_no_weight(options):
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_buckets_are_bounded_and_so_is_the_memory_that_they_take(shard_state):
     options = {"accumulation": 2, "shard_state": shard_state, "replicas": 2}
-    merged, apart = (trainer(stack(layers=48), **options, disable_passes=x).profile() for x in ([], ["MergeCollectives"]))
+    merged, apart = (
+        trainer(stack(layers=48), **options, disable_passes=x).profile() for x in ([], ["MergeCollectives"])
+    )
     largest = max(step.reduced_bytes for step in collectives(merged))
     assert 4 * 256 * 256 < largest <= SMALL.tiles * SMALL.tile_bytes / 16
-    assert merged.peak_bytes.max() - apart.peak_bytes.max() < SMALL.tile_bytes * (3 if shard_state else 0.6) / 16
+    assert (
+        merged.peak_bytes.max() - apart.peak_bytes.max() < SMALL.tile_bytes * (3 if shard_state else 0.6) / 16
+    )
 
 
 def test_a_joint_norm_does_not_make_the_ipus_update_in_turn():

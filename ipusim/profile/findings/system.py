@@ -154,13 +154,14 @@ def links(e: Evidence) -> Iterator[Finding]:
         )
     if reductions := [step for step in e.critical_steps if step.reduced_bytes]:
         cycles = sum(step.critical_executions * step.cycles.total for step in reductions)
+        dearest = max(reductions, key=lambda step: step.cycles.total)
         sums = [step for step in reductions if step.kind != "all-gather"]
         moved = sum(step.executions * step.reduced_bytes for step in sums)
         yield Finding(
             "all-reduce",
             "cost",
             f"All-reduces take {percent(cycles, e.cycles.total)} of the run",
-            f"They add up {size(moved)} over {e.replicas} replicas, in {cycles:,} cycles.",
+            f"They add up {size(moved)} of each replica's, in {cycles:,} cycles. The dearest: {dearest.plan}.",
             "Reduce less often.",
             cycles,
             ops=op_names(step.origin for step in reductions[:10]),
