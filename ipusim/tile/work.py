@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
@@ -34,6 +34,7 @@ from ipusim.tile.program import (
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tile.traffic import Traffic, fetch
 
+_COPY_WORDS = 3  # of state: a source, a destination and a count
 _Need: TypeAlias = tuple[Layout, Boxes, int]  # the arguments of `fetch`
 _Needs: TypeAlias = tuple[_Need, ...]
 _Structure: TypeAlias = tuple[tuple[tuple[Codelet, Workload], ...], _Needs, _Needs, _Needs]
@@ -164,7 +165,7 @@ def _execute(
         code[key] = PerTile.tally(tiles, size)
     prepared = [(work.tiles, *codelet.preparation(target, work)) for codelet, work in families]
     scratch = PerTile.sum(PerTile.tally(tiles, size) for tiles, _, size in prepared if np.any(size))
-    return Work(
+    step = Work(
         inbound,
         outbound,
         _compute_cycles(families, target),
@@ -178,6 +179,19 @@ def _execute(
         code=code,
         preparing_cycles=PerTile.sum(PerTile.tally(t, cycles) for t, cycles, _ in prepared if np.any(cycles)),
     )
+    return _with_copying_vertices(step, target)
+
+
+def _with_copying_vertices(work: Work, target: Target) -> Work:
+    """What a tile copies takes a vertex, and what it reorders takes one for each worker."""
+    reordered = PerTile.sum(each.reordered_bytes for each in work.traffic)
+    code, state = dict(work.code), [work.state_bytes]
+    for name, size, vertices in (("copy", work.copied_bytes, 1), ("reorder", reordered, target.workers)):
+        if size:
+            here = PerTile(size.first, np.sign(size.counts))
+            code[name] = here * target.vertex_code_bytes
+            state.append(here * (vertices * _COPY_WORDS * target.pointer_bytes))
+    return replace(work, code=code, state_bytes=PerTile.sum(state))
 
 
 def _in_place(need: _Need) -> bool:
@@ -210,11 +224,12 @@ def _copy(reads: tuple[_Need, ...], written: tuple[tuple[Layout, int], ...], tar
     """Messages land in the destination itself. The tile fills in the rest, repeats included."""
     inbound = tuple(fetch(*need, target) for need in reads)
     filled = PerTile.sum(layout.elements * item_bytes for layout, item_bytes in written)
-    return Work(
+    work = Work(
         inbound,
         copied_bytes=filled + PerTile.sum(each.received.bytes + each.looped_bytes for each in inbound) * -1,
         buffer_bytes=PerTile.sum(each.reordered_bytes for each in inbound),
     )
+    return _with_copying_vertices(work, target)
 
 
 @lru_cache(4096)

@@ -164,3 +164,13 @@ def test_variables_are_aligned_and_64_bit_types_take_32():
     memory = MemoryMap(g)
     [addresses] = memory.addresses(range(1))
     assert np.diff([*addresses, memory.peak_bytes[0]]).tolist() == [8, 16, 16]
+
+
+def test_a_copy_within_a_tile_has_code_and_state_on_that_tile_alone():
+    g = small_graph(2)
+    a, b = variables(g, "ab")
+    for x in (a, b):
+        g.set_tile_mapping(x, 1)
+    g.append(tile.Copy(a, b))
+    reserved = MemoryMap(g).reserved
+    assert np.sign([reserved["vertex code"], reserved["vertex state"]]).tolist() == [[0, 1], [0, 1]]
