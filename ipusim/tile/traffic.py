@@ -47,6 +47,8 @@ class Traffic:
     reordered_bytes: PerTile
     """What the holders must transpose or regroup first, because the blocks are wanted in another order."""
     reordering_cycles: PerTile
+    is_transposed: bool
+    """If not, whatever is reordered is only regrouped."""
     links: Links
     """From one IPU to another, the bytes and the number of tiles that send them."""
 
@@ -86,6 +88,7 @@ def fetch(layout: Layout, boxes: Boxes, item_bytes: int, target: Target) -> Traf
         copied_bytes=PerTile.tally(demands.tile, kept * copied),
         reordered_bytes=reordered_bytes,
         reordering_cycles=reordered_bytes * cycles_a_byte,
+        is_transposed=boxes.inner not in (None, layout.inner),
         links=messages.links,
     )
 

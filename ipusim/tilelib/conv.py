@@ -21,7 +21,15 @@ from ipusim.tile.compute import Access, Banks, Codelet, Operand, Site, Workload,
 from ipusim.tile.graph import Graph
 from ipusim.tile.tensor import Tensor, full
 from ipusim.tilelib import conv_plan
-from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, Block, Cost, block_of, slicing_cycles
+from ipusim.tilelib.conv_cycles import (
+    STREAMING,
+    Arithmetic,
+    Block,
+    Cost,
+    block_of,
+    packing_cycles,
+    slicing_cycles,
+)
 from ipusim.tilelib.conv_grid import lay_out
 from ipusim.tilelib.conv_plan import Plan, Problem
 from ipusim.tilelib.elementwise import scaled_add_to
@@ -39,7 +47,7 @@ class ConvPartial(Codelet):
     window: Window
     plan: Plan
     term_cuts: tuple[Shape, ...]  # along the input channels and each axis of the kernel, between the pieces
-    misplaced: int  # operands that have another layout than the plan's
+    misplaced_bytes: tuple[int, ...]  # a tile's share of each operand that has another layout than the plan's
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
         sums, x, w = arrays
@@ -78,7 +86,7 @@ class ConvPartial(Codelet):
 
     def preparation(self, target: Target, work: Workload) -> tuple[Array, Array]:
         _, cycles, scratch_bytes = self._cost(work)
-        cycles = cycles + self.misplaced * target.rearrange_cycles
+        cycles = cycles + sum(packing_cycles(target, each) for each in self.misplaced_bytes)
         if self.plan.serial_outputs > 1:
             pieces = math.prod(len(each) - 1 for each in self.term_cuts)
             results = work.boxes[0].sizes / pieces / self.plan.serial_inputs
@@ -246,10 +254,12 @@ def _convolve(
         g.suggest(x, lambda: grid.input_layout)
         g.suggest(w, lambda: grid.weights_layout)
         operands = Operand(sums, grid.sums, Access.OUTPUT), Operand(x, grid.input), Operand(w, grid.weights)
-        misplaced = (x.layout is not grid.input_layout) + (w.layout is not grid.weights_layout)
-        codelet = ConvPartial(
-            grid.arithmetic, problem.window, plan, grid.term_cuts, misplaced * (plan.tiles > 1)
+        misplaced = tuple(
+            each.size * device_bytes(each.dtype) // grid.tiles.size
+            for each, wanted in ((x, grid.input_layout), (w, grid.weights_layout))
+            if each.layout is not wanted and plan.tiles > 1
         )
+        codelet = ConvPartial(grid.arithmetic, problem.window, plan, grid.term_cuts, misplaced)
         g.execute(name, codelet, *operands)
         if not direct:
             g.suggest(out[None], lambda: grid.result_layout)

@@ -210,7 +210,7 @@ class Arithmetic:
         zeroes = always_zeroes | slides | (block.reached < block.positions)
         return Cost(
             target.amp_setup_cycles + zeroes * self._zeroing(block) + loads * per_load,
-            self._padding(block, self.depth // stacked),
+            self._padding(block, self.depth // stacked if target.narrow_convolutions else self.depth),
         )
 
     def _stacked_rows(self, block: Block) -> Array:
@@ -268,6 +268,11 @@ class Arithmetic:
         """Of the input, to a multiple of `channels`. The tiles that take it share the work."""
         short_rows = (block.last_inputs % channels > 0) * block.groups * block.input_positions
         return np.asarray(short_rows / block.sharers * self.target.padding_cycles)
+
+
+def packing_cycles(target: Target, share_bytes: int) -> float:
+    """An operand in another layout than the plan's is copied into messages, and out of them again."""
+    return target.rearrange_cycles + 2 * share_bytes / target.vector_bytes
 
 
 def slicing_cycles(target: Target, result_bytes: Array) -> Array:
