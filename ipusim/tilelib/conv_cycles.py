@@ -210,7 +210,7 @@ class Arithmetic:
         zeroes = always_zeroes | slides | (block.reached < block.positions)
         return Cost(
             target.amp_setup_cycles + zeroes * self._zeroing(block) + loads * per_load,
-            self._padding(block, self.depth // stacked if target.narrow_convolutions else self.depth),
+            self._padding(block, self.lanes if target.narrow_convolutions else self.depth),
         )
 
     def _stacked_rows(self, block: Block) -> Array:

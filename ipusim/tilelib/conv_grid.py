@@ -163,7 +163,7 @@ def lay_out(problem: Problem, plan: Plan, target: Target, tiles: range) -> Grid:
     ]
     cuts = [distinct(mapping.even_cuts(*axis)) for axis in axes]  # a short slice may have fewer pieces
     shape = [len(each) - 1 for each in cuts]
-    table = _chosen_tiles(math.prod(shape), tiles, target, zlib.crc32(repr(problem).encode()))
+    table = _chosen_tiles(math.prod(shape), tiles, target, zlib.crc32(repr(plan).encode()))
     arithmetic = Arithmetic(target, problem.dtype, problem.partials)
     return Grid(problem, plan.method, arithmetic, table.reshape(shape), cuts)
 

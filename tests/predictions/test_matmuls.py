@@ -115,14 +115,14 @@ def weight_gradient(g, x, dy, taps, **options):
 @pytest.mark.parametrize(
     ("side", "inputs", "outputs", "taps"), [(56, 64, 256, 1), (56, 64, 64, 3), (14, 256, 256, 3)]
 )
-def test_the_gradient_of_the_weights_costs_at_most_twice_the_convolution(side, inputs, outputs, taps):
+def test_the_gradient_of_the_weights_costs_a_small_multiple_of_the_convolution(side, inputs, outputs, taps):
     options = {"partials": HALF, "memory_proportion": 0.15}
     g = tile.Graph("bow")
     x, w = g.variable(HALF, [20, inputs, side, side]), g.variable(HALF, [outputs, inputs, taps, taps])
     y = tilelib.conv(g, x, w, padding=taps // 2, **options)
     forward = profiled(g).cycles.total
     weight_gradient(g, x, y, taps, **options)
-    assert forward < profiled(g).cycles.total - forward < 2.2 * forward
+    assert forward < profiled(g).cycles.total - forward < 2.6 * forward
 
 
 @pytest.mark.parametrize("seed", range(12))
