@@ -112,6 +112,9 @@ class Target:
         "starting the vertices that add what a round of a collective brought", 0, 1e9
     )
     collective_add_cycles: float = _link("adding one vector that a collective brought", 0, 1e9)
+    gateway_collective_efficiency: float = _link(
+        "share of the gateway's rate that collectives reach", 0.001, 1
+    )
 
     host_bytes_per_second: float = _host("between the host and one IPU", 1)
     machine_ipus: int = _host("IPUs that share one link to the host", 1, 4096)
