@@ -15,6 +15,7 @@ from ipusim.onnx_io import Source
 from ipusim.profile.words import counted, quoted
 
 _MOST_IPUS = 64
+_DOUBT = 1.5  # a part can need this much less alone, where it shares no code and so copies no weights
 
 
 class Shortfall(NamedTuple):
@@ -27,7 +28,7 @@ def shortfall(
 ) -> Shortfall:
     tile_bytes = closest.profile.target.tile_bytes
     free = {name: x for name, x in given.items() if name not in ("split", "stage_ipus")}
-    what, needed = _largest_part(pieces, closest)
+    what, stored, needed = _largest_part(pieces, closest)
     part = "stage" if pieces.options.split else "part that cannot be split"
     notes = [
         f"The largest {part} is {what}: alone it needs about {needed:,.0f} of a tile's {tile_bytes:,} bytes."
@@ -38,7 +39,8 @@ def shortfall(
         recipe["memory_proportion"] = min(proportions)
     ipus = tried = pieces.ipus
     least = closest.costs.pieces.stored.sum() / tile_bytes
-    while ipus < _MOST_IPUS and (needed < 1.1 * tile_bytes or pieces.options.split):
+    may_fit = stored < tile_bytes and needed < _DOUBT * tile_bytes
+    while ipus < _MOST_IPUS and (may_fit or pieces.options.split):
         if (ipus := 1 << ipus.bit_length()) < min(least, _MOST_IPUS):
             continue
         if not clock.allows_another():
@@ -61,8 +63,8 @@ def shortfall(
     )
 
 
-def _largest_part(pieces: Pieces, trial: Trial) -> tuple[str, float]:
-    """With the bytes that it needs of a tile. A pipeline keeps the readers of a tied weight together."""
+def _largest_part(pieces: Pieces, trial: Trial) -> tuple[str, float, float]:
+    """With the bytes a tile that it stores, and needs. A pipeline keeps a tied weight's readers together."""
     costs = trial.costs
     parts = [(f"the node {quoted(pieces.name(piece))}", [piece]) for piece in range(len(pieces.chain))]
     if pieces.options.split:
@@ -76,4 +78,9 @@ def _largest_part(pieces: Pieces, trial: Trial) -> tuple[str, float]:
             if tie.is_trained
         ]
     sizes = [costs.pieces.stored[members].sum() + costs.pieces.passing[members].max() for _, members in parts]
-    return parts[int(np.argmax(sizes))][0], float(max(sizes) + max(costs.unexplained.min(), 0))
+    what, members = parts[int(np.argmax(sizes))]
+    return (
+        what,
+        float(costs.pieces.stored[members].sum()),
+        float(max(sizes) + max(costs.unexplained.min(), 0)),
+    )
