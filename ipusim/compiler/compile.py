@@ -53,7 +53,7 @@ class Compilation:
         self.run_passes()
         options, ipus = self.options, self.graph.facts(Partition).ipus
         defaults = Defaults(HALF if options.partials == "half" else FLOAT, options.memory_proportions(ipus))
-        lowered = Lowering(self.target, ipus, options.replicas, defaults, options.io_tiles)
+        lowered = Lowering(self.target, ipus, options.replicas, defaults, options.io_tiles, options.prefetch)
         lower(
             lowered, self.graph, options.returns, options.iterations, options.accumulation, options.pipeline
         )

@@ -30,7 +30,7 @@ from ipusim.profile.words import named
 
 _REWRITING_PASSES = ("Simplify", "Recognize")
 _NARROWING_PASSES = ("SetPrecision", "UseFP8")
-_PLACING = ("ipus", "split", "stage_ipus", "pipeline", "io_tiles")
+_PLACING = ("ipus", "split", "stage_ipus", "pipeline", "io_tiles", "prefetch")
 _LEFT_OUT = ("anchors", *_PLACING, "recompute", "checkpoints", "stash_precision")  # change no forward value
 _limits: Any = ml_dtypes.finfo
 

@@ -226,6 +226,14 @@ class Options:
             "Tiles of each IPU set aside, so that [host I/O overlaps compute](profiling.md#host-io)",
         ),
     ] = 0
+    prefetch: Annotated[
+        bool,
+        Option(
+            _IPUS,
+            Switch(),
+            "The host puts inputs in streaming memory [while the IPUs compute](profiling.md#host-io)",
+        ),
+    ] = False
     uint8_inputs: Annotated[
         Collection[str],
         Option(

@@ -62,9 +62,15 @@ class Lowering(tile.Graph):
     """A tile graph that knows which tensor stands for each value of the IR."""
 
     def __init__(
-        self, target: Target, ipus: int, replicas: int, defaults: Defaults, io_tiles: int = 0
+        self,
+        target: Target,
+        ipus: int,
+        replicas: int,
+        defaults: Defaults,
+        io_tiles: int = 0,
+        prefetch: bool = False,
     ) -> None:
-        super().__init__(target, ipus=ipus, replicas=replicas, io_tiles=io_tiles)
+        super().__init__(target, ipus=ipus, replicas=replicas, io_tiles=io_tiles, prefetch=prefetch)
         self.defaults = defaults
         self.tensors: dict[Value, Tensor] = {}
         self.variable_numbers: dict[Value, int] = {}

@@ -1,6 +1,6 @@
 """What transfers off the chip do to each other. Each function gives the steps whose cycles change.
 
-They share their latency, compete for their machine's link, or hide on I/O tiles behind the computation.
+They share their latency, compete for their machine's link, or hide behind the computation.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ipusim.profile.blocks import Block, TimedStep
-from ipusim.profile.phases import Cycles, host_loads
+from ipusim.profile.phases import Cycles, added, host_loads
 from ipusim.target.links import by_machine, channel
 from ipusim.tile.graph import Graph
 from ipusim.tile.program import RemoteLoad, RemoteStore, StreamIn, StreamOut
@@ -24,13 +24,12 @@ _STREAMS = (StreamIn, StreamOut)
 
 def joined(block: Block, graph: Graph) -> dict[TimedStep, Cycles]:
     """A transfer that directly follows another in the same direction goes with it, and has no latency."""
-    latency = graph.target.cycles(graph.target.host_latency_seconds)
     return {
-        step: Cycles(host=max(step.cycles.host - latency, 0))
+        step: Cycles(host=max(step.cycles.host - _latency(step, graph), 0))
         for event in block.events
         if isinstance(step := event.what, TimedStep) and isinstance(step.step, _STREAMS)
         if event.waited_for and isinstance(last := event.waited_for.what, TimedStep)
-        if (type(last.step), last.ipus) == (type(step.step), step.ipus) and not _is_in_background(step, graph)
+        if (type(last.step), last.ipus) == (type(step.step), step.ipus) and not _is_on_io_tiles(step, graph)
     }
 
 
@@ -50,12 +49,13 @@ def sharing_links(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
     """
     if graph.ipus == 1:
         return {}
-    transfers = {x for x in main.executions if _is_transfer(x) and not _is_in_background(x, graph)}
-    demands = {step: _demands(step, graph) for step in transfers}
+    transfers = {x for x in main.executions if _is_transfer(x) and not _is_on_io_tiles(x, graph)}
+    demands = {step: _demands(step, graph, step.work.is_remote) for step in transfers}
     by_link: defaultdict[Hashable, list[_Flow]] = defaultdict(list)
     for step, end in _ends(main, transfers, 0):
-        latency = graph.target.cycles(channel(graph.target, step.work.is_remote).latency_seconds)
-        flowing = step.cycles.host - latency * bool(step.cycles.sync)  # one that is joined has neither
+        flowing = step.cycles.host - _latency(step, graph) * bool(
+            step.cycles.sync
+        )  # one that is joined has neither
         for link, cycles in demands[step].items():
             by_link[link].append(_Flow(step, end - max(flowing, 1), end, cycles))
     delays: Counter[TimedStep] = Counter()
@@ -84,9 +84,9 @@ def _ends(block: Block, steps: Set[TimedStep], start: int) -> Iterator[tuple[Tim
             yield from _ends(event.what, steps, start + event.start)
 
 
-def _demands(step: TimedStep, graph: Graph) -> dict[Hashable, float]:
+def _demands(step: TimedStep, graph: Graph, is_remote: bool) -> dict[Hashable, float]:
     """The cycles for which it would fill each link. The host's has two directions, and the memory's one."""
-    target, is_remote = graph.target, step.work.is_remote
+    target = graph.target
     replicas = min(graph.replicas, target.machine_ipus)  # further ones lie in their machines as these do
     loads = host_loads(step.work.host_bytes.shifted(step.frame.shift), target, graph.ipus, replicas)
     rate = channel(target, is_remote).machine_bytes_per_second / target.clock_hz
@@ -95,28 +95,47 @@ def _demands(step: TimedStep, graph: Graph) -> dict[Hashable, float]:
 
 
 def overlapped(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
-    """Transfers on I/O tiles stay in their place, and last only as long as the other tiles wait for them.
+    """A transfer stays in its place, and what it does in the background counts only as the IPU waits for it.
 
-    I/O tiles fetch the next input and deliver the last output during a micro-batch. So the first round of
-    transfers is never hidden, and each later one only by what is computed since the round before.
+    I/O tiles and a prefetching host both work one micro-batch ahead. So the first round of transfers is never
+    hidden, and each later one only by what the IPU has done since the round before.
     """
-    if not graph.io_tiles:
+    if not (graph.io_tiles or graph.prefetch):
         return {}
-    runs = {x: count for x, count in main.executions.items() if _is_in_background(x, graph)}
-    if not runs:
+    runs = main.executions
+    backgrounds = {step: lanes for step in runs if (lanes := _background(step, graph))}
+    if not backgrounds:
         return {}
-    by_lane: defaultdict[Hashable, dict[TimedStep, float]] = defaultdict(dict)  # an IPU, or a machine's link
-    for step, count in runs.items():
-        for lane, cycles in (*((ipu, step.duration) for ipu in step.ipus), *_demands(step, graph).items()):
-            by_lane[lane][step] = count * cycles
+    by_lane: defaultdict[Hashable, dict[TimedStep, float]] = defaultdict(dict)
+    for step, lanes in backgrounds.items():
+        for lane, cycles in lanes.items():
+            by_lane[lane][step] = runs[step] * cycles
     busiest = max(by_lane.values(), key=lambda steps: sum(steps.values()))
     pacer = max(busiest, key=lambda step: runs[step])
     one_round = sum(busiest.values()) / runs[pacer]
-    computing = main.retimed({step: Cycles() for step in runs if step is not pacer})
-    gaps = _spacing(computing, pacer).gaps.items()
-    waiting = one_round + sum(count * max(one_round - gap + pacer.duration, 0) for gap, count in gaps)
-    in_place = main.duration - computing.duration + runs[pacer] * pacer.duration
-    return {step: Cycles(host=math.ceil(step.duration * waiting / in_place)) for step in runs}
+
+    def lasting(share: float) -> dict[TimedStep, Cycles]:
+        """If the IPU waits for this share of each step's background."""
+        waits = {step: math.ceil(share * max(lanes.values())) for step, lanes in backgrounds.items()}
+        own = {step: Cycles() if _is_on_io_tiles(step, graph) else step.cycles for step in waits}
+        return {step: added(own[step], Cycles(host=wait)) for step, wait in waits.items()}
+
+    hidden = main.retimed(lasting(0))
+    gaps = _spacing(hidden, pacer).gaps.items()
+    waiting = one_round + sum(count * max(one_round - gap, 0) for gap, count in gaps)
+    if (waiting_for_all := main.retimed(lasting(1)).duration - hidden.duration) <= 0:
+        return lasting(0)  # another IPU is the last to finish in any case
+    return lasting(waiting / waiting_for_all)
+
+
+def _background(step: TimedStep, graph: Graph) -> dict[Hashable, float]:
+    """The cycles for which it keeps each IPU's I/O tiles, and each link, busy while the IPU computes."""
+    lanes: dict[Hashable, float] = {}
+    if _is_on_io_tiles(step, graph):
+        lanes |= dict.fromkeys(step.ipus, step.duration) | _demands(step, graph, step.work.is_remote)
+    if isinstance(step.step, StreamIn) and step.work.is_remote and step.work.host_bytes:
+        lanes |= _demands(step, graph, is_remote=False)
+    return lanes
 
 
 class _Spacing(NamedTuple):
@@ -128,30 +147,38 @@ class _Spacing(NamedTuple):
 
 
 def _spacing(main: Block, step: TimedStep) -> _Spacing:
+    """`main` may have been retimed since."""
+
     @cache
-    def within(what: Block | TimedStep) -> _Spacing:
+    def within(what: Block | TimedStep) -> _Spacing | None:
         if isinstance(what, TimedStep):
-            return _Spacing(0, 0, Counter())
+            return _Spacing(0, 0, Counter()) if (what.step, what.frame) == (step.step, step.frame) else None
         starts: list[int] = []
         gaps: Counter[int] = Counter()
         for event in what.events:
-            if event.what is step or (isinstance(event.what, Block) and step in event.what.executions):
-                first, last, inner = within(event.what)
+            if found := within(event.what):
+                first, last, inner = found
                 gaps.update({gap: event.count * count for gap, count in inner.items()})
                 gaps[event.what.duration - last + first] += event.count - 1
                 if starts:
                     gaps[event.start + first - starts[-1]] += 1
                 starts += [event.start + first, event.end - event.what.duration + last]
-        return _Spacing(starts[0], starts[-1], gaps)
+        return _Spacing(starts[0], starts[-1], gaps) if starts else None
 
-    return within(main)
+    spacing = within(main)
+    assert spacing
+    return spacing
+
+
+def _latency(step: TimedStep, graph: Graph) -> int:
+    return graph.target.cycles(channel(graph.target, step.work.is_remote).latency_seconds)
 
 
 def _is_transfer(step: TimedStep) -> bool:
     return isinstance(step.step, (*_STREAMS, RemoteLoad, RemoteStore)) and bool(step.work.host_bytes)
 
 
-def _is_in_background(step: TimedStep, graph: Graph) -> bool:
+def _is_on_io_tiles(step: TimedStep, graph: Graph) -> bool:
     """Whether it is a transfer in which only I/O tiles take part."""
     if not (graph.io_tiles and _is_transfer(step)):
         return False

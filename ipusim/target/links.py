@@ -7,6 +7,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ipusim.target.target import Target
@@ -87,6 +88,9 @@ class Pattern(NamedTuple):
 
 
 def pattern(target: Target, system_ipus: int, pairs: Iterable[tuple[int, int]]) -> Pattern:
+    """For a collective, which gets only a share of the gateways' rate."""
+    reached = target.gateway_bytes_per_second * target.gateway_collective_efficiency
+    target = replace(target, gateway_bytes_per_second=reached)
     a_byte = dict.fromkeys(pairs, Load(1, 1))
     _, sender_seconds = transfer_seconds(target, system_ipus, dict.fromkeys(a_byte, Load(0, 2)))
     return Pattern(*transfer_seconds(target, system_ipus, a_byte), sender_seconds)

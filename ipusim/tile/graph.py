@@ -44,6 +44,7 @@ class Graph:
         ipus: int = 1,
         replicas: int = 1,
         io_tiles: int = 0,
+        prefetch: bool = False,
     ) -> None:
         if not all(isinstance(count, Integral) for count in (ipus, replicas, io_tiles)):
             raise Error(f"ipus, replicas and io_tiles are whole numbers, unlike {(ipus, replicas, io_tiles)}")
@@ -57,6 +58,10 @@ class Graph:
             )
         self.io_tiles = io_tiles
         """The last tiles of each IPU get no automatic work, and their host transfers overlap the others'."""
+        if prefetch and not self.target.streaming_bytes:
+            raise Error(f"prefetch needs streaming memory, but {self.target.name} has none; use io_tiles")
+        self.prefetch = prefetch
+        """Its streams are `prefetched`."""
         self.variables: list[Variable] = []
         self.remote: dict[Variable, int] = {}
         """The variables in streaming memory, which are on no tile, each with the IPU that it serves."""
@@ -127,7 +132,7 @@ class Graph:
     def stream(self, name: str, dtype: DTypeLike, shape: abc.Sequence[int]) -> Stream:
         if name in self.streams:
             raise Error(f"there is a stream named {name!r} already")
-        self.streams[name] = Stream(name, *_checked_type(f"the stream {name!r}", dtype, shape))
+        self.streams[name] = Stream(name, *_checked_type(f"the stream {name!r}", dtype, shape), self.prefetch)
         return self.streams[name]
 
     def set_tile_mapping(self, tensor: Tensor, to: int | Layout | abc.Sequence[abc.Sequence[range]]) -> None:

@@ -24,6 +24,8 @@ class Stream:
     name: str
     dtype: DType
     shape: Shape
+    prefetched: bool = False
+    """The host writes each input ahead into the streaming memory, from where a `StreamIn` reads it."""
 
 
 @dataclass(eq=False)

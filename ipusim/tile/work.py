@@ -85,7 +85,9 @@ def work_of(step: Step | Test, target: Target, ipus: int = 1, replicas: int = 1)
             return _execute(*structure_of(step), target)
         case Copy(pairs=pairs):
             return _copy(_needs(Operand(x, holdings(mapped(y))) for x, y in pairs), _written(pairs), target)
-        case StreamIn(destination=tensor) | StreamOut(source=tensor):
+        case StreamIn(stream, tensor):
+            return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=stream.prefetched)
+        case StreamOut(source=tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype))
         case RemoteLoad(tensor=tensor) | RemoteStore(tensor=tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=True)

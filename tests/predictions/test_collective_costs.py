@@ -32,7 +32,8 @@ def test_within_a_rack_a_large_all_reduce_fills_two_links_of_every_ipu(replicas)
 def test_only_a_replicas_share_goes_through_the_gateways(racks):
     one, several = (bench.all_reduce(RESNET, 64 * count, target=BOW) for count in (1, racks))
     crossing = 2 * (racks - 1) / racks * BOW.machine_ipus * 2 * RESNET / 64
-    assert several.seconds - one.seconds == pytest.approx(crossing / BOW.gateway_bytes_per_second, rel=0.1)
+    rate = BOW.gateway_bytes_per_second * BOW.gateway_collective_efficiency
+    assert several.seconds - one.seconds == pytest.approx(crossing / rate, rel=0.1)
     assert "between machines" in phases(several)[0] and "between racks" in phases(several)[1]
 
 

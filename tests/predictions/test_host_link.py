@@ -96,3 +96,35 @@ def test_io_tiles_cannot_beat_the_link_that_their_ipus_share():
         steps.append(tile.StreamIn(g.stream(f"x{ipu}", x.dtype, x.shape), x))
     g.append(tile.Repeat(10, tile.Sequence(steps)))
     assert ipusim.Profile.of(g).seconds == pytest.approx(320 * MIB / 12.5e9, rel=0.02)
+
+
+def prefetching(trips, computing_trips):
+    """Four replicas each read 8 MiB a trip, and then wait at barriers."""
+    g = tile.Graph(CHIP, replicas=4, prefetch=True)
+    g.append(
+        tile.Repeat(
+            trips, tile.Sequence([transfer(g, 0, 8 * MIB), tile.Repeat(computing_trips, tile.Sync())])
+        )
+    )
+    return ipusim.Profile.of(g).seconds
+
+
+def test_a_prefetched_input_is_read_from_streaming_memory_and_the_host_link_is_hidden():
+    link, memory = 32 * MIB / CHIP.machine_bytes_per_second, 32 * MIB / CHIP.streaming_bytes_per_second
+    computing = 10_000 * CHIP.external_sync_cycles / CHIP.clock_hz
+    assert prefetching(20, 10_000) == pytest.approx(link + 20 * (memory + computing), rel=0.01)
+    assert prefetching(20, 0) == pytest.approx(20 * link + memory, rel=0.01)
+
+
+@pytest.mark.parametrize("io_tiles", [0, 4])
+def test_prefetching_changes_time_alone_and_needs_streaming_memory(io_tiles):
+    target = ipusim.Target.load("gc200", tiles=64, machine_bytes_per_second=4e9)
+    options = {"optimizer": ipusim.optim.SGD(), "replicas": 4, "accumulation": 8, "io_tiles": io_tiles}
+    plain, ahead = (
+        ipusim.compile("example:mlp", target=target, prefetch=x, **options) for x in (False, True)
+    )
+    inputs = plain.sample_inputs()
+    np.testing.assert_array_equal(plain.run(inputs)["loss"], ahead.run(inputs)["loss"])
+    assert ahead.profile().cycles.host < plain.profile().cycles.host
+    with pytest.raises(ipusim.Error, match="prefetch needs streaming memory"):
+        ipusim.compile("example:mlp", target="c600", prefetch=True)

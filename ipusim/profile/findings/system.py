@@ -161,7 +161,8 @@ def links(e: Evidence) -> Iterator[Finding]:
             "all-reduce",
             "cost",
             f"All-reduces take {percent(cycles, e.cycles.total)} of the run",
-            f"They add up {size(moved)} of each replica's, in {cycles:,} cycles. The dearest: {dearest.plan}.",
+            f"They add up {size(moved)} on each of {counted(e.replicas, 'replica')}, in {cycles:,} cycles. "
+            f"The dearest: {dearest.plan}.",
             "Reduce less often.",
             cycles,
             ops=op_names(step.origin for step in reductions[:10]),
