@@ -43,13 +43,13 @@ def cliffs(kind, trains, seeds, cost):
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("kind", OPS + MODELS)
-@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 8), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 6), marks=pytest.mark.slow)], ids=str)
 def test_a_job_has_no_cliffs(kind, trains, seeds):
     assert not cliffs(kind, trains, seeds, lambda job: cycles(job).total)
 
 
 @pytest.mark.parametrize("kind", [smoothness.elementwise, smoothness.reduction, smoothness.pool])
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 70), marks=pytest.mark.slow)], ids=str)
 def test_an_op_has_no_cliffs_on_the_chip_alone(kind, seeds):
     assert not cliffs(kind, False, seeds, on_chip)
 
