@@ -45,13 +45,29 @@ FITS = [
         {
             "amp_setup_cycles": 115,
             "amp_block_cycles": 25,
+            "amp_tap_cycles": 30,
             "mac_tap_cycles": 7,
+            "multicast_gap_cycles": 1,
             "padding_cycles": 20,
             "multicast_efficiency": 1,
         },
         [f"jia/conv/{network}/*" for network in ("alexnet", "resnet50", "resnext")],
     ),
-    Fit("gc200", {"checkpoint_bytes_per_second": 11.7e9}, ["mlperf/v1.*/bert/*", "mlperf/v2.*/bert/*"]),
+    Fit(
+        "gc200",
+        {"copy_run_cycles": 21, "rearrange_cycles": 650},
+        ["sparq/local/*", "poprt/resnet50_sweep/*", "poprt/resnet50/*", "bytemlperf/*", "poprt/bert_base/*"],
+    ),
+    Fit(
+        "gc200",
+        {"streaming_ipu_bytes_per_second": 11.7e9, "streaming_latency_seconds": 8.75e-6},
+        ["sparq/remote/b1/*", "sparq/remote/b4/*"],
+    ),
+    Fit(
+        "gc200",
+        {"gateway_collective_efficiency": 1, "checkpoint_bytes_per_second": 11.7e9},
+        ["mlperf/*/resnet/*", "mlperf/*/bert/*"],
+    ),
 ]
 
 

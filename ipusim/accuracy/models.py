@@ -6,7 +6,7 @@ from typing import Any
 from ipusim import ops
 from ipusim.accuracy import training
 from ipusim.accuracy.vit import Sizes, store_weights_in_fp8, vit
-from ipusim.accuracy.workload import IO_TILES, Outcome, Workload
+from ipusim.accuracy.workload import Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.model import Model
@@ -18,6 +18,7 @@ from ipusim.ir import Builder, Graph
 _ALIASES = {"resnet-50": "resnet50", "resnet-50v1.5": "resnet50", "bert": "bert-base"}
 _PRECISIONS = {"fp32": "float", "float32": "float", "fp16": "half", "float16": "half", "quarter": "fp8"}
 _ITERATIONS = 128  # of a benchmark's run, so that filling the I/O pipeline does not count
+_IO_TILES = 64  # where a source overlaps its I/O, but does not say with how many
 _MLP_WIDTH = 4304  # of the published ViT
 _FP8_WEIGHTS = "fp8_weights_fp16_compute"
 
@@ -38,7 +39,7 @@ def _inference(w: Workload, name: str) -> Outcome:
     dims = {key: w.count(key) for key in ("batch", "sequence") if key in w.keys}
     is_uint8 = any(str(w.keys.get(key)).startswith("uint8") for key in ("input_dtype", "input"))
     options = {
-        "io_tiles": w.get("io_tiles", int, IO_TILES * w.get("io_overlapped", bool, False)),
+        "io_tiles": w.get("io_tiles", int, _IO_TILES * w.get("io_overlapped", bool, False)),
         "uint8_inputs": ["image"] * is_uint8,
         "iterations": _ITERATIONS,
         "ipus": w.count("ipus", 1),

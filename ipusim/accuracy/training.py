@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ipusim import optim
 from ipusim.accuracy.packed_bert import Packing, Stage, packed_bert
-from ipusim.accuracy.workload import IO_TILES, Outcome, Workload
+from ipusim.accuracy.workload import Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.model import Model
 from ipusim.dtypes import HALF
@@ -116,14 +116,15 @@ def _stage(entry: object) -> Stage:
 
 
 def _example(config: Workload, name: str, batch: int, ipus: int) -> _Job:
-    """Its inputs are fetched ahead, while it computes."""
+    """The host sends its inputs ahead, while it computes."""
     dims = {"batch": batch}
     if (length := config.spelling("sequence_length", "sequence")) in config.keys:
         dims["sequence"] = config.count(length)
     example = build_example(name, dims, training=True)
     options = {
         "uint8_inputs": ["image"] * config.get("eight_bit_io", bool, config.keys.get("input") == "uint8"),
-        "io_tiles": config.get("num_io_tiles", int, IO_TILES),
+        "io_tiles": config.get("num_io_tiles", int, 0),
+        "prefetch": config.target.streaming_bytes > 0,
         "iterations": _UPDATES,
         "norm_replicas": config.count("BN_span", 1),
     }

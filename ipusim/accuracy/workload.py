@@ -14,7 +14,6 @@ from ipusim.target import Target
 from ipusim.tile import Graph
 
 T = TypeVar("T")
-IO_TILES = 64  # where a source overlaps its I/O, but does not say with how many
 _KINDS: dict[type, str] = {
     int: "a whole number",
     float: "a number",
