@@ -33,11 +33,19 @@ def test_executable_memory_is_as_published(chip, kib):
 def test_resnet_training_in_thin_slices_has_too_much_code():
     options = {"precision": "half", "dims": {"batch": 8}, "optimizer": optim.SGD(), "memory_proportion": 0.05}
     profile = ipusim.compile("example:resnet50", **options).profile()
-    assert profile.code_bytes.max() > 208 * KIB and profile.peak_bytes.max() < profile.target.tile_bytes
-    assert not profile.fits and profile.findings[0].kind == "code"
-    assert "--memory-proportion 0.1" in profile.findings[0].remedy
-    best = suggest("example:resnet50", options, profile)[0]
-    assert best.fits
+    assert profile.code_bytes.max() > 208 * KIB and not profile.fits
+    [finding] = [each for each in profile.findings if each.kind == "code"]
+    assert finding.severity == "blocker" and "--memory-proportion 0.1" in finding.remedy
+    assert ipusim.compile("example:resnet50", **options | {"memory_proportion": 0.1}).profile().fits
+
+
+def test_a_suggestion_cures_too_much_code():
+    model, options = uneven([256] * 3, rows=64), {"memory_proportion": 0.01}
+    roomy = ipusim.Target.load("gc200", tiles=16)
+    code = ipusim.compile(model, target=roomy, **options).profile().code_bytes.max()
+    options["target"] = ipusim.Target.load(roomy, executable_bytes=int(0.9 * code))
+    best = suggest(model, options, ipusim.compile(model, **options).profile())[0]
+    assert best.fits and best.changes["memory_proportion"] > 0.01
 
 
 def test_code_beyond_executable_memory_does_not_fit_and_says_why(tmp_path):
