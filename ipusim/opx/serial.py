@@ -13,9 +13,11 @@ from ipusim.ops import serial as ops
 from ipusim.opx.core import scatter_target
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Tensor
-from ipusim.tile.mapping import even_cuts
+from ipusim.tile.layout import Layout, last_long_axis
+from ipusim.tile.mapping import all_splits, even_cuts, grid
 
 _GRAIN = 16  # elements; the AMP works on such groups
+_NEARLY_EVEN = 1.02  # the largest block, over the least that it could be
 
 
 @opx(ops.SerialMatMul)
@@ -70,8 +72,21 @@ def serial_scatter_add(
 
 def spread(g: Lowering, part: Tensor) -> Tensor:
     """Evenly, since what each piece's plan left uneven would add up on the same tiles."""
-    g.suggest(part, lambda: g.balanced(part.shape, part.dtype))
+    g.suggest(part, lambda: _squarest(g, part))
     return part
+
+
+def _squarest(g: Lowering, part: Tensor) -> Layout:
+    """Of the even grids. A look-up reads columns and a product rows, and each cut is a message."""
+    even, inner, grain = g.balanced(part.shape, part.dtype), last_long_axis(part.shape), g.grain(part.dtype)
+    if not part.size:
+        return even
+    grains = np.where(np.arange(part.rank) == inner, grain, 1)
+    extents = -(-np.array(part.shape) // grains)
+    splits = all_splits(tuple(extents.tolist()), even.tiles.size)
+    blocks = (-(-extents // splits)).prod(axis=1)
+    splits = splits[blocks <= _NEARLY_EVEN * blocks.min()]
+    return grid(part.shape, tuple(splits[splits.max(axis=1).argmin()].tolist()), g.tiles, inner, grain)
 
 
 def _divided_axis(a: Tensor, b: Tensor) -> int | None:

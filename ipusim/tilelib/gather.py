@@ -23,13 +23,14 @@ from ipusim.tile.boxes import Boxes, grid_spans
 from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
+from ipusim.tile.program import Copy
 from ipusim.tile.tensor import Tensor
 from ipusim.tilelib.reduce import reduce_into
 from ipusim.tilelib.reduce_cycles import reduction_cycles
 from ipusim.tilelib.spread import Share, exchange_cycles
 
-# A table stays where its plan puts it, so the planner counts these cycles for each byte that a tile holds
-# of it beyond the first few.
+# A block of the table takes a tile's memory, so the planner counts these cycles for each of its bytes beyond
+# the first few.
 _CROWDING_PRICE, _FREE_BYTES = 0.25, 1024
 
 
@@ -118,7 +119,7 @@ def gather(g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = 
         else:
             answers = g.variable(out.dtype, (split, *out.shape), f"{name}/partials", partial_axes=(0,))
         g.suggest(answers, lambda: grid.answers_layout)
-        operands = Operand(rows, grid.table), Operand(indices.flatten(), grid.indices)
+        operands = Operand(rows, grid.table), _index_operand(g, indices, grid, name)
         g.execute(name, MultiSlice(), Operand(answers, grid.answers, Access.OUTPUT), *operands)
         if split > 1:
             reduce_into(g, out[None], answers, "bitwise_or", 1.0, f"{name}/merge")
@@ -154,8 +155,18 @@ def _update(
         grid = _plan(rows.shape, indices.size, table.dtype, g.target, g.tiles, share_rows=False)
         g.suggest(rows, lambda: grid.table_layout)
         terms = Operand(updates.reshape((rows.shape[0], indices.size, rows.shape[2])), grid.updates)
-        operands = Operand(rows, grid.table, Access.INOUT), terms, Operand(indices.flatten(), grid.indices)
+        operands = Operand(rows, grid.table, Access.INOUT), terms, _index_operand(g, indices, grid, name)
         g.execute(name, codelet, *operands)
+
+
+def _index_operand(g: Graph, indices: Tensor, grid: _Grid, name: str) -> Operand:
+    """A tile gets a message from each holder of its indices, so finely spread ones are collected first."""
+    indices, collected = indices.flatten(), g.balanced((indices.size,), indices.dtype)
+    holders, readers = indices.layout.tiles.size, grid.tiles.shape[2]
+    if (holders - collected.tiles.size) / readers > mapping.USUAL_MESSAGES:
+        scattered, indices = indices, g.variable(indices.dtype, indices.shape, name, layout=collected)
+        g.append(Copy(scattered, indices, "the indices lie on many tiles, and each goes to many"))
+    return Operand(indices, grid.indices)
 
 
 def _as_rows(table: Tensor, indices: Tensor, axis: int, name: str) -> tuple[Tensor, Shape]:
@@ -200,7 +211,7 @@ def _plan(
     cycles = fetching * (options.prod(axis=1) > 1) + lookup_cycles(target, a * n, d * grain)
     answers = Share(a * n * d * grain, np.array(1), row_pieces, along_rows=False)
     cycles += reduction_cycles(target, dtype, dtype, answers) * (row_pieces > 1)
-    cycles += _CROWDING_PRICE * np.maximum(block_bytes / holders - _FREE_BYTES, 0)
+    cycles += _CROWDING_PRICE * np.maximum(block_bytes - _FREE_BYTES, 0)
     best = cycles.argmin()
     splits, kept = options[best].tolist(), int(holders[best])
 

@@ -138,3 +138,13 @@ def test_the_temporaries_of_mlperfs_bert_are_about_one_layers():
         used = profile.tile(ipu, int(peaks.argmax())).categories
         assert used["temporaries"] + used.get("exchange buffers", 0) <= (83 + 0.3 * 624) * 1024
         assert used["temporaries"] < 160 * 1024
+
+
+def test_the_pieces_of_an_embedding_take_little_exchange_code():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        main (int32[1536] ids) => (float[1536, 1024] y) { [embed] y = Gather(table, ids) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((30912, 1024), np.float32), "table"))
+    options = {"loss": ipusim.MeanSquaredError(), "optimizer": optim.SGD(), "accumulation": 2}
+    profile = ipusim.compile(model, precision="half", serialize={"embed": 4}, **options).profile()
+    assert profile.reserved_tiles("exchange code").max() < 20 * 1024
