@@ -88,6 +88,8 @@ def _in_turns(nodes: list[Node]) -> list[list[Node]]:
 
     Any other node stays behind the collective that it followed, unless an earlier turn needs it.
     """
+    if not any(map(_key, nodes)):
+        return [nodes]
     turns: dict[Node, int] = {}
     for node in nodes:
         ready = max((turns[x] + turns[x] % 2 for x in node.predecessors() if x in turns), default=0)
