@@ -15,7 +15,7 @@ from ipusim.tile.program import AllGather, AllReduce
 from ipusim.tile.tensor import Fill, Tensor, full
 from ipusim.tilelib.elementwise import map, map_in_place
 from ipusim.tilelib.reduce import axes_of, reduce, wide_dtype
-from ipusim.tilelib.rowwise import Formula, Passes, beside, result_for, settle, sweep
+from ipusim.tilelib.rowwise import Formula, Passes, beside, collected, result_for, settle, sweep
 
 
 def _power(x: Any, largest: Any) -> Any:
@@ -147,9 +147,11 @@ def normalize(
     mean = full([1 if axis in axes else extent for axis, extent in enumerate(x.shape)], 0, wide)
     if centred:
         mean = reduce(g, settled, axes, dtype=wide, scale=share, name=f"{name}/mean")
+        mean = collected(g, mean, out, f"{name}/mean")
         sweep(g, np.subtract, out, settled, mean, name=f"{name}/centre")
         settled = out
     variance = reduce(g, settled, axes, "square_add", dtype=wide, scale=share, name=f"{name}/variance")
+    variance = collected(g, variance, out, f"{name}/variance")
     formula: Formula = _affine
     shifts = []
     if replicas > 1 and x.size:
@@ -205,7 +207,7 @@ def normalize_grad(
     def summed(terms: Tensor, for_affine: bool, for_x: bool, label: str) -> Tensor:
         """Adds to `of_affine`, and returns the mean of terms * scale."""
         if shared and for_x:
-            terms = reduce(g, terms, shared, dtype=wide, name=f"{label}/sum")
+            terms = collected(g, reduce(g, terms, shared, dtype=wide, name=f"{label}/sum"), x, f"{label}/sum")
         if for_affine:
             of_affine.append(reduce(g, terms, constant, dtype=x.dtype, name=label))
         if not for_x:

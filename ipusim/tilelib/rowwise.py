@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.kernels.numerics import Launch
 from ipusim.kernels.trace import trace
 from ipusim.target import Target
+from ipusim.tile import mapping
 from ipusim.tile.compute import Access, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
@@ -33,6 +34,7 @@ from ipusim.tilelib.reduce_cycles import reduction_cycles
 from ipusim.tilelib.spread import Share, cheapest_layout, exchange_cycles
 
 Formula: TypeAlias = Callable[..., Any]
+_FEWER = 8  # times as few holders repay the exchange that collects a statistic
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,27 @@ def sweep(g: Graph, formula: Formula, out: Tensor, *operands: Tensor, name: str)
     inputs = [x for x, fill in zip(operands, fills, strict=True) if fill is None]
     repeated = frozenset(index for index, x in enumerate(inputs) if x.before_broadcast().size < out.size)
     own, unrounded = _expressions(formula, out.dtype, tuple(x.dtype for x in operands), fills)
+    for index in repeated if out.size else ():
+        stored = inputs[index].broadcast(out.shape).before_broadcast()
+        g.suggest(stored, partial(_in_few_pieces, g, stored, out))
     codelet = Sweep(own, in_place, repeated, unrounded)
     execute_over(g, name, codelet, out, Access.INOUT if in_place else Access.OUTPUT, inputs[in_place:])
+
+
+def collected(g: Graph, statistic: Tensor, x: Tensor, name: str) -> Tensor:
+    """A statistic of `x`, or a copy on fewer tiles: each holder costs every sweep a message, and code."""
+    if not x.size:
+        return statistic
+    layout = _in_few_pieces(g, statistic, x)
+    if statistic.layout.tiles.size <= _FEWER * layout.tiles.size:
+        return statistic
+    return _on(g, statistic, layout, name, "a statistic lies on many tiles, and each part goes to many")
+
+
+def _in_few_pieces(g: Graph, small: Tensor, x: Tensor) -> Layout:
+    """For a tensor that broadcasts against `x`: on the tiles that read it, and not thinly."""
+    axes = tuple(axis for axis, extent in enumerate(small.shape) if extent != x.shape[axis])
+    return mapping.collapsed(g.layout(x), axes, mapping.LEAST_BYTES // device_bytes(small.dtype))
 
 
 def _on(g: Graph, x: Tensor, layout: Layout, name: str, reason: str) -> Tensor:

@@ -10,6 +10,8 @@ import ipusim
 from ipusim import Profile, Target, ops, optim, tile
 from ipusim.accuracy import compare, read_measurements
 from ipusim.dtypes import FLOAT, HALF
+from ipusim.tile import mapping
+from ipusim.tile.work import work_of
 from ipusim.tilelib import loss
 from ipusim.tilelib.normalize import log_softmax, normalize, normalize_grad, softmax, softmax_grad
 from tests.support import smoothness
@@ -148,3 +150,12 @@ def test_the_pieces_of_an_embedding_take_little_exchange_code():
     options = {"loss": ipusim.MeanSquaredError(), "optimizer": optim.SGD(), "accumulation": 2}
     profile = ipusim.compile(model, precision="half", serialize={"embed": 4}, **options).profile()
     assert profile.reserved_tiles("exchange code").max() < 20 * 1024
+
+
+def test_a_batch_norms_vectors_come_in_few_messages():
+    g, shape = tile.Graph(), (20, 256, 16, 16)
+    layout = mapping.grid(shape, (20, 1, 8, 8), g.tiles, inner=1, grain=16)
+    scale, bias = (g.variable(HALF, (256, 1, 1)) for _ in range(2))
+    normalize(g, g.variable(HALF, shape, layout=layout), scale, bias, (0, 2, 3))
+    last = work_of(g.program.programs[-1], g.target, 1, 1)
+    assert sum(each.received.messages.max() for each in last.inbound) == 8 + 4 + 4  # of 128 bytes each
