@@ -71,7 +71,7 @@ def settle(g: Graph, x: Tensor, axes: Sequence[int], passes: Passes, name: str) 
     if not x.size:
         return x
     has_tiles = x.layout.is_complete and not x.has_repeats
-    cost = _Cost(passes, x.dtype, is_scalar=math.prod(x.shape[axis] for axis in axes) == x.size)
+    cost = _Cost(passes, x.dtype, x.size, is_scalar=math.prod(x.shape[axis] for axis in axes) == x.size)
     layout = cheapest_layout(g, cost, x.shape, x.dtype, axes, x.layout if has_tiles else None, [x])
     return _on(g, x, layout, name, "its rows are quicker to work on in another layout")
 
@@ -149,6 +149,7 @@ def _expressions(
 class _Cost:
     passes: Passes
     dtype: DType
+    elements: int
     is_scalar: bool
 
     def __call__(self, target: Target, share: Share) -> Array:
@@ -164,4 +165,9 @@ class _Cost:
         multicast = np.where(is_cut, 1, target.exchange_pair_speedup)  # if neighbours need the same part
         last = statistic + vectors * share.length * device_bytes(self.dtype) / multicast
         earlier = (len(sweeps) - 1) * is_cut * exchange_cycles(target, statistic)
+        # However few its bytes, an exchange lasts until they have crossed the tiles that it spans.
+        spanned = np.minimum(self.elements / (share.rows * share.length * target.tiles), 1)
+        waiting = target.exchange_crossing_cycles * np.sqrt(spanned) - target.exchange_turnaround_cycles
+        flowing = statistic / target.exchange_bytes_per_cycle
+        cycles = cycles + (reductions + len(sweeps)) * is_cut * np.maximum(waiting - flowing, 0)
         return np.asarray(cycles + earlier + (last > 0) * exchange_cycles(target, last))

@@ -14,6 +14,7 @@ from ipusim.tile import mapping
 from ipusim.tile.work import work_of
 from ipusim.tilelib import loss
 from ipusim.tilelib.normalize import log_softmax, normalize, normalize_grad, softmax, softmax_grad
+from ipusim.tilelib.rowwise import collected, sweep
 from tests.support import smoothness
 
 ONE_TILE = Target.load(tiles=1)
@@ -155,7 +156,10 @@ def test_the_pieces_of_an_embedding_take_little_exchange_code():
 def test_a_batch_norms_vectors_come_in_few_messages():
     g, shape = tile.Graph(), (20, 256, 16, 16)
     layout = mapping.grid(shape, (20, 1, 8, 8), g.tiles, inner=1, grain=16)
-    scale, bias = (g.variable(HALF, (256, 1, 1)) for _ in range(2))
-    normalize(g, g.variable(HALF, shape, layout=layout), scale, bias, (0, 2, 3))
+    x, scale = g.variable(HALF, shape, layout=layout), g.variable(HALF, (256, 1, 1))
+    mean = collected(
+        g, g.variable(FLOAT, (1, 256, 1, 1), layout=mapping.collapsed(layout, (0, 2, 3), 1)), x, "mean"
+    )
+    sweep(g, lambda x, mean, scale: (x - mean) * scale, x, x, mean, scale, name="whiten")
     last = work_of(g.program.programs[-1], g.target, 1, 1)
-    assert sum(each.received.messages.max() for each in last.inbound) == 8 + 4 + 4  # of 128 bytes each
+    assert sum(each.received.messages.max() for each in last.inbound) == 8 + 4  # of 128 bytes each
