@@ -121,6 +121,20 @@ class Names(Kind):
         return (word for name in value for word in (str(flag), name))
 
 
+class Anchors(Names):
+    """A flag is NAME, or NAME=none for an output that is not to come back."""
+
+    _DROPPED = "=none"
+
+    def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
+        kinds = {x.removesuffix(self._DROPPED): "none" if x.endswith(self._DROPPED) else "all" for x in typed}
+        return kinds if "none" in kinds.values() else typed
+
+    def to_flags(self, flag: Flag, value: Any) -> Iterator[str]:
+        kinds = value if isinstance(value, Mapping) else {}
+        return super().to_flags(flag, [name + self._DROPPED * (kinds.get(name) == "none") for name in value])
+
+
 class NodesInOrder(Names):
     expected = "a list of node names"
 

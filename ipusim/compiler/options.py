@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
 from ipusim.compiler import kinds
-from ipusim.compiler.kinds import Arrays, ByName, Choice, CountByGlob, Names, Switch, Whole
+from ipusim.compiler.kinds import Anchors, Arrays, ByName, Choice, CountByGlob, Names, Switch, Whole
 from ipusim.compiler.option_objects import LossKind, LossScale, OptimizerKind, Positive, TargetKind
 from ipusim.compiler.schema import Option, schema_of
 from ipusim.dtypes import F143, FLOAT, HALF, Array, DType
@@ -280,7 +280,7 @@ class Options:
         Collection[str] | Mapping[str, Returned | Literal["none"]],
         Option(
             _ANCHORS,
-            Names("NAME"),
+            Anchors("NAME"),
             "Further tensors to return, under the names that `ipusim ir` prints",
             flag_name="anchor",
         ),

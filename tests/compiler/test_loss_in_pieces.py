@@ -1,5 +1,8 @@
 """A serialised projection and its cross-entropy run piece by piece, and give the plain run's results."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -7,6 +10,7 @@ from onnx import numpy_helper
 
 import ipusim
 from ipusim import optim
+from ipusim.compiler.options import as_flags
 
 BATCH, LENGTH, WIDTH, CLASSES = 2, 5, 8, 70
 SMALL = ipusim.Target.load("gc200", tiles=12)
@@ -153,6 +157,14 @@ def test_logits_that_are_returned_stay_whole():
 def test_only_an_output_can_be_dropped(name):
     with pytest.raises(ipusim.Error, match=r"is 'none', which is for the outputs .*logits"):
         compiled_for(language_model(), anchors={name: "none"})
+
+
+def test_the_command_line_can_drop_the_logits(tmp_path):
+    onnx.save(language_model(), path := tmp_path / "model.onnx")
+    flags = as_flags({"anchors": {"logits": "none"}, "serialize": PIECES}).split()
+    assert "logits=none" in flags
+    command = [sys.executable, "-m", "ipusim", "ir", path, "--loss", "cross-entropy", "--optimizer", "sgd"]
+    assert "ProjectedNll(" in subprocess.check_output([*command, *flags], text=True)
 
 
 def test_something_must_be_returned():
