@@ -30,16 +30,24 @@ class Fit(NamedTuple):
     """What each constant would be without measurements. One that no row exercises returns to it."""
     families: list[str]
     """Globs of the ids of the rows that isolate these constants, given those before."""
+    other_kind: str = ""
+    """Of rows in those families that do not."""
 
 
+SUMS = ["jia/reduce/latency/*", "jia/reduce/input_bandwidth*"]  # on one IPU, and over several
 FITS = [
     Fit(
         "gc2",
         {"exchange_latency_cycles": 59, "exchange_turnaround_cycles": 59, "copy_setup_cycles": 122},
         [f"jia/exchange/{each}/*" for each in ("p2p_random", "broadcast", "gather", "scatter", "all_to_all")],
     ),
-    Fit("gc2", {"reduce_setup_cycles": 198}, ["jia/reduce/latency/*", "jia/reduce/input_bandwidth*"]),
-    Fit("gc2", {"link_senders_in_flight": 1216}, ["jia/link/*", "jia/collective/*"]),
+    Fit("gc2", {"reduce_setup_cycles": 198}, SUMS, other_kind="collective"),
+    Fit(
+        "gc2",
+        {"link_senders_in_flight": 1216},
+        ["jia/link/*", "jia/collective/*", *SUMS],
+        other_kind="reduce",
+    ),
     Fit(
         "gc2",
         {
@@ -94,7 +102,7 @@ def fitted(
             weights = 1 / np.sqrt(1 + ((errors + slopes @ step) / OUTLYING) ** 2)
             step = np.linalg.lstsq(slopes * weights[:, None], -errors * weights)[0]
         step /= max(1, np.abs(step).max())
-        for share in (1, 0.5):
+        for share in (1, 0.5, 0.2):
             trial = moved(values, dict(zip(guesses, np.exp(share * step), strict=True)))
             if trial != values and loss(trial_errors := residuals(trial)) < loss(errors):
                 values, errors = trial, trial_errors
@@ -146,16 +154,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--only", metavar="PREFIX", default="")
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
 
     published = [row for row in read_measurements() if row.is_scored or row.id.startswith("mlperf/")]
     chips: dict[str, dict[str, float]] = {fit.chip: {} for fit in FITS}
     left_out = tomllib.loads(LEFT_OUT.read_text()) if options.only else {}
-    for chip, guesses, families in FITS:
+    for chip, guesses, families, other_kind in FITS:
         if not any(family.startswith(options.only) for family in families):
             continue
-        members = {family: [row for row in published if row.is_of(family)] for family in families}
+        members = {
+            family: [row for row in published if row.is_of(family) and row.kind != other_kind]
+            for family in families
+        }
         rows = [row for each in members.values() for row in each]
         stored = {name: getattr(Target.load(chip), name) for name in guesses}
         values = fitted(rows, chips[chip] | stored, guesses, options.rounds)
