@@ -148,6 +148,7 @@ def test_recomputation_keeps_the_checkpoints_and_what_follows_the_last():
     [
         ({"state_precision": "half"}, "keeps no state"),
         ({"stash_precision": "fp8"}, "turn pipeline or recompute on"),
+        ({"stash_precision": "fp8", "recompute": "norms"}, "no activation is stashed"),
         ({"checkpoints": ["tanh1"]}, "turn recompute on"),
         ({"checkpoints": ["tanh9"], "recompute": True}, "node to checkpoint 'tanh9'"),
         ({"state_precision": "half", "optimizer": None}, "is for training"),

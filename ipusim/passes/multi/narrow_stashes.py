@@ -11,6 +11,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import SMALLEST_NORMAL_HALF, DType, is_float
+from ipusim.errors import Error
 from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
 from ipusim.ops.elementwise import mapped
 from ipusim.passes.multi.placement import streamed_nodes
@@ -22,22 +23,27 @@ _PASS = "NarrowStashes"
 def narrow_stashes(graph: Graph, dtype: DType) -> None:
     """For a graph with its clones and its stashes."""
     forward = [node for node in streamed_nodes(graph) if not node.settings.backward]
-    for x in (*graph.inputs, *(y for node in forward for y in node.outputs)):
-        if not _is_worth_narrowing(x, dtype):
-            continue
-        for stash in [node for node in x.consumers if isinstance(node.op, ops.Stash)]:
-            if all(node.settings.backward for node in stash.output.consumers):
-                _narrow_stash(graph, stash, dtype)
-        readers = _backward(x.consumers)
-        if any(node.output.kind is Kind.RECOMPUTED for node in readers):
-            _narrow_checkpoint(graph, x, readers, dtype)
+    activations = list(filter(_is_activation, (*graph.inputs, *(y for x in forward for y in x.outputs))))
+    stashes = [node for x in activations for node in x.consumers if _is_for_gradients(node)]
+    checkpoints = [x for x in activations if any(node.output.kind is Kind.RECOMPUTED for node in x.consumers)]
+    if not stashes and not checkpoints:
+        raise Error("stash_precision has nothing to work on: no activation is stashed, or recomputed from")
+    for stash in stashes:
+        if stash.output.dtype.itemsize > dtype.itemsize:
+            _narrow_stash(graph, stash, dtype)
+    for x in checkpoints:
+        if x.dtype.itemsize > dtype.itemsize:
+            _narrow_checkpoint(graph, x, _backward(x.consumers), dtype)
 
 
-def _is_worth_narrowing(x: Value, dtype: DType) -> bool:
+def _is_activation(x: Value) -> bool:
     """A statistic beside an op's result, such as a norm's mean, is small, and every element depends on it."""
     is_statistic = x.type.size <= 1 or bool(x.producer and x.type.size < x.producer.output.type.size)
-    is_kept_already = x.kind in (Kind.STASHED, Kind.RESTORED)
-    return is_float(x.dtype) and x.dtype.itemsize > dtype.itemsize and not (is_statistic or is_kept_already)
+    return is_float(x.dtype) and not is_statistic and x.kind not in (Kind.STASHED, Kind.RESTORED)
+
+
+def _is_for_gradients(stash: Node) -> bool:
+    return isinstance(stash.op, ops.Stash) and all(node.settings.backward for node in stash.output.consumers)
 
 
 def _backward(nodes: Iterable[Node]) -> list[Node]:
