@@ -254,16 +254,13 @@ def _convolve(
         g.suggest(x, lambda: grid.input_layout)
         g.suggest(w, lambda: grid.weights_layout)
         operands = Operand(sums, grid.sums, Access.OUTPUT), Operand(x, grid.input), Operand(w, grid.weights)
-        misplaced = tuple(
-            each.size * device_bytes(each.dtype) // grid.tiles.size
-            for each, wanted in ((x, grid.input_layout), (w, grid.weights_layout))
-            if each.layout is not wanted and plan.tiles > 1
+        codelet = ConvPartial(
+            grid.arithmetic, problem.window, plan, grid.term_cuts, grid.misplaced_bytes(x.layout, w.layout)
         )
-        codelet = ConvPartial(grid.arithmetic, problem.window, plan, grid.term_cuts, misplaced)
         g.execute(name, codelet, *operands)
         if not direct:
             g.suggest(out[None], lambda: grid.result_layout)
-            reduce_into(g, out[None], sums, "add", 1.0, f"{name}/reduce")
+            reduce_into(g, out[None], sums, "add", 1.0, f"{name}/reduce", is_planned=True)
 
     for outputs in pairwise(out_cuts):
         out, weights = stored.transpose(order).along(2, *outputs), w.along(1, *outputs)
@@ -276,4 +273,4 @@ def _convolve(
             if term is not total:
                 scaled_add_to(g, total, term, 1, name=f"{name}/accumulate")
         if total is not out:
-            reduce_into(g, out, total, "add", 1.0, f"{name}/cast")
+            reduce_into(g, out, total, "add", 1.0, f"{name}/cast", is_planned=True)

@@ -101,6 +101,17 @@ class Grid:
         cuts = [self.cuts[axis] for axis in axes]
         return self._shared_out(cuts, self._users(*axes), self._operand_order(groups_axis=0))
 
+    def misplaced_bytes(self, x: Layout, w: Layout) -> tuple[int, ...]:
+        """A tile's share of each operand whose layout is not the one that suits."""
+        # Both of those start on the first tile. That mostly settles it, and saves making them.
+        first = self.tiles.flat[0]
+        suits = (
+            x.tiles.flat[0] == first and x is self.input_layout,
+            w.tiles.flat[0] == first and w is self.weights_layout,
+        )
+        sizes = (math.prod(each.shape) for each, suited in zip((x, w), suits, strict=True) if not suited)
+        return tuple(size * device_bytes(self.problem.dtype) // self.tiles.size for size in sizes)
+
     @property
     def _batch(self) -> int:
         return 1 + len(self.problem.field)
@@ -126,7 +137,9 @@ class Grid:
     def _sums_order(self) -> _Order:
         problem = self.problem
         if problem.outputs > 1:
-            return _Order(3, self.arithmetic.units * (self.method in (AMP, UNFOLDED_AMP)))
+            return _Order(
+                3, self.arithmetic.units if self.method in (AMP, UNFOLDED_AMP) else self.arithmetic.depth
+            )
         if self._is_across_groups:
             return _Order(2, self.arithmetic.depth)
         return _Order(last_long_axis((1, problem.batch, 1, 1, *problem.field)), 0)

@@ -188,7 +188,10 @@ class _Candidates:
         groups, outputs = (thinned(useful_splits(in_slice[axis], tiles)) for axis in (0, 2))
         terms = _term_splits((in_slice[1], *window.kernel), problem.has_long_kernel, tiles)
         positions = split_frontier((problem.batch, *problem.field), tiles)
-        choices = all_choices([groups, terms.prod(axis=1), outputs, positions.prod(axis=1)], tiles).T
+        counts = [groups, terms.prod(axis=1), outputs, positions.prod(axis=1)]
+        choices = all_choices(counts, tiles).T
+        used = math.prod(each[chosen] for each, chosen in zip(counts, choices, strict=True))
+        choices = choices.compress(used >= self._fewest_tiles(int(np.max(used))), axis=1)
         self.groups, self.terms, self.outputs, self.positions = (
             each[chosen] for each, chosen in zip((groups, terms, outputs, positions), choices, strict=True)
         )
@@ -224,6 +227,20 @@ class _Candidates:
             temporary_bytes=int(self.temporary_bytes[method, best]),
             swapped=self.swapped,
         )
+
+    def _fewest_tiles(self, most: int) -> float:
+        """A split that leaves most tiles idle, and the others busy for long, is not worth pricing."""
+        problem = self.problem
+        axes = (
+            problem.batch,
+            problem.groups,
+            problem.inputs,
+            problem.outputs,
+            *problem.field,
+            *problem.window.kernel,
+        )
+        at_peak = math.prod(axes) / math.prod(self.serial) / self.arithmetic.peak_macs
+        return min(most / 4, at_peak / (4 * step_overhead(self.target)))
 
     def _costs(self) -> tuple[Array, Array]:
         """By method and split."""

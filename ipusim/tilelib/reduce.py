@@ -97,15 +97,20 @@ def axes_of(x: Tensor, axes: int | Sequence[int], name: str) -> list[int]:
     return sorted({axis % x.rank for axis in given})
 
 
-def reduce_into(g: Graph, out: Tensor, x: Tensor, op: str, scale: float, name: str) -> None:
-    """Over the axes on which the shapes differ. An unmapped `out` goes to the tiles that held its terms."""
+def reduce_into(
+    g: Graph, out: Tensor, x: Tensor, op: str, scale: float, name: str, *, is_planned: bool = False
+) -> None:
+    """Over the axes on which the shapes differ. An unmapped `out` goes to the tiles that held its terms.
+
+    If x `is_planned`, its layout was chosen with this reduction in mind, and no other is tried.
+    """
     if not out.size:
         return
     if not x.size:
         _last_stage(g, name, Reduce(op, scale), out, x, g.layout(out))
         return
     held = _partials_dtype(op, x.dtype, out.dtype)
-    out, x, layout = _first_layout(g, out, x, held)
+    out, x, layout = (out, x, g.layout(x)) if is_planned else _first_layout(g, out, x, held)
     axes = _reduced_axes(out, x)
     if all(layout.tiles.shape[axis] == 1 for axis in axes):
         result = mapping.collapsed(layout, axes, 1)
