@@ -87,8 +87,7 @@ class Grid:
     def input_layout(self) -> Layout:
         """Each input goes to the tiles whose outputs lie over it, which leaves only the halos to fetch."""
         batch, groups, *field, _ = self.cuts[self._batch :]
-        cuts = [batch, groups, self.cuts[_INPUTS]]
-        users = self._users(self._batch, self._groups, _INPUTS, *range(self._groups + 1, self.tiles.ndim - 1))
+        cuts, users = [batch, groups, self.cuts[_INPUTS]], self._input_users
         for axis, (outputs, extent) in enumerate(zip(field, self.problem.input_field, strict=True)):
             scaled, kept = np.unique(outputs[:-1] * extent // outputs[-1], return_index=True)
             cuts.append(np.append(scaled, extent))
@@ -97,17 +96,15 @@ class Grid:
 
     @cached_property
     def weights_layout(self) -> Layout:
-        axes = self._groups, _OUTPUTS, *range(self._batch)
-        cuts = [self.cuts[axis] for axis in axes]
-        return self._shared_out(cuts, self._users(*axes), self._operand_order(groups_axis=0))
+        cuts = [self.cuts[self._groups], self.cuts[_OUTPUTS], *self.cuts[: self._batch]]
+        return self._shared_out(cuts, self._weights_users, self._operand_order(groups_axis=0))
 
     def misplaced_bytes(self, x: Layout, w: Layout) -> tuple[int, ...]:
         """A tile's share of each operand whose layout is not the one that suits."""
-        # Both of those start on the first tile. That mostly settles it, and saves making them.
-        first = self.tiles.flat[0]
+        # Where an operand starts mostly settles it, and saves making the layout.
         suits = (
-            x.tiles.flat[0] == first and x is self.input_layout,
-            w.tiles.flat[0] == first and w is self.weights_layout,
+            x.tiles.flat[0] in self._input_users[(0,) * len(x.shape)] and x is self.input_layout,
+            w.tiles.flat[0] in self._weights_users[(0,) * len(w.shape)] and w is self.weights_layout,
         )
         sizes = (math.prod(each.shape) for each, suited in zip((x, w), suits, strict=True) if not suited)
         return tuple(size * device_bytes(self.problem.dtype) // self.tiles.size for size in sizes)
@@ -146,6 +143,14 @@ class Grid:
 
     def _vector(self, dtype: DType) -> int:
         return self.arithmetic.target.vector_bytes // device_bytes(dtype)
+
+    @cached_property
+    def _input_users(self) -> Array:
+        return self._users(self._batch, self._groups, _INPUTS, *range(self._groups + 1, self.tiles.ndim - 1))
+
+    @cached_property
+    def _weights_users(self) -> Array:
+        return self._users(self._groups, _OUTPUTS, *range(self._batch))
 
     def _users(self, *axes: int) -> Array:
         """For each cell of these axes, the tiles that work on it."""

@@ -93,6 +93,15 @@ def test_an_operand_in_another_layout_has_a_fixed_price():
     assert cycles(False, 3000) == cycles(False, 1000)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_operands_that_take_the_layouts_of_the_plan_are_not_rearranged(seed):
+    random = np.random.default_rng(seed)
+    side, inputs, outputs, batch = (int(2 ** random.uniform(2, 7)) for _ in range(4))
+    options = {"kernel": int(random.choice([1, 3])), "stride": int(random.choice([1, 2])), "batch": batch}
+    result = bench.conv(side, inputs, outputs, **options, target=Target.load(rearrange_cycles=10**8))
+    assert result.cycles.total < 10**8
+
+
 def test_small_weights_come_in_few_messages():
     g = tile.Graph("gc200")
     tilelib.matmul(g, g.variable(HALF, [60_000, 64]), g.variable(HALF, [64, 64]), partials=HALF)
