@@ -86,7 +86,7 @@ class ConvPartial(Codelet):
 
     def preparation(self, target: Target, work: Workload) -> tuple[Array, Array]:
         _, cycles, scratch_bytes = self._cost(work)
-        cycles = cycles + sum(packing_cycles(target, each) for each in self.misplaced_bytes)
+        cycles = np.add(cycles, sum(packing_cycles(target, each) for each in self.misplaced_bytes))
         if self.plan.serial_outputs > 1:
             pieces = math.prod(len(each) - 1 for each in self.term_cuts)
             results = work.boxes[0].sizes / pieces / self.plan.serial_inputs
