@@ -34,6 +34,7 @@ class _Load(NamedTuple):
     cycles: int
     reordered_bytes: int
     reordering_cycles: int
+    is_transposed: bool  # otherwise it is only regrouped, for which no view is to blame
     crosses_ipus: bool
 
 
@@ -130,9 +131,8 @@ class Explainer:
                 moved = load.received_bytes or load.reordered_bytes
                 yield Move(name, cause, reason, moved, load.cycles - apart * load.reordering_cycles)
             if apart:
-                yield Move(
-                    name, *self._mismatch(tensor, origin), load.reordered_bytes, load.reordering_cycles
-                )
+                blame = self._mismatch(tensor, origin, blames_views=load.is_transposed)
+                yield Move(name, *blame, load.reordered_bytes, load.reordering_cycles)
 
     def _preparation(self, origin: Origin, work: Work, cycles: Cycles) -> Iterator[Move]:
         """The rest of the exchange phase, in which each tile copies for itself."""
@@ -150,10 +150,10 @@ class Explainer:
         compiled = bool(origin.sources or origin.added_by)
         return all(self._writers.get(x) == origin and (compiled or "/" in x.name) for x in tensor.variables())
 
-    def _mismatch(self, tensor: Tensor, origin: Origin) -> tuple[Cause, str]:
+    def _mismatch(self, tensor: Tensor, origin: Origin, blames_views: bool = True) -> tuple[Cause, str]:
         start = f"{named(origin)} reads {quoted(tensor.name)} in another layout than"
         for variable in tensor.variables():
-            if view := self._notes.view(origin, variable):
+            if blames_views and (view := self._notes.view(origin, variable)):
                 return "layout" if view.added_by else "view", f"{start} {named(view)} left it in"
         variable = next(tensor.variables())
         if variable in self._writers:
@@ -183,6 +183,7 @@ def _loads(operands: list[Operand], cycles: int, target: Target) -> Iterator[_Lo
                 int(alone[index] * scale),
                 reordered,
                 int((alone[index] - in_order) * scale),
+                any(x.is_transposed for x in each),
                 any(x.links for x in each),
             )
 
