@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from ipusim.profile.records import Setup
 from ipusim.target import Target
 
-MEMORY_ERROR = 0.1
-"""Of the fullest tile, relative to the prediction."""
+MEMORY_ERROR = 0.2
+"""Of the fullest tile, as on the one model whose memory is published."""
 _MK2 = ("gc200", "bow", "c600")
 
 
@@ -27,18 +28,23 @@ class MeasuredError:
         )
 
 
-_INFERENCE = MeasuredError("inference on one Mk2 IPU", 8, 0.1, 0.2)
-_TRAINING = MeasuredError("training on several Mk2 IPUs", 7, 0.1, 0.35)
+MEASURED = (
+    MeasuredError("inference on one Mk2 IPU", 16, 0.08, 0.67),
+    MeasuredError("FP8 inference on one Mk2 IPU", 8, 0.32, 0.59),
+    MeasuredError("training on several Mk2 IPUs", 8, 0.12, 0.23),
+)
+"""Over every published whole job that can be built, with its family left out of the fit."""
 
 
-def measured_error(target: Target, *, is_model: bool, trains: bool, ipus: int) -> MeasuredError:
+def measured_error(target: Target, setup: Setup, ipus: int) -> MeasuredError:
     """`ipus` counts those of all replicas."""
-    if not is_model:
+    if setup.samples is None:
         return MeasuredError("a hand-built tile program")
-    job = f"{'training' if trains else 'inference'} on {'several' if ipus > 1 else 'one'}"
+    inference = "FP8 inference" if setup.options.get("precision") == "fp8" else "inference"
+    job = f"{'training' if setup.trained else inference} on {'several' if ipus > 1 else 'one'}"
     if target == Target.load("gc2"):
         return MeasuredError(f"{job} Mk1 IPU{'s' * (ipus > 1)}")
     if all(target != Target.load(name) for name in _MK2):
         return MeasuredError("a chip with other constants than a built-in one's")
     kind = f"{job} Mk2 IPU{'s' * (ipus > 1)}"
-    return next((each for each in (_INFERENCE, _TRAINING) if each.kind == kind), MeasuredError(kind))
+    return next((each for each in MEASURED if each.kind == kind), MeasuredError(kind))

@@ -20,11 +20,10 @@ from ipusim.profile.collector import collector_paused
 from ipusim.profile.execution import record_execution
 from ipusim.profile.figures import Figures, Parts
 from ipusim.profile.findings import Evidence, Finding, findings_of
-from ipusim.profile.measured_error import MEMORY_ERROR, MeasuredError, measured_error
+from ipusim.profile.measured_error import MEMORY_ERROR, measured_error
 from ipusim.profile.notes import Notes
 from ipusim.profile.ops import critical_cycles, ops_csv
 from ipusim.profile.phases import Cycles, added
-from ipusim.profile.records import Setup
 from ipusim.profile.timeline import timeline
 from ipusim.profile.variables import code_bytes_of, record_memory, record_placement
 from ipusim.tile.graph import Graph
@@ -55,7 +54,7 @@ class Profile(Figures):
             partial(record_execution, memory, main, notes),
             partial(record_memory, memory, notes),
             partial(record_placement, memory),
-            lambda: _measured_error(graph, notes.setup()),
+            lambda: measured_error(graph.target, notes.setup(), graph.ipus * graph.replicas),
         )
         peak_bytes, code_bytes = (x.reshape(graph.ipus, -1) for x in (memory.peak_bytes, memory.code_bytes))
         verdict = graph.target, peak_bytes, code_bytes, MEMORY_ERROR
@@ -142,8 +141,3 @@ class Profile(Figures):
         figures = self.target, self.replicas, self.setup, self.cycles, self.peak_bytes
         found = findings_of(Evidence(*figures, self._execution, self._memory))
         return [replace(each, remedy=adviser(self, each)) for each in found] if adviser else found
-
-
-def _measured_error(graph: Graph, setup: Setup) -> MeasuredError:
-    is_model, ipus = setup.samples is not None, graph.ipus * graph.replicas
-    return measured_error(graph.target, is_model=is_model, trains=bool(setup.trained), ipus=ipus)

@@ -53,7 +53,9 @@ def test_each_suggestion_has_the_figures_of_its_own_profile(ipusim):
     job = f"profile {JOB} --set tile_bytes=200000"
     cycles, peak = figures(ipusim(f"{job} --json")[1])
     status, output = ipusim(f"{job} --suggest")
-    rows = re.findall(r"^\d+ +(yes|no) +([\d,]+) +([-+\d,]+) +\S+% +(--[^(\n]+)", output, re.MULTILINE)
+    rows = re.findall(
+        r"^\d+ +(yes|no)(?:, marginal)? +([\d,]+) +([-+\d,]+) +\S+% +(--[^(\n]+)", output, re.MULTILINE
+    )
     assert status == 1 and len(rows) >= 3 and rows[0][0] == "yes"
     for fits, saved, added, flags in rows:
         status, output = ipusim(f"{job} {flags} --json")
