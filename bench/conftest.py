@@ -156,10 +156,9 @@ def build_release(folder):
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         archive = subprocess.check_output(["git", "archive", "--prefix=copy/", RELEASE], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=scratch, check=True)
-        copy = Path(scratch, "copy")
-        build = [sys.executable, "setup.py", "build_ext", "--inplace"]
-        subprocess.run(build, cwd=copy, env=os.environ | {"IPUSIM_QUICK_BUILD": ""}, check=True)
-        copy.rename(folder)
+        build = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "built", "./copy"]
+        subprocess.run(build, cwd=scratch, env=os.environ | {"IPUSIM_QUICK_BUILD": ""}, check=True)
+        Path(scratch, "built").rename(folder)
 
 
 def pytest_terminal_summary(terminalreporter, config):
