@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ipusim.compiler.checkpoints import is_state
@@ -11,6 +11,7 @@ from ipusim.dtypes import is_float
 from ipusim.errors import Error, unknown
 from ipusim.ir import Graph, Role, Stored, copied
 from ipusim.onnx_io import Source
+from ipusim.origin import Place
 from ipusim.passes.training.weights import is_trainable
 from ipusim.passes.uint8_inputs import Sampler
 
@@ -28,10 +29,14 @@ class Model:
     """The initialisers to train, if the loss depends on them and the option `frozen` does not name them."""
     buffers: Collection[str] = ()
     """Initialisers that are part of the model's state, but are not trained."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """The buffers that change, each with the output whose value it takes after every micro-batch."""
     loss: str | None = None
     """The scalar to minimise, unless the option `loss` is given."""
     name: str = ""
     """For profiles and checkpoints, in place of the graph's."""
+    places: Mapping[str, Place] = field(default_factory=dict)
+    """Where its nodes were written, by the names in their origins' `sources`."""
     sampler: Sampler | None = None
     """Draws one micro-batch from a NumPy generator, for the inputs that random numbers would not suit."""
     file: OnnxModel | None = None
