@@ -147,7 +147,7 @@ class Executable:
 
     @cached_property
     def _profile(self) -> Profile:
-        notes = ModelNotes(self._model.title, self._options, self.graph, self._lowered)
+        notes = ModelNotes(self._model, self._options, self._lowered)
         return Profile.of(self._lowered, notes, partial(advice, self._options))
 
 

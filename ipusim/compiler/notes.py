@@ -7,12 +7,13 @@ from dataclasses import MISSING, fields
 from functools import cached_property
 
 from ipusim import ops
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
-from ipusim.ir import Graph, Kind, Node, Role, Value
+from ipusim.ir import Kind, Node, Role, Value
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.ops.state_location import RemoteLoad
 from ipusim.opx import Lowering
-from ipusim.origin import Origin
+from ipusim.origin import Origin, Place
 from ipusim.passes.regions.trips import assumptions
 from ipusim.profile import records
 from ipusim.profile.notes import Notes
@@ -20,9 +21,9 @@ from ipusim.tile.tensor import Variable
 
 
 class ModelNotes(Notes):
-    def __init__(self, name: str, options: Options, graph: Graph, lowered: Lowering) -> None:
-        self._name = name.encode(errors="replace").decode()  # a file's name need not be Unicode
-        self._options, self._graph, self._lowered = options, graph, lowered
+    def __init__(self, model: Model, options: Options, lowered: Lowering) -> None:
+        self._name = model.title.encode(errors="replace").decode()  # a file's name need not be Unicode
+        self._options, self._graph, self._places, self._lowered = options, model.graph, model.places, lowered
         self._tiles_per_ipu = lowered.target.tiles
         self._compute_tiles = lowered.target.tiles - lowered.io_tiles
 
@@ -43,6 +44,9 @@ class ModelNotes(Notes):
             [count for node in self._graph if (count := _classes(node)) is not None],
             assumptions=assumptions(self._graph),
         )
+
+    def place(self, source: str) -> Place | None:
+        return self._places.get(source)
 
     def category(self, variable: Variable) -> str | None:
         if variable.home.start % self._tiles_per_ipu >= self._compute_tiles:

@@ -13,16 +13,20 @@ class Data:
     """An array that `make` produces from the arrays of `sources`.
 
     Deferred data (large weights, and all that derives from them) is for runs alone.
-    Passes leave it alone, so a profile needs no weights. passes/inspection.py makes the one exception.
+    Passes leave it alone, so a profile needs no weights. passes/inspection.py makes the one exception,
+    though not for remote data, which is deferred data that would have to be downloaded.
     """
 
-    __slots__ = ("_array", "_make", "_sources", "deferred", "stored")
+    __slots__ = ("_array", "_make", "_sources", "deferred", "remote", "stored")
 
-    def __init__(self, make: Callable[..., Array], *sources: Data, deferred: bool = False) -> None:
+    def __init__(
+        self, make: Callable[..., Array], *sources: Data, deferred: bool = False, remote: bool = False
+    ) -> None:
         self._make = make
         self._sources = sources
         self._array: Array | None = None
         self.deferred: bool = deferred or any(source.deferred for source in sources)
+        self.remote: bool = remote or any(source.remote for source in sources)
         self.stored = deferred and not sources  # as opposed to computed from a formula or from other data
 
     @staticmethod

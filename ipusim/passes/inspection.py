@@ -11,10 +11,12 @@ _MOST_INSPECTED = 2**24  # elements of a large tensor; that is a mask of 4,096 b
 def is_inspected(x: Value) -> bool:
     """A small tensor is, and a large one that is applied element by element, as a mask is.
 
-    The large weights of products and look-ups are never read, and count as ordinary.
+    The large weights of products and look-ups are never read, nor are remote ones. They count as ordinary.
     """
     assert x.data
-    return not x.data.deferred or (x.type.size <= _MOST_INSPECTED and _is_read_elementwise(x))
+    if not x.data.deferred:
+        return True
+    return not x.data.remote and x.type.size <= _MOST_INSPECTED and _is_read_elementwise(x)
 
 
 def contents(x: Value) -> Array | None:

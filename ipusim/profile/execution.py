@@ -45,7 +45,9 @@ _KINDS = {
 def record_execution(memory: MemoryMap, main: blocks.Block, notes: Notes) -> Execution:
     recorder = _Recorder(memory, main, notes)
     recorder.block(main, None)
-    return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts)
+    sources = (name for step in recorder.steps for name in step.origin.sources)
+    places = {name: place for name in sources if (place := notes.place(name))}
+    return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts, places)
 
 
 def step_name(step: program.Step | program.Test | program.Call) -> str:

@@ -1,6 +1,6 @@
 """What a compiler knows of its tile program, and the program itself does not say."""
 
-from ipusim.origin import Origin
+from ipusim.origin import Origin, Place
 from ipusim.profile.records import Setup
 from ipusim.tile.tensor import Variable
 
@@ -10,6 +10,10 @@ class Notes:
 
     def setup(self) -> Setup:
         return Setup()
+
+    def place(self, source: str) -> Place | None:
+        """Where the node of this name was written, if the model is code."""
+        return None
 
     def category(self, variable: Variable) -> str | None:
         """Where its liveness and initial contents do not tell."""

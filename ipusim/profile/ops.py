@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import Any
 
 from ipusim.files import csv_text
-from ipusim.origin import Origin
+from ipusim.origin import Origin, Place
 from ipusim.profile.collector import collector_paused
 from ipusim.profile.phases import Cycles
 from ipusim.profile.records import WEIGHTS, Execution, Memory, Step, Variable
@@ -18,6 +18,7 @@ from ipusim.profile.records import WEIGHTS, Execution, Memory, Step, Variable
 _NUMBERED_SCOPE = re.compile(r"(?:\w+?___)?/?(.*?\d)(?:/|\.(?!\d))")  # encoder/layer3/..., /h.3/...
 _OUTER_SCOPE = re.compile(r"(?:\w+?___)?/?([^/.]+)[/.]")
 _NUMBERED_MODULE = re.compile(r"([\w.]+?\.\d+)\.")  # encoder.layer.3.output.bias
+_REPEATED_MODULE = re.compile(r"(?:[^.]+\.)*?\d+(?![^.])")  # encoder.layer.3, of encoder.layer.3.output
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class OpCost:
     memory_bytes: int  # the most at one time, over all tiles
     always_live_bytes: int
     plan: str
+    module: str  # these two are empty unless the model is code
+    line: str
 
     def to_dict(self) -> dict[str, Any]:
         lists = {"sources": list(self.sources), "ipus": list(self.ipus)}
@@ -61,13 +64,8 @@ def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]
     totals, maxima = execution.counts.totals, execution.counts.maxima
     ops, layer = [], ""
     for origin, steps in by_origin.items():
-        # An exporter may name the nodes by number alone, but it names the weights by their modules.
-        weights = (
-            x.name for s in steps for n in s.variables if (x := memory.variables[n]).category == WEIGHTS
-        )
-        own = _first_match([*origin.sources[-1:], origin.name], _NUMBERED_SCOPE, _OUTER_SCOPE)
-        inherited = layer if origin.sources else ""
-        layer = own or _first_match(weights, _NUMBERED_MODULE) or inherited
+        place = _place_of(origin, execution.places)
+        layer = _layer_of(place.module) if place else _guessed_layer(origin, steps, memory, layer)
         busy = sum(s.executions * s.cycles.total for s in steps)
         allotted = sum(s.executions * maxima[s.compute_row] * len(s.ipus) * tiles for s in steps)
         worked = sum(s.executions * totals[s.compute_row] for s in steps)
@@ -88,9 +86,28 @@ def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]
                 memory_bytes=_most_at_once(owned.get(origin, []), memory),
                 always_live_bytes=_most_at_once([x for x in owned.get(origin, []) if x.always_live], memory),
                 plan="; ".join(dict.fromkeys(s.plan for s in steps if s.plan)),
+                module=place.module if place else "",
+                line=place.line if place else "",
             )
         )
     return ops
+
+
+def _place_of(origin: Origin, places: Mapping[str, Place]) -> Place | None:
+    """A fused op has that of the node that it is named after, or else of its last."""
+    placed = [name for name in origin.sources if name in places]
+    return places[origin.name if origin.name in placed else placed[-1]] if placed else None
+
+
+def _layer_of(module: str) -> str:
+    return repeated[0] if (repeated := _REPEATED_MODULE.match(module)) else module
+
+
+def _guessed_layer(origin: Origin, steps: list[Step], memory: Memory, previous: str) -> str:
+    # An exporter may name the nodes by number alone, but it names the weights by their modules.
+    weights = (x.name for s in steps for n in s.variables if (x := memory.variables[n]).category == WEIGHTS)
+    own = _first_match([*origin.sources[-1:], origin.name], _NUMBERED_SCOPE, _OUTER_SCOPE)
+    return own or _first_match(weights, _NUMBERED_MODULE) or (previous if origin.sources else "")
 
 
 def _most_at_once(variables: list[Variable], memory: Memory) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from ipusim.errors import listed
-from ipusim.origin import Origin
+from ipusim.origin import Origin, Place
 from ipusim.profile.counts import Counts
 from ipusim.profile.phases import Cycles
 from ipusim.profile.words import counted
@@ -126,6 +126,7 @@ class Execution:
     blocks: list[Block]  # each after those that it contains, so the last is the whole run
     pipeline_cycles: dict[str, int]
     counts: Counts
+    places: dict[str, Place] = field(default_factory=dict)  # of the sources in the steps' origins
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,8 +34,10 @@ function phaseBar(phases, most) {
 
 function showOps() {
   const below = (text) => (text ? element("small", { className: "below" }, text) : null);
+  const placeOf = ({ module, line }) =>
+    [module && `in ${module}`, line && `at ${line}`].filter(Boolean).join(" ");
   const columns = [
-    ["name", "name", (x) => [x.name, x.sources && below(provenance(x))]],
+    ["name", "name", (x) => [x.name, x.sources && below(provenance(x)), below(placeOf(x))]],
     ["type", "type", (x) => x.type],
     [">cycles", "cycles", (x) => commas(x.cycles)],
     [">share", "cycles", (x) => percent(x.cycles, profile.cycles.total)],
@@ -49,7 +51,7 @@ function showOps() {
     ["plan", "plan", (x) => x.plan],
   ];
   const searched = profile.ops.map((op) =>
-    [op.name, op.type, op.layer, op.plan, op.added_by, ...op.sources].join("\n").toLowerCase(),
+    [op.name, op.type, op.layer, op.plan, op.added_by, op.module, op.line, ...op.sources].join("\n").toLowerCase(),
   );
   let [sortedBy, descending] = [2, true];
 

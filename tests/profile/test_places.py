@@ -1,0 +1,65 @@
+"""Ops know the module and the line that they come from."""
+
+import csv
+import json
+
+import pytest
+
+import ipusim
+from ipusim.compiler.model import Model
+from ipusim.onnx_io import load_model
+from ipusim.origin import Place
+from ipusim.profile import Profile
+from tests.support import faults
+
+SMALL = ipusim.Target.load("gc200", tiles=16)
+
+
+def placed(**modules):
+    """Two dense layers, whose names would suggest other layers than their modules do."""
+    graph = load_model(faults.mlp([8, 8, 8], 2), dims={}, shapes={})
+    places = {
+        node.name: Place(modules[node.name.partition("/")[0]], f"net.py:{number}")
+        for number, node in enumerate(graph.sorted(), 1)
+    }
+    return Model.as_marked(graph, places=places)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return placed(layer0="body.blocks.10.mlp.0", layer1="head.fc2")
+
+
+@pytest.fixture(scope="module")
+def profile(model):
+    training = {"loss": ipusim.MeanSquaredError(), "optimizer": ipusim.optim.Adam()}
+    return ipusim.compile(model, target=SMALL, **training).profile()
+
+
+@pytest.mark.parametrize(
+    ("module", "layer"),
+    [("body.blocks.10.mlp.0", "body.blocks.10"), ("2.conv", "2"), ("layer1.fc2", "layer1.fc2"), ("", "")],
+)
+def test_the_layer_comes_from_the_module(module, layer):
+    op = ipusim.compile(placed(layer0=module, layer1="head"), target=SMALL).profile().op("layer0/fc")
+    assert (op.module, op.line, op.layer) == (module, "net.py:1", layer)
+
+
+def test_gradients_have_the_place_of_their_forward_op(model, profile):
+    gradients = [op for op in profile.ops if op.added_by == "Autodiff" and op.type == "MatMul"]
+    assert {Place(op.module, op.line) for op in gradients} == {model.places[f"layer{n}/fc"] for n in (0, 1)}
+
+
+def test_an_op_that_the_code_lacks_has_no_place(profile):
+    streams = [op for op in profile.ops if op.type in ("HostLoad", "HostStore")]
+    assert {(op.module, op.line) for op in streams} == {("", "")}
+
+
+def test_places_are_stored(profile, tmp_path):
+    profile.save(tmp_path)
+    profile.save_csv(tmp_path / "ops.csv")
+    assert Profile.load(tmp_path).ops == profile.ops
+    expected = [(op.module, op.line) for op in profile.ops]
+    stored = json.loads((tmp_path / "profile.json").read_text())["ops"]
+    for rows in (stored, csv.DictReader((tmp_path / "ops.csv").read_text().splitlines())):
+        assert [(row["module"], row["line"]) for row in rows] == expected
