@@ -8,6 +8,7 @@ from typing import Any
 from ipusim.compiler.distribution import Partition
 from ipusim.compiler.executable import Executable
 from ipusim.compiler.model import Model
+from ipusim.compiler.modules import Module, with_inputs
 from ipusim.compiler.options import Options
 from ipusim.compiler.passes import built_in_passes
 from ipusim.compiler.plan import with_plan
@@ -23,13 +24,14 @@ from ipusim.profile.collector import collector_paused
 from ipusim.target import Target
 
 
-def compile(model: Source | Model, **options: Any) -> Executable:
-    """Compile an ONNX file or `ModelProto`, what `torch.onnx.export` returns, "example:NAME", or a `Model`.
+def compile(model: Source | Model | Module, inputs: object = None, **options: Any) -> Executable:
+    """Compile a PyTorch module, "hf:NAME", an ONNX file or `ModelProto`, "example:NAME", or a `Model`.
 
-    docs/options.md lists the options.
+    A module needs `inputs`, one micro-batch. docs/options.md lists the options.
     """
     with collector_paused(), within_memory():
-        return Compilation(model, Options.of(with_plan(options))).lower()
+        checked = Options.of(with_plan(options))
+        return Compilation(with_inputs(model, inputs), checked).lower()
 
 
 class Compilation:

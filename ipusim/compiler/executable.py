@@ -89,11 +89,15 @@ class Executable:
         return self._profile
 
     def weights(self) -> dict[str, Array]:
-        """By initialiser name."""
-        if not self._options.optimizer:
-            raise Error("this model was compiled without an optimizer, so its weights are those of its file")
-        self._hold_source()
-        return current_weights(self.graph, self.read)
+        """By initialiser name, or as in a module's `state_dict()`."""
+        weights, module = self._initializers(), self._model.module
+        return {key: weights[name] for key, name in module.keys.items()} if module else weights
+
+    def update_module(self) -> None:
+        """Write the parameters and buffers into the PyTorch module that was compiled."""
+        if not self._model.module:
+            raise Error(f"{self._model.title} is no PyTorch module; use weights() or save()")
+        self._model.module.update(self._initializers())
 
     def set_hyperparameters(self, **changes: Any) -> None:
         """Change those that were given as `Tunable`."""
@@ -104,9 +108,11 @@ class Executable:
         """Write the model with its weights and optimiser state. Compiling that file resumes the training."""
         from ipusim.onnx_io.checkpoint import save_checkpoint
 
+        if not self._options.optimizer:
+            raise Error("this model was compiled without an optimizer, so it has no training to save")
         if not isinstance(path, str | os.PathLike):
             raise Error(f"save takes the path of a file, not {path!r}")
-        tensors, engine = self.weights(), self._engine
+        tensors, engine = self._initializers(), self._engine
         tensors |= checkpoints.state_tensors(self.graph, self._options, self.read, engine.seed, engine.runs)
         save_checkpoint(as_onnx(self._model), path, tensors, stale=checkpoints.stale(self.graph))
 
@@ -137,6 +143,12 @@ class Executable:
         self._engine.seed, self._engine.runs = seed, 0
         if count := self.graph.tagged(RANDOM_COUNT):  # the program hashes its count, so start that elsewhere
             self.write(count.name, np.random.SeedSequence(seed).generate_state(1)[0])
+
+    def _initializers(self) -> dict[str, Array]:
+        if not (self._options.optimizer or self._model.module):
+            raise Error("this model was compiled without an optimizer, so its weights are those of its file")
+        self._hold_source()
+        return current_weights(self.graph, self.read)
 
     def _hold_source(self, most_bytes: float = math.inf) -> None:
         """Make `save` independent of the model's files, before there is any training to lose."""

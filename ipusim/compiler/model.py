@@ -17,6 +17,7 @@ from ipusim.passes.uint8_inputs import Sampler
 
 if TYPE_CHECKING:
     from ipusim.onnx_io.reader import OnnxModel
+    from ipusim.torch_io.link import Link
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Model:
     """Draws one micro-batch from a NumPy generator, for the inputs that random numbers would not suit."""
     file: OnnxModel | None = None
     """What `save` copies, with new weights. Without one, it writes the tensors alone."""
+    module: Link | None = None
+    """The PyTorch module that it was captured from."""
+    untrainable: str = ""
+    """Why it must not be given an optimiser, if there is a reason."""
     writable: bool = False
     """Every parameter stays a variable that the host can write, whether or not it is trained."""
     returns_loss: bool = True

@@ -36,6 +36,8 @@ class _Facts:
 
 
 def add_loss(graph: Graph, model: Model, options: Options) -> None:
+    if options.optimizer and model.untrainable:
+        raise Error(f"{model.title} cannot be trained as PyTorch would train it: {model.untrainable}")
     if (given := options.loss or model.loss) is None:
         if options.optimizer:
             raise Error("an optimizer needs a loss: a scalar tensor's name, CrossEntropy or MeanSquaredError")
@@ -67,6 +69,8 @@ def select_weights(graph: Graph, model: Model, options: Options) -> None:
     """Make variables of what is trained, of running statistics, and of what the host may write."""
     if options.optimizer:
         checkpoints.take_saved_state(graph, options.optimizer, options.state_dtype)
+    stored = (graph.values[name] for name in (model.module.tensors if model.module else ()))
+    graph.facts(_Facts).untrained = {x.name: x.data for x in stored if x.data}
     for name in model.parameters if model.writable else ():
         if name in graph.values:
             graph.values[name].role = Role.VARIABLE
@@ -104,7 +108,8 @@ def current_weights(graph: Graph, read: checkpoints.Reader) -> dict[str, Array]:
     """Trained and frozen weights, buffers and running statistics, in the model's dtypes."""
     kept = (x for x in graph.with_role(Role.VARIABLE) if x.file_dtype is not None)
     current = {x.name: np.array(read(x.name), x.file_dtype) for x in kept}
-    return current | {name: np.array(data.load()) for name, data in graph.facts(_Facts).untrained.items()}
+    untrained = graph.facts(_Facts).untrained
+    return current | {name: np.array(data.load()) for name, data in untrained.items() if name not in current}
 
 
 def _select_trained(graph: Graph, model: Model, options: Options) -> None:

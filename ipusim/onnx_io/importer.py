@@ -85,13 +85,20 @@ class Frame:
 
 
 class Importer:
-    def __init__(self, model: onnx.ModelProto, storage: Storage, training: bool) -> None:
-        self.graph = Graph()
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        storage: Storage,
+        training: bool,
+        graph: Graph | None = None,
+        evaluator: Evaluator | None = None,
+    ) -> None:
+        self.graph = Graph() if graph is None else graph
         self._functions = LocalFunctions(model)
         self._storage = storage
         self._producer = model.producer_name
         self._training = training
-        self._evaluator = Evaluator(training)
+        self._evaluator = evaluator or Evaluator(training)
         self._named: set[Value] = set()  # those that bear an ONNX name already
         self._constants: dict[str, Value] = {}  # by path, so that the iterations of a loop share them
         self._callees: dict[object, Graph] = {}

@@ -83,7 +83,17 @@ from ipusim.ops.state import (
     Update,
 )
 from ipusim.ops.transfer import IpuCopy, Restore, Stash
-from ipusim.ops.views import Broadcast, Concat, Detach, Identity, Reshape, Slice, Transpose, View
+from ipusim.ops.views import (
+    Broadcast,
+    Concat,
+    Detach,
+    Identity,
+    Reshape,
+    Slice,
+    Transpose,
+    View,
+    WithGradient,
+)
 from ipusim.ops.windows import AveragePool, AveragePoolGrad, Conv, MaxPool, MaxPoolGrad, Pool
 
 __all__ = [
@@ -199,4 +209,5 @@ __all__ = [
     "WeightedLoss",
     "Where",
     "While",
+    "WithGradient",
 ]

@@ -1,6 +1,8 @@
 """Ops that show the same elements in another arrangement. They cost nothing until something reads them."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import field
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -38,6 +40,27 @@ class Detach(View):
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[None]:
         return [None]
+
+
+@op
+class WithGradient(Op):
+    """Its first input, which stands for a function of the others that has its own rule for the gradient.
+
+    Autodiff removes it.
+    """
+
+    function: str
+    rule: Callable[..., Sequence[Value | None]] = field(repr=False)
+    """`rule(b, dy, *others)` builds the gradients of the others."""
+
+    def infer(self, y: Type, *others: Type) -> Type:
+        return y
+
+    def reference(self, y: Array, *others: Array) -> Array:
+        return y
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+        return [None, *self.rule(b, dy, *node.inputs[1:])]
 
 
 @op

@@ -68,8 +68,8 @@ def backward_builder(graph: Graph, forward: Node, name: str) -> Builder:
 def remove_detaches(graph: Graph) -> None:
     for each in (*graph.subgraphs(), graph):
         for node in each:
-            if isinstance(node.op, ops.Detach):
-                Builder(each).like(node).node(ops.Identity(), *node.inputs, outputs=node.outputs)
+            if isinstance(node.op, ops.Detach | ops.WithGradient):
+                Builder(each).like(node).node(ops.Identity(), node.inputs[0], outputs=node.outputs)
                 each.erase(node)
 
 

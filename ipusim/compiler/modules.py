@@ -1,0 +1,64 @@
+"""The front end for PyTorch modules. It imports torch only when it is given one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ipusim.compiler.model import Model
+from ipusim.dtypes import Array
+from ipusim.errors import Error
+
+if TYPE_CHECKING:
+    from ipusim.torch_io.capture import Capture
+
+Module: TypeAlias = Any
+"""A `torch.nn.Module` or a `torch.export.ExportedProgram`."""
+
+
+def is_module(source: object) -> bool:
+    """Nobody can have one without having imported torch."""
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram))
+
+
+def with_inputs(source: Any, inputs: object) -> Any:
+    """A module as a `Model`, and any other source as it is."""
+    if is_module(source):
+        return from_module(source, inputs)
+    if inputs is not None:
+        raise Error("inputs is for a PyTorch module; give any other model dims or shapes")
+    return source
+
+
+def from_module(
+    module: Module | Capture, inputs: object = None, weights: Callable[[str], Array] | None = None
+) -> Model:
+    """It suits any options. `weights` gives the tensors on the meta device by name, if a run needs them."""
+    from ipusim.torch_io.capture import Capture, capture
+    from ipusim.torch_io.program import Translator
+    from ipusim.torch_io.tensors import known_integers
+
+    captured = module if isinstance(module, Capture) else capture(module, inputs)
+    made = Translator(captured, weights).translated()
+    integers = known_integers(captured.arguments.tensors)
+    return Model(
+        made.graph,
+        parameters=made.parameters,
+        buffers=made.buffers,
+        state=made.state,
+        name=type(captured.source).__name__,
+        places=made.places,
+        sampler=partial(_examples, integers) if integers else None,
+        module=made.link,
+        untrainable="; ".join(dict.fromkeys(made.untrainable)),
+    )
+
+
+def _examples(integers: dict[str, Array], random: np.random.Generator) -> dict[str, Array]:
+    """Only the module knows which indices, labels and masks make sense."""
+    return integers

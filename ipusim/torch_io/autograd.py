@@ -1,0 +1,139 @@
+"""What `forward` tells autograd, and `torch.export` would forget: `.data`, hooks and `autograd.Function`s."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.fx import traceback
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
+
+from ipusim.errors import Error
+
+BACKWARD = "ipusim.backward"  # the annotation that holds a `Backward`
+
+_DATA: Any = Tensor.data
+
+
+@torch.library.custom_op("ipusim::with_gradient", mutates_args=())
+def with_gradient(y: Tensor, others: list[Tensor]) -> Tensor:
+    """Marks a result of an `autograd.Function`. The others are its tensor inputs, and then what it saved."""
+    return y.clone()
+
+
+with_gradient.register_fake(lambda y, others: torch.empty_like(y))
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The `backward` of one call of an `autograd.Function`, for the gradient of one of its results."""
+
+    name: str
+    inputs: int
+    """How many of the others are the function's inputs."""
+    gradients: Callable[..., list[Tensor | None]]
+    """Those of the inputs, from that of the result and the tensors that were saved."""
+
+
+class GradientWatch(TorchFunctionMode):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        hooked = [
+            (path, x) for path, x in module.named_modules() if x._backward_hooks or x._backward_pre_hooks
+        ]
+        self.obstacles = [
+            f"the module {path or type(x).__name__!r} has a backward hook" for path, x in hooked
+        ]
+        self.obstacles += [
+            f"the parameter {name!r} has a hook"
+            for name, x in module.named_parameters()
+            if x._backward_hooks or x._post_accumulate_grad_hooks
+        ]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # `Function.apply` ends in this class's, even where somebody took it before now.
+        with self, patch.object(_SingleLevelFunction, "apply", classmethod(_apply), create=True):
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func == _DATA.__get__:
+            return args[0].detach()
+        if func == _DATA.__set__:
+            raise Error("forward assigns to a tensor's .data; write the tensor in place, with copy_")
+        if func is Tensor.register_hook:
+            self.obstacles.append("forward registers a hook on a tensor")
+        if func is Tensor.backward or func is torch.autograd.backward or func is torch.autograd.grad:
+            raise Error(f"forward calls autograd's {func.__name__}(), which is not supported")
+        return func(*args, **(kwargs or {}))
+
+
+def _apply(function: Any, *args: Any) -> Any:
+    """Capture `forward` as autograd would run it, and mark its results with `backward`."""
+    inputs = [x for x in args if isinstance(x, Tensor)]
+    if function is CheckpointFunction:
+        return args[0](*args[2:])
+    is_plumbing = function.__module__.startswith("torch.")  # of hooks, regions and custom operators
+    if is_plumbing or not any(isinstance(x, FakeTensor) for x in inputs):
+        return super(_SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
+    context = _Context(needs_input_grad=tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
+    with torch.no_grad():
+        if function.setup_context is _SingleLevelFunction.setup_context:
+            returned = function.forward(context, *args)
+        else:
+            returned = function.forward(*args)
+            function.setup_context(context, args, returned)
+    if not torch.is_grad_enabled():
+        return returned
+    if context.dirty_tensors:
+        raise Error(
+            f"the autograd.Function {function.__name__} changes an input in place; return a new tensor"
+        )
+    results = list(returned) if isinstance(returned, tuple) else [returned]
+    saved = [x for x in pytree.tree_leaves(vars(context)) if isinstance(x, Tensor)]
+    marked = list(results)
+    for index, y in enumerate(results):
+        if isinstance(y, Tensor):
+            marked[index] = y.detach()
+            if y.is_floating_point() and not any(y is x for x in context.non_differentiable):
+                gradients = _gradients(function, context, args, results, index)
+                with traceback.annotate({BACKWARD: Backward(function.__name__, len(inputs), gradients)}):
+                    marked[index] = with_gradient(y.detach(), [*inputs, *(x.detach() for x in saved)])
+    return tuple(marked) if isinstance(returned, tuple) else marked[0]
+
+
+class _Context(SimpleNamespace, FunctionCtx):
+    to_save: Sequence[Tensor | None] = ()
+    dirty_tensors: Sequence[Tensor] = ()  # type: ignore[assignment]
+    non_differentiable: Sequence[Tensor] = ()  # type: ignore[assignment]
+
+    @property
+    def saved_tensors(self) -> tuple[Tensor | None, ...]:
+        return tuple(self.to_save)
+
+
+def _gradients(
+    function: Any, context: _Context, args: Sequence[Any], results: Sequence[Any], index: int
+) -> Callable[..., list[Tensor | None]]:
+    """A backward is linear, so each result's share is its value with zeros for the other results."""
+
+    def gradients(dy: Tensor, *saved: Tensor) -> list[Tensor | None]:
+        rest = iter(saved)
+        restored = _Context(**pytree.tree_map_only(Tensor, lambda _: next(rest), vars(context)))
+        dys = [torch.zeros(y.shape, dtype=y.dtype) if isinstance(y, Tensor) else None for y in results]
+        dys[index] = dy
+        parts = function.backward(restored, *dys)
+        pairs = zip(args, parts if isinstance(parts, tuple) else [parts], strict=False)
+        return [part for x, part in pairs if isinstance(x, Tensor)]
+
+    return gradients

@@ -1,0 +1,131 @@
+"""Run a module's `forward` once, on fake tensors, and keep its graph."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx import traceback
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from ipusim.errors import Error
+from ipusim.torch_io.arguments import Arguments, named_outputs
+from ipusim.torch_io.attributes import Attributes
+from ipusim.torch_io.autograd import GradientWatch
+from ipusim.torch_io.places import line_of_error
+from ipusim.torch_io.tracing import first_line, quietly
+
+SETTING = "ipusim.setting."  # and a field of `Settings`, among a node's annotations
+HELD = "held."  # leads the paths of a captured module's parts
+
+
+@dataclass(frozen=True)
+class Capture:
+    source: nn.Module | ExportedProgram
+    program: ExportedProgram
+    """As `torch.export` gives it: with composite and in-place operators."""
+    arguments: Arguments
+    outputs: list[str]
+    """The names of the tensors that it returns."""
+    untrainable: list[str]
+    """What the module does that training could not honour."""
+
+
+def settings(**changes: Any) -> AbstractContextManager[None]:
+    """The operators that `forward` calls within this get these fields of `ir.Settings`."""
+    context: AbstractContextManager[None] = traceback.annotate({SETTING + k: x for k, x in changes.items()})
+    return context
+
+
+def capture(
+    source: nn.Module | ExportedProgram, inputs: object, forward: Callable[..., Any] | None = None
+) -> Capture:
+    """`forward` is called in place of the module, if it is given. The module is left as it was."""
+    if isinstance(source, ExportedProgram):
+        return _of_program(source, inputs)
+    if inputs is None:
+        raise Error("a module needs inputs: one micro-batch, as a dict by forward's parameters or a tuple")
+    arguments = Arguments.of(forward or source.forward, inputs)
+    attributes, watch = Attributes(source), GradientWatch(source)
+    outputs: list[str] = []
+
+    def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = arguments.taking(tensors)
+        with watch.watching():
+            results = named_outputs((forward or source)(*args, **kwargs))
+        attributes.note_changes()
+        outputs[:] = results
+        return list(results.values())
+
+    with _exporting() as examples, attributes.restored():
+        attributes.replace_tensors(lambda x: examples(x) if x.is_meta else x)
+        tensors = tuple(examples(x.detach()) for x in arguments.tensors.values())
+        program = torch.export.export(_Holder(source, flat), tensors, strict=False)
+    attributes.check_changes(program)
+    return Capture(source, program, arguments, outputs, watch.obstacles)
+
+
+class _Holder(nn.Module):
+    """`torch.export` is particular about what goes in and out, so it sees only tensors."""
+
+    def __init__(self, held: nn.Module, flat: Callable[..., list[torch.Tensor]]) -> None:
+        super().__init__()
+        self.held, self._flat = held, flat
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self._flat(*tensors)
+
+
+def _of_program(source: ExportedProgram, inputs: object) -> Capture:
+    """One that has dynamic shapes, or is given inputs, is exported again with static ones."""
+    program = source
+    if inputs is not None or source.range_constraints:
+        if inputs is None and source.example_inputs is None:
+            raise Error("this program has dynamic shapes, so it needs inputs")
+        args, kwargs = Arguments.of_program(source, inputs).given
+        with _exporting() as examples:
+            args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, examples, (args, kwargs))
+            program = torch.export.export(source.module(), args, kwargs, strict=False)
+    returned = program.graph.output_node().args[0][-program.call_spec.out_spec.num_leaves :]  # type: ignore[index]
+    examples = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in returned]
+    outputs = named_outputs(program.call_spec.out_spec.unflatten(examples))
+    return Capture(source, program, Arguments.of_program(source, inputs), list(outputs), [])
+
+
+@contextmanager
+def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    """Yields what makes a fake like a tensor, on the CPU. No two share storage, which would make them one."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), export=True)
+
+    def example(x: torch.Tensor) -> torch.Tensor:
+        with mode:
+            fake = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+            return nn.Parameter(fake, x.requires_grad) if isinstance(x, nn.Parameter) else fake
+
+    try:
+        with (
+            quietly(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.random.fork_rng(devices=[]),
+            traceback.preserve_node_meta(),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "The tensor attribute")  # `Attributes` knows which matter
+            yield example
+    except Error:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise Error(
+            f"{line_of_error(error)}Python reads a tensor's value here, which only a run would know; "
+            "decide with torch.where, torch.cond or torch.while_loop"
+        ) from error
+    except Exception as error:  # the module's own, or PyTorch's
+        raise Error(f"{line_of_error(error)}the module cannot be captured: {first_line(error)}") from error

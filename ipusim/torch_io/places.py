@@ -1,0 +1,41 @@
+"""The module and the line of source that a captured operator, or an error, comes from."""
+
+import os
+import re
+import traceback
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+import ipusim
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_LIBRARIES = (*(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, ipusim)), "<eval_with_key>")
+
+
+def module_of(node: fx.Node) -> str:
+    path: str = [("",), *node.meta.get("nn_module_stack", {}).values()][-1][0]
+    return path
+
+
+def line_of(node: fx.Node) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _innermost(frames) or "".join(_text(*frame) for frame in frames[-1:])
+
+
+def line_of_error(error: BaseException) -> str:
+    """To lead a message."""
+    frames = traceback.extract_tb(error.__traceback__)
+    line = _innermost((x.filename, x.lineno) for x in frames if "contextlib" not in x.filename)
+    return f"{line}: " if line else ""
+
+
+def _innermost(frames: Iterable[tuple[str, object]]) -> str:
+    """Of the model's own code."""
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    return _text(*own[-1]) if own else ""
+
+
+def _text(file: str, line: object) -> str:
+    return f"{os.path.basename(file)}:{line}"
