@@ -19,6 +19,7 @@ from ipusim.passes.multi.pipeline import stage_count
 from ipusim.passes.multi.placement import Placement
 from ipusim.passes.multi.recompute import Mode, recompute
 from ipusim.passes.multi.stages import last_forward_stage, merge_stages
+from ipusim.passes.state.stages import assign_in_first_reading_stage
 from ipusim.passes.training.ordering import order_updates
 from ipusim.target import Target
 
@@ -87,6 +88,7 @@ def place(graph: Graph, options: Options, target: Target) -> None:
         )
     else:
         merge_stages(graph)
+        assign_in_first_reading_stage(graph)
 
 
 def recompute_as_asked(graph: Graph, options: Options) -> None:

@@ -25,8 +25,9 @@ from ipusim.compiler.sources import as_onnx
 from ipusim.compiler.training import current_weights
 from ipusim.dtypes import Array
 from ipusim.engine import Engine, Mode
+from ipusim.engine.arrays import as_dtype
 from ipusim.errors import Error, SimulationWarning, within_memory
-from ipusim.ir import Role, Type
+from ipusim.ir import Data, Role, Type, Value
 from ipusim.opx import Lowering
 from ipusim.opx.program import OPTIMIZER_FROM_HOST
 from ipusim.passes.training.random_setup import RANDOM_COUNT
@@ -116,26 +117,36 @@ class Executable:
         tensors |= checkpoints.state_tensors(self.graph, self._options, self.read, engine.seed, engine.runs)
         save_checkpoint(as_onnx(self._model), path, tensors, stale=checkpoints.stale(self.graph))
 
-    def read(self, name: str) -> Array:
-        """The contents of a variable, such as a weight or the optimiser's state."""
+    def read(self, name: str, replica: int = 0) -> Array:
+        """The contents of a variable: a weight, the model's state or the optimiser's."""
         value = self.graph.value(name)
         if not value.data:
             raise Error(f"{name!r} is not kept between runs; compile with anchors=[{name!r}] to see it")
         if value not in self._lowered.tensors:
             return np.array(value.data.load())
-        return self._engine.read(self._lowered.tensors[value])
+        return self._engine.read(self._lowered.tensors[value], replica)
 
-    def write(self, name: str, contents: ArrayLike) -> None:
-        """Set a variable on every replica."""
+    def write(self, name: str, contents: ArrayLike, replica: int | None = None) -> None:
+        """Set a variable on every replica. State may differ between them, so it can be set on just one."""
         if (value := self.graph.value(name)).role is not Role.VARIABLE:
             raise Error(
-                f"cannot write {name!r}: only trained weights and the optimiser's state are variables"
+                f"cannot write {name!r}: only trained weights, state and the optimiser's state are variables"
             )
+        if replica is not None and not value.is_state:
+            raise Error(f"{name!r} is the same on every replica, so write it without one")
         self._hold_source()
         if (tensor := self._lowered.tensors.get(value)) is not None:
-            self._engine.write(tensor, contents)
+            self._engine.write(tensor, contents, replica)
+        else:  # nothing reads it, so it is kept on the host
+            value.data = Data.of(_like(value, contents))
         if value.kind.is_optimizer_scalar:  # other IPUs may hold copies
             self._hyperparameters_sent = False
+
+    def reset_state(self) -> None:
+        """Return the inputs of the option `state` to zero, and buffers to what they were when compiled."""
+        for x in self.graph.values.values():
+            if x.is_state and x.data:
+                self.write(x.name, x.data.load())
 
     def reseed(self, seed: int) -> None:
         """Start the random numbers and stochastic rounding again, from another seed."""
@@ -161,6 +172,13 @@ class Executable:
     def _profile(self) -> Profile:
         notes = ModelNotes(self._model, self._options, self._lowered)
         return Profile.of(self._lowered, notes, partial(advice, self._options))
+
+
+def _like(x: Value, contents: ArrayLike) -> Array:
+    array = np.array(as_dtype(f"the tensor {x.name!r}", contents, x.dtype))
+    if array.shape != x.shape:
+        raise Error(f"cannot write {list(array.shape)} values to {x.name!r}, which is {list(x.shape)}")
+    return array
 
 
 def _checked_seed(seed: object) -> int:

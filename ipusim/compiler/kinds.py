@@ -169,6 +169,19 @@ class ByName(Table):
         return isinstance(value, Mapping)
 
 
+class NameByName(ByName):
+    expected = "a dict of output names by input name"
+
+    def __init__(self, metavar: str) -> None:
+        super().__init__(metavar, str.strip)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, Mapping) and _are_names(value) and _are_names(value.values())
+
+    def to_flags(self, flag: Flag, value: Any) -> Iterator[str]:
+        return (word for name, other in value.items() for word in (str(flag), f"{name}={other}"))
+
+
 class Arrays(ByName):
     def __init__(self, metavar: str) -> None:
         super().__init__(metavar, literal)

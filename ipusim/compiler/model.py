@@ -47,7 +47,7 @@ class Model:
     untrainable: str = ""
     """Why it must not be given an optimiser, if there is a reason."""
     writable: bool = False
-    """Every parameter stays a variable that the host can write, whether or not it is trained."""
+    """Every parameter and buffer stays a variable that the host can write, whether or not it is trained."""
     returns_loss: bool = True
     """As the output "loss". Otherwise it comes back only as an anchor."""
     strict: bool = True
@@ -66,6 +66,13 @@ class Model:
                 raise unknown(f"initialiser for the {what}", missing[0], sorted(stored))
         if both := set(self.parameters).intersection(self.buffers):
             raise Error(f"{min(both)!r} is declared both as a parameter and as a buffer")
+        for name, output in self.state.items():
+            if name not in self.buffers:
+                raise unknown("buffer for state", name, self.buffers)
+            if output not in self.graph.outputs:
+                raise unknown(f"output for the state {name!r}", output, self.graph.outputs)
+            if (old := self.graph.values[name].type) != (new := self.graph.outputs[output].type):
+                raise Error(f"the buffer {name!r} is {old}, so it cannot take {output!r}, which is {new}")
 
     @classmethod
     def as_marked(cls, graph: Graph, **fields: Any) -> Model:

@@ -80,6 +80,8 @@ class ModelNotes(Notes):
 
 
 def _category(x: Value) -> str | None:
+    if x.is_state:
+        return records.MODEL_STATE
     if x.kind is Kind.STASHED:
         return records.STASHES
     if x.producer and isinstance(x.producer.op, RemoteLoad):

@@ -20,6 +20,7 @@ from ipusim.kernels.numerics import OVERFLOWS, Overflow
 from ipusim.optim import Optimizer, Tunable
 from ipusim.optim.losses import Loss
 from ipusim.opx.anchors import Returned
+from ipusim.passes.globs import matches
 from ipusim.passes.multi.recompute import Mode
 from ipusim.target import Target
 from ipusim.tile.graph import MOST_IPUS
@@ -61,6 +62,15 @@ class Options:
             "[Inputs that become constants](operators.md#fixed-inputs): `true`, `3` or `1,2,3`. "
             'In Python, a dict such as `{"use_cache_branch": True}`',
             flag_name="fix",
+        ),
+    ] = field(default_factory=dict)
+    state: Annotated[
+        Mapping[str, str],
+        Option(
+            _MODEL,
+            kinds.NameByName("IN=OUT"),
+            "[Inputs that stay on the device](state.md). Each starts at zero, and takes that output's value "
+            'after each micro-batch. In Python, a dict such as `{"past": "present"}`',
         ),
     ] = field(default_factory=dict)
     trips: Annotated[
@@ -333,6 +343,9 @@ class Options:
     def stash_dtype(self) -> DType | None:
         return _DTYPES.get(self.stash_precision)
 
+    def freezes(self, name: str) -> bool:
+        return any(matches(name, glob) for glob in self.frozen)
+
     def memory_proportions(self, ipus: int) -> float | tuple[float, ...]:
         """One for all IPUs, or one for each."""
         if not isinstance(given := self.memory_proportion, Sequence):
@@ -345,6 +358,9 @@ class Options:
         return tuple(map(float, given))
 
     def _check_combinations(self) -> None:
+        for other in ("fixed", "uint8_inputs"):
+            if both := set(self.state).intersection(getattr(self, other)):
+                raise Error(f"the input {min(both)!r} is in both state and {other}; leave it out of one")
         if self.keep_float and self.precision not in ("half", "fp8"):
             raise Error("keep_float exempts nodes from a narrower precision; give precision half or fp8 too")
         if self.precision == "fp8" and self.optimizer:

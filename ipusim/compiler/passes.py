@@ -1,6 +1,6 @@
 """Every pass, in order. docs/options.md says what each does."""
 
-from ipusim.compiler import distribution, optimizing, signature, training
+from ipusim.compiler import distribution, optimizing, signature, state, training
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.precision import apply_precision
@@ -39,12 +39,14 @@ from ipusim.target import Target
 def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
     """Each function gets the graph and the arguments that follow it, and leaves its results in the graph."""
     trains = o.optimizer is not None
+    has_state = bool(model.state or o.state)
     sums_stages = o.pipeline and o.accumulation > 1
     return [
         # What is fed, minimised, trained and returned, before anything folds
-        Pass("InlineCalls", inline_calls, when=trains or bool(o.precision) or o.pipeline),
+        Pass("InlineCalls", inline_calls, when=trains or has_state or bool(o.precision) or o.pipeline),
         Pass("Uint8Inputs", take_as_uint8, o.uint8_inputs),
         Pass("ShareBatchNorms", share_batch_norms, o.norm_replicas, when=o.norm_replicas > 1),
+        Pass("DeclareState", state.declare_state, model, o),
         Pass("AddLoss", training.add_loss, model, o),
         Pass("SelectWeights", training.select_weights, model, o),
         Pass("AddAnchors", signature.add_anchors, o.returns, o.dropped_outputs),

@@ -80,6 +80,8 @@ class Signature:
         for name in given:
             if name in self._options.fixed:
                 raise Error(f"{name!r} is fixed, so it is compiled in and cannot be fed")
+            if name in self._options.state:
+                raise Error(f"{name!r} is state, so it cannot be fed; write() sets it")
             if name in self._declared.stored:
                 raise Error(f"{name!r} has an initialiser, so it is compiled in and cannot be fed")
             if name not in self.inputs:

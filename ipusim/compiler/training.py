@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ipusim import ops
 from ipusim.compiler import checkpoints, optimizing
 from ipusim.compiler.distribution import recompute_mode
 from ipusim.compiler.model import Model
@@ -66,20 +65,14 @@ def add_loss(graph: Graph, model: Model, options: Options) -> None:
 
 
 def select_weights(graph: Graph, model: Model, options: Options) -> None:
-    """Make variables of what is trained, of running statistics, and of what the host may write."""
+    """Make variables of what is trained, and of what the host may write."""
     if options.optimizer:
         checkpoints.take_saved_state(graph, options.optimizer, options.state_dtype)
     stored = (graph.values[name] for name in (model.module.tensors if model.module else ()))
     graph.facts(_Facts).untrained = {x.name: x.data for x in stored if x.data}
-    for name in model.parameters if model.writable else ():
+    for name in (*model.parameters, *model.buffers) if model.writable else ():
         if name in graph.values:
-            graph.values[name].role = Role.VARIABLE
-    for node in graph:
-        if isinstance(node.op, ops.RunningAverage):
-            if options.optimizer and not _is_frozen(node.inputs[0], options):
-                _keep(node.inputs[0])
-            else:
-                graph.erase(node)
+            _keep(graph.values[name])
     if options.optimizer:
         _select_trained(graph, model, options)
         _probe_anchored_gradients(graph, options)
@@ -121,10 +114,10 @@ def _select_trained(graph: Graph, model: Model, options: Options) -> None:
     parameters, buffers = set(model.parameters), set(model.buffers)
     reached = differentiable(graph, graph.loss)
     for x in reached:
-        if x.name in parameters and not _is_frozen(x, options):
+        if x.name in parameters and not options.freezes(x.name):
             x.is_trained = True
             _keep(x)
-        elif x.data and (x.name in parameters or x.name in buffers):
+        elif x.data and x.role is Role.CONSTANT and (x.name in parameters or x.name in buffers):
             graph.facts(_Facts).untrained[x.name] = x.data
     if not _trained(graph) and model.strict:
         raise Error("there is nothing to train: the loss depends on no parameter that is not frozen")
@@ -135,10 +128,6 @@ def _keep(x: Value) -> None:
     x.role = Role.VARIABLE
     if x.initializer:
         x.file_dtype = x.dtype
-
-
-def _is_frozen(x: Value, options: Options) -> bool:
-    return any(matches(x.name, glob) for glob in options.frozen)
 
 
 def _trained(graph: Graph) -> list[Value]:

@@ -106,6 +106,7 @@ class Value:
     initializer: bool = False  # a constant that the model stores under this name, and so may be a weight
     stored_as: Stored = Stored.PARAMETER  # of an initialiser
     is_trained: bool = False
+    is_state: bool = False  # a variable that the model itself hands from one micro-batch to the next
     file_dtype: DType | None = None  # of a weight or a buffer that is a variable: its dtype in the model
     # Of an input that the host works out from those that the user feeds, which may include its own.
     host_formula: Callable[[Mapping[str, Array]], Array] | None = None

@@ -71,7 +71,8 @@ def _verify_overwrites(graph: Graph, order: list[Node]) -> None:
             is_safe = reader is writer or precedes(reader, writer) or sees_update
             _require(is_safe, writer, f"overwrites {x}, which {reader} may not have read yet")
         if not is_update:
-            kept = [y for y in lost if graph.is_output(y)] + [y for y in owners(x) if y.data]
+            kept = [y for y in lost if graph.is_output(y)]
+            kept += [y for y in owners(x) if y.data and not y.is_state]
             _require(not kept, writer, f"overwrites {kept}, which must outlast it")
 
 

@@ -1,5 +1,6 @@
 """What each op means: its shape rule, its gradient and its reference in NumPy."""
 
+from ipusim.ops.assign import Assign, Snapshot
 from ipusim.ops.bitcast import Bitcast
 from ipusim.ops.call import Call
 from ipusim.ops.collective import (
@@ -72,7 +73,7 @@ from ipusim.ops.normalize import (
 from ipusim.ops.optimizer import ScaledVarUpdate, SGD0VarUpdate, SGD1VarUpdate, SGD2VarUpdate
 from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey, ShapedDropout
 from ipusim.ops.reduce import Reduce, ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, SquaredNorm
-from ipusim.ops.regions import Blend, If, Loop, Row, Scan, While
+from ipusim.ops.regions import If, Loop, Row, Scan, While
 from ipusim.ops.state import (
     Accumulate,
     AccumulatorZero,
@@ -106,11 +107,11 @@ __all__ = [
     "Add",
     "AllGather",
     "AllReduce",
+    "Assign",
     "AveragePool",
     "AveragePoolGrad",
     "BatchNormalization",
     "Bitcast",
-    "Blend",
     "Broadcast",
     "Call",
     "Cast",
@@ -193,6 +194,7 @@ __all__ = [
     "ShapedDropout",
     "Sigmoid",
     "Slice",
+    "Snapshot",
     "Softmax",
     "SoftmaxGrad",
     "SoftmaxGradDirect",

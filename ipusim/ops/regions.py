@@ -7,13 +7,11 @@ tensors, and are never copied. ops/scopes.py is how a front end builds these.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ipusim.dtypes import BOOL, INT32, Array
 from ipusim.ir import Graph, Op, ShapeError, Type, Value, op
-from ipusim.ops.state import Update
 
 TRIP = Type(INT32, ())
 PREDICATE = Type(BOOL, ())
@@ -143,15 +141,6 @@ class Row(Op):
 
     def reference(self, stack: Array, trip: Array) -> Array:
         return np.array(stack[trip.item()])
-
-
-@op
-class Blend(Update):
-    """Of a running statistic, a factor for it and a term to add: all that a region does to it, at once."""
-
-    def compute(self, *inputs: Any, **scalars: Any) -> Any:
-        old, decay, added = inputs
-        return old * decay + added
 
 
 def evaluate(graph: Graph, arguments: Sequence[Array]) -> list[Array]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 import numpy as np
 
 from ipusim.dtypes import DOUBLE, FLOAT, Array, DType, is_float
-from ipusim.ir import Op, ShapeError, Type, op
+from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.trace import trace
@@ -124,14 +124,17 @@ def is_const(scalar: object, number: float) -> bool:
 
 
 @op
-class RunningAverage(Update):
-    """Of a running statistic and this batch's. It is dropped from a graph that is not trained."""
+class RunningAverage(Formula):
+    """Of a running statistic and this batch's. Written into the statistic, it is rounded as an update is."""
 
     momentum: float
 
     def compute(self, *inputs: Any, **scalars: Any) -> Any:
         old, new = inputs
         return old * self.momentum + new * (1 - self.momentum)
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[None]:
+        return [None, None]
 
 
 class Accumulation(Enum):

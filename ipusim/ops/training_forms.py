@@ -4,6 +4,7 @@ from ipusim.dtypes import UINT32
 from ipusim.ir import Builder, Role, ShapeError, Type, Value
 from ipusim.kernels import expr
 from ipusim.kernels.trace import trace
+from ipusim.ops.assign import Assign
 from ipusim.ops.elementwise import Cast, Map
 from ipusim.ops.loss import Nll, Reduction
 from ipusim.ops.normalize import BatchNormalization
@@ -30,10 +31,7 @@ def batch_normalization(
     if mean.role is Role.CONSTANT and variance.role is Role.CONSTANT:
         estimate = unbiased_variance(x.type, inverse_std.type, epsilon)
         for running, seen in ((mean, batch_mean), (variance, b(estimate, inverse_std))):
-            earlier = [node for node in running.consumers if isinstance(node.op, RunningAverage)]
-            update = b.node(RunningAverage(momentum), running, b(Reshape(running.shape), seen))
-            if earlier:  # a layer that is applied again
-                b.graph.constrain(earlier[-1], update)
+            b(Assign(), running, b(RunningAverage(momentum), running, b(Reshape(running.shape), seen)))
     return y
 
 

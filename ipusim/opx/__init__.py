@@ -1,6 +1,7 @@
 """From the graph IR to a tile program. An Opx is the function that lowers one kind of op."""
 
 from ipusim.opx import (  # noqa: F401  (they register their Opxs)
+    assign,
     collective,
     core,
     indexing,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from ipusim import tile
+from ipusim import ops, tile
 from ipusim.dtypes import FLOAT, INT32, DType
 from ipusim.errors import Error
 from ipusim.ir import Graph, Node, Op, Role, Span, Value
@@ -116,7 +116,7 @@ class Lowering(tile.Graph):
             lowered = self._function_for(site)
         except Error as error:
             raise Error(filled(str(error), names)) from None
-        updating = (each for each in enumerate(site.nodes) if each[1].op.updates is not None)
+        updating = (each for each in enumerate(site.nodes) if _is_update(each[1]))
         call = tile.Call(
             lowered.function,
             dict(zip(lowered.parameters, site.variables, strict=True)),
@@ -239,11 +239,11 @@ class Lowering(tile.Graph):
 
     def _updated_by(self, node: Node) -> int | None:
         """The number of the variable that the node writes, perhaps by way of a shard or a loaded copy."""
-        if node.op.updates is None:
+        if not _is_update(node):
             return None
         if node in self._updates:
             return self._updates[node]
-        x = node.inputs[node.op.updates]
+        x = node.inputs[node.overwrites or 0]
         while x.producer and x.producer.inputs:
             x = x.producer.inputs[0]
         return self.variable_numbers.get(x)
@@ -257,9 +257,15 @@ class Lowering(tile.Graph):
             tensor = self.variable(
                 value.dtype, value.shape, value.name, layout=layout, initial=initial, constant=constant
             )
+        if value.is_state:
+            self.state.update(tensor.variables())
         if value.whole_shape is not None:
             self.sharded |= dict.fromkeys(tensor.variables(), value.whole_shape)
         return tensor
+
+
+def _is_update(node: Node) -> bool:
+    return node.op.updates is not None or (isinstance(node.op, ops.Formula) and node.overwrites is not None)
 
 
 def _origin_of(value: Value) -> Origin:

@@ -55,6 +55,8 @@ def lower(
     for anchor in anchors:
         anchor.finish()
     for state in g.variable_numbers:
+        if state.is_state:
+            g.tensor(state)  # even if nothing reads or changes it, each replica has its own
         if state.whole_shape is not None and state.of and state in g.tensors:
             g.divided_like |= dict.fromkeys(g.tensors[state].variables(), g.tensor(state.of))
     g.complete_mappings()

@@ -27,7 +27,8 @@ def erase_dead(graph: Graph, suspects: Iterable[Node]) -> list[Node]:
     stack, erased = list(suspects), []
     while stack:
         node = stack.pop()
-        has_effect = node.op.updates is not None or isinstance(node.op, End)  # an open region may hold one
+        # An open region may hold an Assign.
+        has_effect = node.op.updates is not None or isinstance(node.op, ops.Assign | End)
         needed = has_effect or any(y.consumers or y in returned for y in node.outputs)
         if node in graph and not needed:
             graph.erase(node)

@@ -16,9 +16,11 @@ from itertools import chain
 
 from ipusim import ops
 from ipusim.ir import RUN_ORDER, Context, Graph, Node, Value, aliases
+from ipusim.passes.state.update import update_state
 
 
 def schedule(graph: Graph) -> None:
+    update_state(graph)
     nodes = graph.sorted()
     memory = _Memory(graph, nodes)
     successors = {node: node.successors() for node in nodes}

@@ -17,6 +17,7 @@ from ipusim.profile.words import counted
 Cause: TypeAlias = Literal["operand", "partials", "preparation", "layout", "view", "copy", "link"]
 
 WEIGHTS = "weights"
+MODEL_STATE = "model state"
 OPTIMIZER_STATE = "optimiser state"
 LOADED_STATE = "state loaded from streaming memory"
 STASHES = "stashes"

@@ -22,6 +22,7 @@ from ipusim.tile.memory import CODE, Buffer, MemoryMap, end_to_end
 from ipusim.tile.pertile import PerTile
 from ipusim.tile.program import Call
 
+_OF_NO_OP = (records.STASHES, records.MODEL_STATE, records.OPTIMIZER_STATE)
 _LARGEST_LISTED = 10
 _LARGE = 0.1  # of the peak; such a variable gets a line of its own
 
@@ -76,7 +77,7 @@ def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
             origin = owner.origin if owner.origin.name or always else origin
         else:
             name, type, category = f"exchange buffer of {moments[buffer.first]}", "", records.EXCHANGE_BUFFERS
-        of_an_op = origin.name and category not in (records.STASHES, records.OPTIMIZER_STATE)
+        of_an_op = origin.name and category not in _OF_NO_OP
         cause = f"{category} of {origin.type}" if of_an_op else category
         cause += f", added by {origin.added_by}" if origin.added_by else ""
         row = counts.add(buffer.bytes)

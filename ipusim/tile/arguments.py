@@ -1,8 +1,8 @@
 """How a call passes its arguments.
 
-Temporaries are passed by address, and so is state that the function updates. A weight outlives every call, so
-it can never share the storage of a parameter. Where the calls on an IPU have different weights, the function
-copies each to a local just before it reads it.
+Temporaries are passed by address, and so are a model's state and whatever the function updates. A weight
+outlives every call, so it can never share the storage of a parameter. Where the calls on an IPU have
+different weights, the function copies each to a local just before it reads it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def copy_weights_in(graph: Graph) -> None:
         uses.visit(program, None, 0)
     differing: dict[Function, set[Variable]] = {}
     for (function, _, parameter), weights in uses.weights.items():
-        if len(weights) > 1 and weights.isdisjoint(graph.sharded):
+        if len(weights) > 1 and weights.isdisjoint(graph.sharded) and weights.isdisjoint(graph.state):
             differing.setdefault(function, set()).add(parameter)
     for function, parameters in differing.items():
         for part, wanted in _first_reads(function, parameters):

@@ -69,6 +69,8 @@ class Graph:
         """The variables of which each replica has its own shard, each with the shape of the whole."""
         self.divided_like: dict[Variable, Tensor] = {}
         """For those of them that persist, the tensor whose tiles say which elements are in which shard."""
+        self.state: set[Variable] = set()
+        """The variables that a model hands on to its next micro-batch. No call copies them."""
         self.streams: dict[str, Stream] = {}
         self.program = Sequence()
         self.programs = {"main": self.program}

@@ -112,7 +112,15 @@ CASES = [
     *((ops.Scatter(each), normal(4, 2), [3, 1, 3], normal(3, 2)) for each in ("multiply", "maximum")),
     *((ops.ScatterInRows(each), normal(2, 3), [[0, 0], [2, 1]], normal(2, 2)) for each in ("add", "minimum")),
 ]
-TESTED_APART = {ops.Bitcast, ops.Detach, ops.SquaredNorm, ops.Equal, ops.Less, ops.Greater}
+TESTED_APART = {
+    ops.RunningAverage,
+    ops.Bitcast,
+    ops.Detach,
+    ops.SquaredNorm,
+    ops.Equal,
+    ops.Less,
+    ops.Greater,
+}
 # These need a group.
 TESTED_APART |= {x for x in registered_ops() if issubclass(x, ops.Collective)}
 TESTED_APART |= {ProjectedNll}  # only its first output has a gradient

@@ -4,7 +4,7 @@ import pytest
 from ipusim import Error, ops
 from ipusim.dtypes import FLOAT
 from ipusim.ir import Builder, Data, Role, Type, verify
-from ipusim.ops.state import RunningAverage
+from ipusim.ops.state import CopyVarUpdate
 from ipusim.passes.fold import fold_constants
 from tests.support.onnx_models import op_counts
 
@@ -63,8 +63,8 @@ def test_variables_and_updated_constants_do_not_fold():
         b.variable("v", Type(FLOAT, (2,)), Data.of(np.ones(2, FLOAT))),
         b.constant([1, 2], FLOAT),
     )
-    b(RunningAverage(0.5), running, b.constant([3, 4], FLOAT))
-    assert folded(b, b(ops.Neg(), variable), b(ops.Neg(), running)) == {"Neg": 2, "RunningAverage": 1}
+    b(CopyVarUpdate(), running, b.constant([3, 4], FLOAT))
+    assert folded(b, b(ops.Neg(), variable), b(ops.Neg(), running)) == {"Neg": 2, "CopyVarUpdate": 1}
 
 
 def test_a_terabyte_is_refused():

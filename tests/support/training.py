@@ -79,7 +79,7 @@ class Trainer(Machine):
     def __init__(self, graph, last=None, disabled=(), **options):
         self.options = Options(**options)
         model = Model.as_marked(graph)
-        run_stretch(graph, "AddLoss", "SelectWeights", (), self.options, model)
+        run_stretch(graph, "DeclareState", "SelectWeights", (), self.options, model)
         run_stretch(graph, "RandomSetup", last or "UpdateOrdering", disabled, self.options, model)
         self.hyperparameters = Hyperparameters(graph, self.options)
         super().__init__(graph, self.options.replicas)

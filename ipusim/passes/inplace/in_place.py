@@ -68,7 +68,7 @@ class _InPlacer:
         if not maker or maker.op.is_view or tensor.kind.is_optimizer_scalar:
             return False
         is_updated = maker.op.updates is not None and tensor is maker.output
-        return not is_updated and _run_together(maker, writer)
+        return not (is_updated or aliases.owner(tensor).is_state) and _run_together(maker, writer)
 
     def _can_go_first(self, reader: Node, writer: Node, views: dict[Value, None]) -> bool:
         if aliases.written(reader) in views:

@@ -69,14 +69,14 @@ class Estimator:
 
     def _stored_bytes(self, x: Value) -> float:
         """Of a constant, or of a weight with its gradient and state."""
-        if x.role is Role.VARIABLE:
+        if x.role is Role.VARIABLE and not x.is_state:
             gradient = device_bytes((self.accumulator_type and self.accumulator_type(x.dtype)) or x.dtype)
             return x.type.bytes + x.type.size * (gradient + self.state_bytes)
         return x.type.bytes
 
     def _update_bytes(self, x: Value) -> float:
         """The temporaries of a weight's update: its direction in float, and room to exchange that."""
-        return (8 + self.loaded_bytes) * x.type.size if x.role is Role.VARIABLE else 0
+        return (8 + self.loaded_bytes) * x.type.size if x.role is Role.VARIABLE and not x.is_state else 0
 
 
 def _kept_bytes(node: Node) -> float:
@@ -95,7 +95,7 @@ def _by_piece(chain: Chain, cost: Callable[[Node], float]) -> Array:
             dearest = max(node.op.scopes, key=inside.__getitem__)
             runs[dearest] = dearest.runs
             inside[scope] += dearest.runs * inside[dearest]
-        elif (scope or node in streamed) and not (node.op.is_view or isinstance(node.op, Entry)):
+        elif (scope or node in streamed) and not (node.op.is_view or isinstance(node.op, Entry | ops.Assign)):
             own[node] = cost(node)
             inside[scope] += own[node]
     totals = np.zeros(len(chain))

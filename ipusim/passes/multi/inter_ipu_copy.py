@@ -81,7 +81,8 @@ def _reads(x: Value) -> list[tuple[Node, int]]:
 def _source(x: Value) -> tuple[int | None, int | None]:
     """The IPU that holds a stream, a constant or a variable, and the first stage that reads it there."""
     places = [(node.input_ipu(index), node.settings.stage) for node, index in _reads(x)]
-    if writers := aliases.writers(x):
+    assigns = [node for node, index in _reads(x) if isinstance(node.op, ops.Assign) and not index]
+    if writers := assigns or aliases.writers(x):
         ipus = sorted({node.settings.ipu or 0 for node in writers})
         if len(ipus) > 1:
             raise Error(f"{x.name!r} is updated on the IPUs {ipus}; put its updates on one")

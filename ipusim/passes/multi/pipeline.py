@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Graph, Kind, Node, Role, Tag, Value
+from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value, aliases
 from ipusim.passes.multi.stages import stage_of
 from ipusim.passes.prune import erase_dead
 
@@ -24,7 +24,7 @@ def pipeline(graph: Graph) -> None:
         if x.kind.is_optimizer_scalar:
             for copy in copies:
                 copy.settings = copy.settings.but(stage=None)
-        elif x.role is Role.VARIABLE:
+        elif x.data and aliases.writers(x):
             raise _shared_weight(x, copies[0])
         else:
             _chain(graph, x, copies, ipus)
@@ -92,8 +92,8 @@ def _first_stage_reading(x: Value) -> int:
 
 
 def _steady_values(graph: Graph, order: list[Node]) -> set[Value]:
-    """Stored tensors, what is made of them alone, and what is made outside the loop."""
-    steady = {x for x in graph.values.values() if x.data}
+    """Stored tensors other than state, what is made of them alone, and what is made outside the loop."""
+    steady = {x for x in graph.values.values() if x.data and not x.is_state}
     for node in order:
         if node.op.updates is not None:
             steady.add(node.output)

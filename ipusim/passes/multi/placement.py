@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ipusim import ops
 from ipusim.errors import Error, listed, unknown
-from ipusim.ir import Graph, Node
+from ipusim.ir import Graph, Node, aliases
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,14 @@ def node_positions(graph: Graph) -> dict[str, int]:
 
 
 def streamed_nodes(graph: Graph) -> list[Node]:
-    """Those that depend on an input, in order. The others only prepare weights, masks or random keys."""
-    varying, nodes = set(graph.inputs), []
+    """Those that depend on an input or on state, in order.
+
+    The others only prepare weights, masks or random keys, rearrange state, or count.
+    """
+    state = (aliases.views(x) for x in graph.values.values() if x.is_state and x.type.size > 1)
+    resting, varying, nodes = {x for views in state for x in views}, set(graph.inputs), []
     for node in graph.sorted():
-        if not varying.isdisjoint(node.inputs):
+        if not varying.isdisjoint(node.inputs) or not (node.op.is_view or resting.isdisjoint(node.inputs)):
             varying.update(node.outputs)
             nodes.append(node)
     return nodes
@@ -113,7 +117,7 @@ def _check_stages(graph: Graph) -> None:
 
 
 def computes(node: Node) -> bool:
-    return not isinstance(node.op, ops.View)
+    return not isinstance(node.op, ops.View | ops.Assign)
 
 
 def _names(nodes: Iterable[Node]) -> str:

@@ -68,7 +68,8 @@ def inside_regions(mode: Mode | None) -> Callable[[Node], bool] | None:
 def _is_repeatable(node: Node) -> bool:
     if isinstance(node.op, ProjectedNll):  # it keeps next to nothing, and its gradient repeats its work
         return False
-    return node.op.updates is None and not isinstance(node.op, ops.ReplicatedAllReduce)
+    runs_once = isinstance(node.op, ops.ReplicatedAllReduce | ops.RunningAverage | ops.Assign)
+    return node.op.updates is None and not runs_once
 
 
 def _norms(graph: Graph, forward: list[Node]) -> list[Node]:

@@ -40,7 +40,7 @@ def set_precision(graph: Graph, precision: Literal["float", "half"], kept: Colle
     free = [node for node in graph if node not in kept and not _has_own_types(node)]
     dtypes = {node: FLOAT if node in widened else dtype for node in free}
     for value in graph.values.values():
-        if value.producer is None and all(dtypes.get(node) == dtype for node in value.consumers):
+        if value.producer is None and all(dtypes.get(node) == dtype for node in _users(value)):
             _retype_source(value, dtype)
     _record(graph, {node: widened[node].reason for node in free if node in widened})
     _record(graph, {node: "keep_float names it" for node in graph if node in kept})
@@ -68,7 +68,18 @@ def protect_half(graph: Graph, has_infinity: bool) -> None:
 
 
 def _has_own_types(node: Node) -> bool:
-    return is_quantised(node) or isinstance(node.op, ops.Bitcast | ops.Call)
+    return is_quantised(node) or isinstance(node.op, ops.Bitcast | ops.Call | ops.Assign)
+
+
+def _users(x: Value) -> list[Node]:
+    """Its readers. In place of an assignment, those that have a say in the type of the other operand."""
+    users = []
+    for node in x.consumers:
+        if not isinstance(node.op, ops.Assign):
+            users.append(node)
+        elif maker := node.inputs[1].producer:
+            users.append(maker)
+    return users
 
 
 def _record(graph: Graph, reasons: Mapping[Node, str]) -> None:
@@ -86,13 +97,15 @@ def _retype(graph: Graph, dtypes: Mapping[Node, DType]) -> None:
         dtype = dtypes.get(node)
         for index, (x, before) in enumerate(zip(node.inputs, original[node], strict=True)):
             wanted = dtype if dtype and before in CONVERTED else before
+            if isinstance(node.op, ops.Assign):
+                wanted = node.inputs[0].dtype
             if x.dtype != wanted and not isinstance(node.op, End):
                 if (key := (x, wanted, node.settings)) not in copies:
                     copies[key] = _copy_as(Builder(graph, added_by="SetPrecision").like(node), x, wanted)
                 graph.set_input(node, index, copies[key])
         if dtype:
             node.op = _retyped(node.op, dtype)
-        if dtype or isinstance(node.op, End):
+        if dtype or isinstance(node.op, End | ops.Assign):
             types = node.op.output_types([x.type for x in node.inputs])
             for y, type in zip(node.outputs, types, strict=True):
                 y.type = type

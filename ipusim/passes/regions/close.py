@@ -1,20 +1,19 @@
 """Turn each open region into a closed graph, whose parameters are all that it reads from outside.
 
-A closed region is pure, so its two kinds of effect move out first. A random key is drawn outside, and a loop
-varies it by its trip. A running statistic is updated outside, by what the region works out for it.
+A closed region is pure, so a random key is drawn outside it, and a loop varies the key by its trip.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT, UINT32
+from ipusim.dtypes import UINT32
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Node, Type, Value
 from ipusim.ops.elementwise import mapped
-from ipusim.ops.scopes import Carried, End, EndIf, EndLoop, Scope, enclosing, home_of, scope_of
+from ipusim.ops.scopes import End, EndIf, EndLoop, Scope, enclosing, home_of, scope_of
 from ipusim.passes.regions.copying import Copier, ancestors
 
 
@@ -34,54 +33,35 @@ def close_regions(graph: Graph) -> None:
         members[scope_of(end)] += _Closing(graph, end, inside).close()
 
 
-class _Change(NamedTuple):
-    """A running statistic becomes `decay` times itself, plus `added`."""
-
-    decay: Value
-    added: Value
-
-
 class _Closing:
     def __init__(self, graph: Graph, end: Node, members: list[Node]) -> None:
         self._graph, self._end, self._members = graph, end, members
         self._b = Builder(graph, added_by=end.origin.added_by).like(end)
         self._keys = [node for node in members if isinstance(node.op, ops.RandomKey)]
-        self._updates: dict[Value, list[Node]] = defaultdict(list)  # by running statistic, in order
         for node in sorted(members, key=lambda node: (node.position, node.id)):
             if node.settings.stage != end.settings.stage:
                 raise Error(
                     f"a pipeline stage cannot end inside the loop {end.name!r}, as it would after "
                     f"{node.name!r}; split at {end.name!r} itself or after it, or turn pipeline off"
                 )
-            if node.op.updates is not None:
-                self._updates[node.inputs[0]].append(node)
 
     def close(self) -> list[Node]:
         """Returns the nodes that now stand in the region's place."""
         graph, end = self._graph, self._end
         assert isinstance(end.op, EndLoop | EndIf)
         if isinstance(end.op, EndLoop):
-            closed, changes, entries = self._loop(end.op)
+            closed, entries = self._loop(end.op)
         else:
-            (closed, changes), entries = self._branches(end.op), []
-        made = [closed, *self._keys]
-        for (statistic, updates), change in zip(self._updates.items(), changes, strict=True):
-            made.append(
-                self._b.like(updates[-1])
-                .with_settings(scope=scope_of(end))
-                .node(ops.Blend(), statistic, *change)
-            )
-            for update in updates:
-                graph.move_constraints(update, made[-1])
+            closed, entries = self._branches(end.op), []
         graph.move_constraints(end, closed)
         for key in self._keys:
             key.settings = replace(key.settings, scope=scope_of(end))
         for node in (end, *entries, *self._members):
             if node in graph and node not in self._keys:
                 graph.erase(node)
-        return made
+        return [closed, *self._keys]
 
-    def _loop(self, form: EndLoop) -> tuple[Node, list[_Change], list[Node]]:
+    def _loop(self, form: EndLoop) -> tuple[Node, list[Node]]:
         [scope], b = form.scopes, self._b
         trip, *parameters = form.split(self._end.inputs)[0]
         inside, carried = b.with_settings(scope=scope), parameters[: form.carried]
@@ -89,10 +69,6 @@ class _Closing:
             self._graph.replace(key.output, mapped(inside, _key_of_trip, key.output, trip))
         results = form.split(self._end.inputs)[1]
         nexts = [_cast(inside, y, x.type) for x, y in zip(carried, results, strict=False)]
-        for statistic in self._updates:
-            before = _Change(*(b(Carried(scope), x) for x in _no_change(b, statistic)))
-            carried += before
-            nexts += self._after_updates(inside, statistic, before)
         entries = [x.producer for x in (trip, *carried, *parameters[form.carried :]) if x.producer]
         [body], captured = self._bodies([scope], entries, [[*nexts, *results[form.carried :]]])
         closed: ops.Loop
@@ -100,35 +76,16 @@ class _Closing:
             closed = ops.While(body, len(carried), form.scanned, form.length, scope.runs)
         else:
             closed = ops.Scan(body, len(carried), form.scanned, form.length or 0, form.reverse)
-        own = self._end.outputs
-        outputs = list[str | Value](own)
-        outputs[form.carried : form.carried] = (x.name for x in carried[form.carried :])
-        node = b.node(closed, *(entry.inputs[0] for entry in entries[1:]), *captured, outputs=outputs)
-        return node, _changes(node.outputs[form.carried : len(carried)]), entries
+        operands = (entry.inputs[0] for entry in entries[1:])
+        return b.node(closed, *operands, *captured, outputs=self._end.outputs), entries
 
-    def _branches(self, form: EndIf) -> tuple[Node, list[_Change]]:
+    def _branches(self, form: EndIf) -> Node:
         own, results = self._end.outputs, []
         for scope, given in zip(form.scopes, form.split(self._end.inputs), strict=True):
             inside = self._b.with_settings(scope=scope)
             results.append([_cast(inside, x, y.type) for x, y in zip(given, own, strict=True)])
-            for statistic in self._updates:
-                results[-1] += self._after_updates(inside, statistic, _no_change(inside, statistic))
         (then, otherwise), captured = self._bodies(form.scopes, [], results)
-        node = self._b.node(ops.If(then, otherwise), self._end.inputs[0], *captured, outputs=own)
-        return node, _changes(node.outputs[len(own) :])
-
-    def _after_updates(self, inside: Builder, statistic: Value, change: _Change) -> _Change:
-        """The change so far, followed by those of the builder's scope."""
-        for update in self._updates[statistic]:
-            if scope_of(update) is inside.settings.scope:
-                b, (decay, added) = inside.like(update), change
-                if isinstance(update.op, ops.RunningAverage):
-                    kept = b.constant(update.op.momentum, decay.dtype)
-                    new = b(ops.Mul(), _cast(b, update.inputs[1], added.type), 1 - update.op.momentum)
-                else:
-                    _, kept, new = update.inputs
-                change = _Change(b(ops.Mul(), decay, kept), b(ops.Add(), b(ops.Mul(), added, kept), new))
-        return change
+        return self._b.node(ops.If(then, otherwise), self._end.inputs[0], *captured, outputs=own)
 
     def _bodies(
         self, scopes: Sequence[Scope], entries: list[Node], results: list[list[Value]]
@@ -155,15 +112,6 @@ class _Closing:
 
 def _cast(b: Builder, x: Value, type: Type) -> Value:
     return x if x.dtype == type.dtype else b(ops.Cast(type.dtype), x)
-
-
-def _no_change(b: Builder, statistic: Value) -> _Change:
-    wide = DOUBLE if statistic.dtype == DOUBLE else FLOAT
-    return _Change(b.constant(1, wide), b(ops.Broadcast(statistic.shape), b.constant(0, wide)))
-
-
-def _changes(values: Sequence[Value]) -> list[_Change]:
-    return list(map(_Change, values[::2], values[1::2]))
 
 
 def _key_of_trip(key: Any, trip: Any) -> Any:

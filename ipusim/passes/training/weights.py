@@ -34,7 +34,7 @@ def differentiable(graph: Graph, loss: Value) -> list[Value]:
 def _statistics(node: Node) -> list[Value]:
     """Those that the node updates, or applies in the fixed form: mean * (scale / sqrt(variance + eps))."""
     match node:
-        case Node(op=ops.RunningAverage(), inputs=[statistic, _]):
+        case Node(op=ops.Assign(), inputs=[statistic, _]):
             return [statistic]
         case Node(op=ops.Mul(), inputs=[mean, Value(producer=Node(op=ops.Div(), inputs=[_, root]) as ratio)]):
             match root.producer:

@@ -41,6 +41,7 @@ const CODE = "code and stack";
 const CATEGORY_COLOURS = new Map([
   [CODE, "#7b8698"],
   ["weights", "#3b74d9"],
+  ["model state", "#2b4f94"],
   ["optimiser state", "#8fb4f0"],
   ["stashes", "#9a5bd0"],
   ["I/O buffers", "#d9739b"],

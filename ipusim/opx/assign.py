@@ -1,0 +1,39 @@
+"""The Opxs that copy a model's state."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ipusim import ops, tile, tilelib
+from ipusim.ir import Node
+from ipusim.opx.lowering import Lowering, opx
+from ipusim.tile import Tensor
+from ipusim.tile.tensor import Concatenation
+
+
+@opx(ops.Assign)
+def assign(g: Lowering, node: Node, op: ops.Assign, state: Tensor, new: Tensor) -> Tensor:
+    if pairs := list(_changes(new, state)):
+        if not new.has_repeats:
+            g.suggest(state, partial(g.layout, new))
+        g.append(tile.Copy([x for x, _ in pairs], [y for _, y in pairs], "the state takes its next value"))
+    return state
+
+
+@opx(ops.Snapshot)
+def snapshot(g: Lowering, node: Node, op: ops.Snapshot, x: Tensor) -> Tensor:
+    return tilelib.copy(g, x, node.output.name, op.reason)
+
+
+def _changes(new: Tensor, state: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The parts of `new` that are not in their places already, with those places.
+
+    Writing a slice gives a concatenation, of which all the other parts are slices of the state itself.
+    """
+    if not new.size or new.key == state.key:
+        return
+    if not isinstance(joined := new.source, Concatenation) or not (places := new.rearranged_back(state)):
+        yield new, state
+        return
+    start = 0
+    for part in joined.parts:
+        yield from _changes(part, places.along(joined.axis, start, start := start + part.shape[joined.axis]))

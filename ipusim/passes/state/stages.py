@@ -1,0 +1,38 @@
+"""Keep state in one stage of a pipeline."""
+
+from ipusim import ops
+from ipusim.errors import Error
+from ipusim.ir import Graph, Node
+from ipusim.passes.multi.placement import put
+from ipusim.passes.multi.stages import stage_of
+
+
+def assign_in_first_reading_stage(graph: Graph) -> None:
+    """That stage has the next micro-batch in the next cycle, so no later one can make the value in time.
+
+    Later stages get the old value as they would an input.
+    """
+    assigns = [node for node in graph if isinstance(node.op, ops.Assign)]
+    for node in assigns:
+        _move(node, max(node.inputs[0].consumers, key=stage_of))
+    while late := [node for node in assigns if stage_of(_first_reader(node)) < stage_of(node)]:
+        for node in late:  # it may read other state in turn
+            _move(node, _first_reader(node))
+    for node in assigns:
+        state, new = node.inputs
+        if new.producer and stage_of(new.producer) > stage_of(node):
+            reader = _first_reader(node)
+            raise Error(
+                f"the state {state.name!r} is read by {reader.name!r} in pipeline stage {stage_of(node)}, "
+                f"but {new.producer.name!r} makes its next value in stage {stage_of(new.producer)}, when the "
+                "next micro-batch has begun; put both in one stage, or turn pipeline off"
+            )
+
+
+def _first_reader(assign: Node) -> Node:
+    readers = (node for node in assign.inputs[0].consumers if node is not assign)
+    return min(readers, key=stage_of, default=assign)
+
+
+def _move(node: Node, beside: Node) -> None:
+    put(node, beside.settings.ipu, beside.settings.stage)

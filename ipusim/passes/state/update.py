@@ -1,0 +1,152 @@
+"""Choose how and when each state is overwritten. It is the first part of scheduling.
+
+    cache --Reshape--> rows --Scatter--> rows' --Reshape--> cache' --Assign--> cache
+                                                              `--> attention
+
+Here the scatter can write into the cache itself, and nothing is left for the Assign to do. That takes a chain
+from the old value to the new, of whole views and of ops that can overwrite their operand, whose views cancel.
+Otherwise the Assign copies the new value in. Either way, all that read the old contents go first.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ipusim import ops
+from ipusim.dtypes import Shape
+from ipusim.ir import Builder, Context, Graph, Node, Value, aliases
+from ipusim.passes.inplace.variants import offered
+from ipusim.passes.training.ordering import downstream
+
+_WHOLE_VIEWS = (ops.Identity, ops.Reshape, ops.Transpose)
+
+
+class _Link(NamedTuple):
+    """A node on the way from the old value to the new, and the input by which that way enters it."""
+
+    node: Node
+    index: int
+
+
+def update_state(graph: Graph) -> None:
+    assigns = [node for node in graph if isinstance(node.op, ops.Assign)]
+    for node in assigns:
+        _snapshot_for_late_readers(graph, node)
+    copying = [node for node in assigns if not _update_in_place(graph, node)]
+    for node in copying:
+        _update_by_copy(graph, node)
+
+
+def _snapshot_for_late_readers(graph: Graph, assign: Node) -> None:
+    """Of the old value, for the host and for the nodes that no constraint can put first."""
+    state, new = assign.inputs
+    for x in aliases.views(state):
+        returned = [name for name, y in graph.outputs.items() if y is x]
+        if x is new and x is not state:  # the variable is about to hold just this
+            graph.outputs |= dict.fromkeys(returned, assign.output)
+        elif returned:
+            graph.outputs |= dict.fromkeys(returned, _snapshot(graph, x, assign, "the old value is returned"))
+        if late := [node for node in aliases.readers([x]) if _is_late(node, assign)]:
+            _redirect(graph, late, x, _snapshot(graph, x, assign, f"{late[0].name} needs the old value"))
+
+
+def _is_late(reader: Node, writer: Node) -> bool:
+    """A pipeline makes all its copies at the end of the cycle."""
+    if reader.settings.context is not Context.NORMAL:
+        return True
+    return writer.settings.stage is not None and isinstance(reader.op, ops.IpuCopy)
+
+
+def _update_in_place(graph: Graph, assign: Node) -> bool:
+    state, new = assign.inputs
+    if (chain := _chain(state, new)) is None or not _views_cancel(chain):
+        return False
+    writes = [link for link in chain if not link.node.op.is_view]
+    rivals: dict[Node, list[Node]] = {}
+    old = state
+    for writer, index in writes:
+        lost = aliases.views(old)
+        rivals[writer] = [node for node in aliases.readers(lost) if node not in (writer, assign)]
+        is_kept = any(map(graph.is_output, lost)) or any(_is_late(node, writer) for node in rivals[writer])
+        reads_twice = any(x in lost and x is not writer.inputs[index] for x in writer.inputs)
+        if is_kept or reads_twice or not _can_precede(rivals[writer], writer):
+            return False
+        old = writer.output
+    for writer, index in writes:
+        writer.overwrites = index
+        for node in rivals[writer]:
+            graph.constrain(node, writer)
+    graph.replace(assign.output, new)
+    graph.erase(assign)
+    return True
+
+
+def _update_by_copy(graph: Graph, assign: Node) -> None:
+    state = assign.inputs[0]
+
+    def rivals() -> list[Node]:
+        return [node for node in aliases.readers(aliases.views(state)) if node is not assign]
+
+    if not _can_precede(rivals(), assign):  # as when two states change places
+        readers = [node for node in state.consumers if node is not assign]
+        _redirect(graph, readers, state, _snapshot(graph, state, assign, "other state needs the old value"))
+    assign.overwrites = 0
+    for node in rivals():
+        graph.constrain(node, assign)
+
+
+def _chain(state: Value, new: Value) -> list[_Link] | None:
+    """The shortest, if there is any."""
+    last: dict[Value, _Link | None] = {state: None}
+    queue = [state]
+    for x in queue:
+        for node in x.consumers:
+            if x in (operands := {node.inputs[i]: i for i in _passes_on(node)}) and node.output not in last:
+                last[node.output] = _Link(node, operands[x])
+                queue.append(node.output)
+    if new not in last:
+        return None
+    chain = []
+    while link := last[new]:
+        chain.append(link)
+        new = link.node.inputs[link.index]
+    return chain[::-1]
+
+
+def _passes_on(node: Node) -> list[int]:
+    """The inputs whose storage could be the result's."""
+    if node.overwrites is not None or isinstance(node.op, ops.Assign):
+        return []
+    if isinstance(node.op, (*_WHOLE_VIEWS, ops.Scatter, ops.RunningAverage)):
+        return [0]
+    return offered(node) if node.op.reusable is None else []  # a routine may decline to
+
+
+def _views_cancel(chain: Sequence[_Link]) -> bool:
+    """Whether every element ends where it began. All but a transpose keep the elements' order."""
+    pending: list[tuple[Shape, tuple[int, ...]]] = []  # transposes, each with the shape that it applies to
+    for node, _ in chain:
+        if isinstance(node.op, ops.Transpose):
+            shape, perm = node.inputs[0].shape, node.op.perm
+            if pending and tuple(pending[-1][0][axis] for axis in pending[-1][1]) == shape:
+                shape, earlier = pending.pop()
+                perm = tuple(earlier[axis] for axis in perm)
+            if (moved := [axis for axis in perm if shape[axis] > 1]) != sorted(moved):
+                pending.append((shape, perm))
+    return not pending
+
+
+def _can_precede(readers: Iterable[Node], writer: Node) -> bool:
+    others = set(readers).difference(writer.predecessors())
+    return not others or others.isdisjoint(downstream([writer]))
+
+
+def _snapshot(graph: Graph, x: Value, assign: Node, reason: str) -> Value:
+    b = Builder(graph, added_by="Schedule").like(x.producer or assign)
+    return b(ops.Snapshot(reason), x, output=f"{x.name}/old")
+
+
+def _redirect(graph: Graph, readers: Iterable[Node], old: Value, new: Value) -> None:
+    for node in readers:
+        for index, x in enumerate(node.inputs):
+            if x is old:
+                graph.set_input(node, index, new)
