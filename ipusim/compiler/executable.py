@@ -156,7 +156,7 @@ class Executable:
             self.write(count.name, np.random.SeedSequence(seed).generate_state(1)[0])
 
     def _initializers(self) -> dict[str, Array]:
-        if not (self._options.optimizer or self._model.module):
+        if not (self._options.optimizer or self._model.module or self._model.state):
             raise Error("this model was compiled without an optimizer, so its weights are those of its file")
         self._hold_source()
         return current_weights(self.graph, self.read)

@@ -29,7 +29,6 @@ def batch_norm(
     batch_variance = b(training_forms.unbiased_variance(x.type, inverse_std.type, epsilon), inverse_std)
 
     def moved(old: Value, seen: Value) -> Value:
-        seen = b(ops.Detach(), b.reshape(seen, old.shape))
-        return b.map(lambda old, new: old * (1 - momentum) + new * momentum, old, seen)
+        return b(ops.RunningAverage(1 - momentum), old, b.reshape(seen, old.shape))
 
     return [y, None, None, moved(mean, batch_mean), moved(variance, batch_variance)]
