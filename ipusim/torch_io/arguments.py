@@ -17,7 +17,7 @@ from ipusim.torch_io.tensors import to_array, to_tensor
 
 
 class Arguments:
-    """Those of one call. A tensor inside the argument `x` is named `x.0` or `x.key`; the rest are constants."""
+    """Those of one call. A tensor inside `x` is named `x.0` or `x.key`. Whatever is no tensor is constant."""
 
     def __init__(self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """`names` are those of the positional ones."""
@@ -79,8 +79,8 @@ def named_outputs(returned: object) -> dict[str, torch.Tensor]:
         leaves = [("output", returned)]
     if not (tensors := {name: y for name, y in leaves if isinstance(y, torch.Tensor)}):
         raise Error(
-            f"forward returns a {type(returned).__name__} without tensors; return a tensor, or a tuple, a dict "
-            "or a dataclass of them"
+            f"forward returns a {type(returned).__name__} without tensors; return a tensor, or a tuple, "
+            "a dict or a dataclass of them"
         )
     return tensors
 

@@ -42,7 +42,7 @@ class Attributes:
         for part in self._parts.values():
             for table in (part._parameters, part._buffers, vars(part)):
                 for name, x in table.items():
-                    if isinstance(x, nn.parameter.UninitializedTensorMixin):
+                    if nn.parameter.is_lazy(x):
                         raise Error(
                             f"{name!r} of a lazy {type(part).__name__} has no shape; call the module once"
                         )
@@ -57,11 +57,11 @@ class Attributes:
             for name, old in self._before[path].items():
                 new, full = vars(part).get(name), f"{path}.{name}".lstrip(".")
                 if isinstance(old, torch.Tensor):
-                    if new is not self._stand_ins[id(old)]:
-                        self._changed[full] = old
-                elif isinstance(old, int | float | None) and new is not old and not name.startswith("_"):
-                    if isinstance(new, torch.Tensor | tuple) or new != old:
-                        self._changed[full] = old
+                    is_changed = new is not self._stand_ins[id(old)]
+                else:
+                    is_changed = isinstance(old, int | float | None) and (type(new), new) != (type(old), old)
+                if is_changed:
+                    self._changed[full] = old
 
     def check_changes(self, program: ExportedProgram) -> None:
         """A plain attribute cannot carry anything from one run to the next."""

@@ -85,7 +85,7 @@ def _apply(function: Any, *args: Any) -> Any:
         return args[0](*args[2:])
     is_plumbing = function.__module__.startswith("torch.")  # of hooks, regions and custom operators
     if is_plumbing or not any(isinstance(x, FakeTensor) for x in inputs):
-        return super(_SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
+        return super(_SingleLevelFunction, function).apply(*args)
     context = _Context(needs_input_grad=tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
     with torch.no_grad():
         if function.setup_context is _SingleLevelFunction.setup_context:
@@ -113,9 +113,9 @@ def _apply(function: Any, *args: Any) -> Any:
 
 
 class _Context(SimpleNamespace, FunctionCtx):
-    to_save: Sequence[Tensor | None] = ()
-    dirty_tensors: Sequence[Tensor] = ()  # type: ignore[assignment]
-    non_differentiable: Sequence[Tensor] = ()  # type: ignore[assignment]
+    to_save: tuple[Tensor, ...] = ()
+    dirty_tensors: tuple[Tensor, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
 
     @property
     def saved_tensors(self) -> tuple[Tensor | None, ...]:

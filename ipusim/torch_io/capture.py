@@ -93,9 +93,9 @@ def _of_program(source: ExportedProgram, inputs: object) -> Capture:
         with _exporting() as examples:
             args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, examples, (args, kwargs))
             program = torch.export.export(source.module(), args, kwargs, strict=False)
-    returned = program.graph.output_node().args[0][-program.call_spec.out_spec.num_leaves :]  # type: ignore[index]
-    examples = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in returned]
-    outputs = named_outputs(program.call_spec.out_spec.unflatten(examples))
+    returned = program.graph.output_node().args[0][-program.call_spec.out_spec.num_leaves :]
+    leaves = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in returned]
+    outputs = named_outputs(program.call_spec.out_spec.unflatten(leaves))
     return Capture(source, program, Arguments.of_program(source, inputs), list(outputs), [])
 
 

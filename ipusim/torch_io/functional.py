@@ -7,7 +7,7 @@ such region is first written out here, with a `detach` on whatever it reads.
 import operator
 import warnings
 from copy import copy, deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -31,7 +31,7 @@ def functionalized(program: ExportedProgram) -> tuple[ExportedProgram, list[str]
         _write_out_regions(program.graph_module)
         for spec, y in zip(program.graph_signature.output_specs, _results(program.graph), strict=True):
             if isinstance(y, fx.Node):
-                spec.arg = type(spec.arg)(y.name)  # type: ignore[call-arg]
+                spec.arg = type(spec.arg)(y.name)
         try:
             return program.run_decompositions({}), _unseen_writes(program)
         except Exception as error:  # whatever PyTorch raises
@@ -74,7 +74,7 @@ def _write_out(module: fx.GraphModule, call: fx.Node, holder: Any, *operands: An
         results: Any = graph.graph_copy(body.graph, copies)
     for user in list(call.users):
         if user.target is operator.getitem and isinstance(results, tuple | list):
-            user.replace_all_uses_with(results[user.args[1]])
+            user.replace_all_uses_with(results[cast(int, user.args[1])])
             graph.erase_node(user)
         else:
             user.replace_input_with(call, results)

@@ -83,6 +83,7 @@ class Operators:
         placeholders = module.graph.find_nodes(op="placeholder")
         known: dict[fx.Node, Any] = dict(zip(placeholders, arguments, strict=True))
         for node in _live(module.graph):
+            args: Any
             args, kwargs = (
                 fx.map_arg(node.args, known.__getitem__),
                 fx.map_arg(node.kwargs, known.__getitem__),
@@ -101,12 +102,14 @@ class Operators:
 
     def translate(self, b: TorchBuilder, node: fx.Node, call: Call) -> Any:
         """A value, or a list of them if the operator returns several."""
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         is_several = isinstance(example, list | tuple)
         b = b.but(results=tuple(map(_type, example if is_several else [example])))
         made = self._built(b, call)
         made = [made] if isinstance(made, Value) else list(made)
-        used = {user.args[1] for user in node.users if user.target is operator.getitem} if is_several else {0}
+        used: set[Any] = (
+            {user.args[1] for user in node.users if user.target is operator.getitem} if is_several else {0}
+        )
         if missing := [index for index in used if index >= len(made) or not made[index]]:
             raise Error(f"result {missing[0]} of {call.operator} is not supported")
         results = [

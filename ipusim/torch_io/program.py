@@ -132,7 +132,7 @@ class Translator:
     def _step(self, b: TorchBuilder, node: fx.Node, call: Call) -> Any:
         """One of the module's own operators. All that it becomes bears its name."""
         path = f"{module_of(node)}.".removeprefix(self._prefix)[:-1]
-        kind = getattr(call.operator, "overloadpacket", call.operator).__name__.strip("_")
+        kind = call.operator.__name__.partition(".")[0].strip("_")
         name = stem = f"{path}/{kind}" if path else kind
         while name in self._places:
             self._repeats[stem] += 1

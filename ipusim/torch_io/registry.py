@@ -19,13 +19,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch._ops import OpOverloadPacket
 
 from ipusim.ir import Type
 from ipusim.onnx_io.registry import OnnxBuilder
 
 Operator: TypeAlias = Any
-"""An `OpOverload` such as `aten.add.Tensor`, or a higher-order operator. In a rule, also all of `aten.add`."""
+"""An overload such as `aten.add.Tensor`, or a higher-order operator. A rule may name all of `aten.add`."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 aten: Any = torch.ops.aten
@@ -79,5 +78,5 @@ def _overloads(operators: tuple[Operator, ...]) -> list[Operator]:
     return [
         overload
         for each in operators
-        for overload in (each.op_overloads() if isinstance(each, OpOverloadPacket) else [each])
+        for overload in (each.op_overloads() if hasattr(each, "op_overloads") else [each])
     ]

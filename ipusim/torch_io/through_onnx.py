@@ -38,7 +38,7 @@ def as_onnx(call: Call) -> Fragment:
         SymbolicTensor(_OPSET, f"x{index}", onnx_ir.Shape(x.shape), onnx_ir.TensorType(_code(x.dtype)))
         for index, x in enumerate(call.operands)
     ]
-    recorder = OpRecorder(_OPSET, {})
+    recorder = OpRecorder(_OPSET, {})  # type: ignore[abstract]
     try:
         with onnxscript.evaluator.default_as(recorder):
             args, kwargs = pytree.tree_map(_in_onnx, _promoted(call, call.taking(inputs)))

@@ -28,7 +28,7 @@ def while_loop(
 ) -> Any:
     """As ONNX's Loop, it becomes a scan if constants decide its trips."""
 
-    def trip(b: TorchBuilder, number: Value, going: Value, *carried: Value) -> list[Value]:
+    def trip(b: TorchBuilder, number: Value, going: Value, *carried: Value) -> list[Any]:
         results = [_value(b, y) for y in body(b, *carried, *fixed)]
         return [*goes_on(b, *results, *fixed), *results]
 

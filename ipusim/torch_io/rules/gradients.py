@@ -29,7 +29,7 @@ def with_gradient(b: TorchBuilder, y: Value, others: list[Value]) -> Value:
 def _gradients(
     backward: Backward, types: list[Type], opset: int, outside: Builder, dy: Value, *others: Value
 ) -> list[Value | None]:
-    """It is traced only now, so that a backward that nothing needs cannot fail. Precision may have changed."""
+    """Traced only now, so that a backward that nothing needs cannot fail. The precision may have changed."""
     what = f"the backward of the autograd.Function {backward.name}"
     module = traced(backward.gradients, types, what)
     assert module
