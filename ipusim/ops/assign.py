@@ -29,6 +29,20 @@ class Assign(Op):
 
 
 @op
+class ScatterIntoState(Op):
+    """A scatter that overwrites state. It writes few rows, so the state's readers choose the layout."""
+
+    scatter: Op
+    reusable: ClassVar[int | None] = 0
+
+    def infer(self, table: Type, indices: Type, updates: Type) -> Type:
+        return self.scatter.output_types([table, indices, updates])[0]
+
+    def reference(self, table: Array, indices: Array, updates: Array) -> Array:
+        return self.scatter.output_arrays([table, indices, updates])[0]
+
+
+@op
 class Snapshot(Op):
     """A copy of state, for a reader that cannot run before the state changes."""
 

@@ -1,4 +1,4 @@
-"""The Opxs that copy a model's state."""
+"""The Opxs that write and copy a model's state."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,6 +8,8 @@ from ipusim.ir import Node
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Tensor
 from ipusim.tile.tensor import Concatenation
+from ipusim.tilelib import rows
+from ipusim.tilelib.gather import scatter, scatter_add
 
 
 @opx(ops.Assign)
@@ -17,6 +19,23 @@ def assign(g: Lowering, node: Node, op: ops.Assign, state: Tensor, new: Tensor) 
             g.suggest(state, partial(g.layout, new))
         g.append(tile.Copy([x for x, _ in pairs], [y for _, y in pairs], "the state takes its next value"))
     return state
+
+
+@opx(ops.ScatterIntoState)
+def scatter_into_state(
+    g: Lowering, node: Node, op: ops.ScatterIntoState, table: Tensor, indices: Tensor, updates: Tensor
+) -> Tensor:
+    def write() -> None:
+        match op.scatter:
+            case ops.ScatterInRows(combiner):
+                rows.scatter_in_rows(g, table, indices, updates, combiner, node.name, stays=True)
+            case ops.Scatter(combiner):
+                scatter(g, table, indices, updates, combiner, node.name, stays=True)
+            case ops.ScatterAdd(axis):
+                scatter_add(g, table, indices, updates, axis, node.name, stays=True)
+
+    g.postpone(write)
+    return table
 
 
 @opx(ops.Snapshot)

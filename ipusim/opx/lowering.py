@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ipusim import ops, tile
 from ipusim.dtypes import FLOAT, INT32, DType
@@ -58,6 +58,13 @@ class Defaults:
         return replace(self, memory_proportion=share[ipu]) if isinstance(share, tuple) else self
 
 
+class _Postponed(NamedTuple):
+    build: Callable[[], None]
+    place: tile.Sequence
+    origin: Origin
+    tiles: range
+
+
 class Lowering(tile.Graph):
     """A tile graph that knows which tensor stands for each value of the IR."""
 
@@ -77,6 +84,7 @@ class Lowering(tile.Graph):
         self.counts: dict[int | None, tuple[Tensor, Origin, int]] = {}
         """For a pipeline stage with stashes: the micro-batches it has done, what to charge, and its IPU."""
         self._functions: dict[Hashable, list[Lowered]] = {}
+        self._postponed: list[_Postponed] = []
         self._versions: Counter[str] = Counter()
         self._hidden: dict[Value, tuple[tile.Call, Tensor]] = {}  # the values that never leave their calls
         self._updates: dict[Node, int] = {}  # of stand-ins, whose calls know which variable is meant
@@ -158,6 +166,18 @@ class Lowering(tile.Graph):
         if steps.programs:
             self.append(steps)
 
+    def postpone(self, build: Callable[[], None]) -> None:
+        """Keep this place for the steps that `build` appends, once all the others have chosen layouts."""
+        self.append(place := tile.Sequence())
+        self._postponed.append(_Postponed(build, place, self.origin, self.tiles))
+
+    def grow_postponed(self) -> None:
+        for build, place, origin, tiles in self._postponed:
+            with self.on_tiles(tiles), self.sequence(origin) as steps:
+                build()
+            place.programs += steps.programs
+        self._postponed = []
+
     def partials(self, node: Node) -> DType:
         return node.settings.partials or self.defaults.partials
 
@@ -209,8 +229,10 @@ class Lowering(tile.Graph):
         self.tensors |= {twins[x]: tensor for x, tensor in self.tensors.items()}
         self.counts = {None: (arguments[-1], NO_ORIGIN, 0)} if len(arguments) > len(site.operands) else {}
         self._hidden, self._updates = {}, {node: number for number, node in enumerate(nodes)}
+        self._postponed = []
         for node in nodes:
             self.grow(node)
+        self.grow_postponed()
         # Its cost is found once, so no layout can be left for a later reader to choose.
         for step in leaves(self.program):
             for tensor, _ in () if isinstance(step, tile.Call) else accesses(step):

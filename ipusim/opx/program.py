@@ -59,6 +59,7 @@ def lower(
             g.tensor(state)  # even if nothing reads or changes it, each replica has its own
         if state.whole_shape is not None and state.of and state in g.tensors:
             g.divided_like |= dict.fromkeys(g.tensors[state].variables(), g.tensor(state.of))
+    g.grow_postponed()
     g.complete_mappings()
     copy_weights_in(g)
     share_routines(g)

@@ -45,7 +45,8 @@ def outline(graph: Graph) -> None:
                 if is_inside:
                     _mark_layers(list(nodes), repeated, names)
     for node, kind in repeated.items():
-        if not node.op.is_view:
+        # A function of its own could not leave the state's layout to a later reader.
+        if not (node.op.is_view or isinstance(node.op, ops.ScatterIntoState)):
             node.spans += (Span(names.of(node.op.type, kind), (node,)),)
 
 

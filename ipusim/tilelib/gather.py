@@ -7,7 +7,7 @@ are divided among tiles, a second stage merges the answers.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -19,7 +19,7 @@ from ipusim.kernels.linear import bind_scatter_add
 from ipusim.kernels.numerics import Launch
 from ipusim.target import Target
 from ipusim.tile import mapping
-from ipusim.tile.boxes import Boxes, grid_spans
+from ipusim.tile.boxes import Boxes, grid_spans, holdings
 from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
@@ -127,10 +127,20 @@ def gather(g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = 
 
 
 def scatter_add(
-    g: Graph, table: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, name: str = "scatterAdd"
+    g: Graph,
+    table: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: int = 0,
+    name: str = "scatterAdd",
+    *,
+    stays: bool = False,
 ) -> None:
-    """Add each update to the table, where `gather` would have read it."""
-    _update(g, MultiUpdateAdd(), table, indices, updates, axis, name)
+    """Add each update to the table, where `gather` would have read it.
+
+    A table that `stays` is written on the tiles that hold it, if that moves less than the usual plan does.
+    """
+    _update(g, MultiUpdateAdd(), table, indices, updates, axis, name, stays)
 
 
 def scatter(
@@ -140,13 +150,22 @@ def scatter(
     updates: Tensor,
     combiner: indexing.Combiner,
     name: str = "scatter",
+    *,
+    stays: bool = False,
 ) -> None:
     """Combine each update into a row of the table, in some other way than by adding."""
-    _update(g, MultiUpdate(combiner), table, indices, updates, 0, name)
+    _update(g, MultiUpdate(combiner), table, indices, updates, 0, name, stays)
 
 
 def _update(
-    g: Graph, codelet: Codelet, table: Tensor, indices: Tensor, updates: Tensor, axis: int, name: str
+    g: Graph,
+    codelet: Codelet,
+    table: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: int,
+    name: str,
+    stays: bool,
 ) -> None:
     rows, shape = _as_rows(table, indices, axis, name)
     if updates.shape != shape:
@@ -154,9 +173,27 @@ def _update(
     if updates.size:
         grid = _plan(rows.shape, indices.size, table.dtype, g.target, g.tiles, share_rows=False)
         g.suggest(rows, lambda: grid.table_layout)
+        if stays and (near := cheaper_where_held(rows.layout, indices.size, grid.table, grid.updates)):
+            asked = Boxes.grid(near[0].tiles, [(0, indices.size)])
+            grid = replace(grid, table=near[0], updates=near[1], indices=asked)
         terms = Operand(updates.reshape((rows.shape[0], indices.size, rows.shape[2])), grid.updates)
         operands = Operand(rows, grid.table, Access.INOUT), terms, _index_operand(g, indices, grid, name)
         g.execute(name, codelet, *operands)
+
+
+def cheaper_where_held(
+    layout: Layout, count: int, blocks: Boxes, updates: Boxes
+) -> tuple[Boxes, Boxes] | None:
+    """The blocks of a table that the tiles hold, and what each needs of `count` updates along axis 1.
+
+    None if a tile gets less by the planned `blocks` and `updates`, for which the table goes there and back.
+    """
+    held = holdings(layout)
+    low, high = held.low.copy(), held.high.copy()
+    low[:, 1], high[:, 1] = 0, count
+    needed = Boxes(held.tiles, low, high)
+    planned = 2 * blocks.sizes.max() + updates.sizes.max()
+    return (held, needed) if np.bincount(held.tiles, needed.sizes).max() < planned else None
 
 
 def _index_operand(g: Graph, indices: Tensor, grid: _Grid, name: str) -> Operand:

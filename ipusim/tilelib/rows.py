@@ -20,7 +20,7 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor
 from ipusim.tilelib.elementwise import cast
-from ipusim.tilelib.gather import lookup_cycles
+from ipusim.tilelib.gather import cheaper_where_held, lookup_cycles
 
 _FEWEST_LOOKUPS = 64  # on a tile, below which sending it the row costs more than it saves
 
@@ -44,7 +44,14 @@ class UpdateInRows(Codelet):
     combiner: indexing.Combiner
 
     def bind(self, site: Site, *arrays: Array) -> Launch:
-        return lambda seed: indexing.scatter_in_rows(self.combiner, *arrays)
+        table, indices, updates = arrays
+
+        def launch(seed: int) -> None:
+            columns = indexing.checked_indices(indices, site.shapes[0][1]) - site.corners[0][1]
+            held = np.nonzero((columns >= 0) & (columns < table.shape[1]))
+            indexing.scatter(self.combiner, table, (held[0], columns[held]), updates[held])
+
+        return launch
 
     def cycles(self, target: Target, work: Workload) -> Array:
         return work.total(lookup_cycles(target, work.boxes[1].sizes, np.array(4)))  # a read and a write
@@ -107,10 +114,26 @@ def scatter_in_rows(
     updates: Tensor,
     combiner: indexing.Combiner,
     name: str = "scatterInRows",
+    *,
+    stays: bool = False,
 ) -> None:
-    """Combine each update into the table, where `gather_in_rows` would have read it."""
-    if updates.size:
-        _by_rows(g, name, UpdateInRows(combiner), Access.INOUT, *map(_as_matrix, (table, indices, updates)))
+    """Combine each update into the table, where `gather_in_rows` would have read it.
+
+    `stays` is as in `scatter_add`.
+    """
+    if not updates.size:
+        return
+    table, indices, updates = map(_as_matrix, (table, indices, updates))
+    if stays:  # a long row is divided, so that every tile holds its share
+        pieces = min(max(len(g.tiles) // table.shape[0], 1), table.shape[1])
+        g.suggest(table, partial(_in_rows, g, table.shape, pieces, pieces))
+        planned = (holdings(_in_rows(g, x.shape)) for x in (table, updates))
+        if near := cheaper_where_held(table.layout, updates.shape[1], *planned):
+            held, needed = near
+            operands = Operand(table, held, Access.INOUT), Operand(indices, needed), Operand(updates, needed)
+            g.execute(name, UpdateInRows(combiner), *operands)
+            return
+    _by_rows(g, name, UpdateInRows(combiner), Access.INOUT, table, indices, updates)
 
 
 def fft(g: Graph, x: Tensor, inverse: bool = False, name: str = "fft") -> Tensor:

@@ -8,7 +8,7 @@ from the old value to the new, of whole views and of ops that can overwrite thei
 Otherwise the Assign copies the new value in. Either way, all that read the old contents go first.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from ipusim import ops
@@ -67,17 +67,24 @@ def _update_in_place(graph: Graph, assign: Node) -> bool:
         lost = aliases.views(old)
         rivals[writer] = [node for node in aliases.readers(lost) if node not in (writer, assign)]
         is_kept = any(map(graph.is_output, lost)) or any(_is_late(node, writer) for node in rivals[writer])
-        reads_twice = any(x in lost and x is not writer.inputs[index] for x in writer.inputs)
-        if is_kept or reads_twice or not _can_precede(rivals[writer], writer):
+        if is_kept or _reads_elsewhere(writer, index, lost) or not _can_precede(rivals[writer], writer):
             return False
         old = writer.output
     for writer, index in writes:
         writer.overwrites = index
+        if isinstance(writer.op, ops.Scatter | ops.ScatterAdd):
+            writer.op = ops.ScatterIntoState(writer.op)
         for node in rivals[writer]:
             graph.constrain(node, writer)
     graph.replace(assign.output, new)
     graph.erase(assign)
     return True
+
+
+def _reads_elsewhere(writer: Node, index: int, lost: Container[Value]) -> bool:
+    """Whether it may read an element that it has overwritten by then."""
+    others = [x for i, x in enumerate(writer.inputs) if i != index and x in lost]
+    return any(x is not writer.inputs[index] or not isinstance(writer.op, ops.Elementwise) for x in others)
 
 
 def _update_by_copy(graph: Graph, assign: Node) -> None:
