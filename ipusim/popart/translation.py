@@ -32,7 +32,7 @@ from ipusim.popart.enums import (
     VirtualGraphMode,
 )
 from ipusim.popart.optimizers import Optimizer
-from ipusim.popart.options import SessionOptions
+from ipusim.popart.options import AutomaticLossScalingSettings, SessionOptions
 from ipusim.popart.patterns import PASSES, Patterns
 from ipusim.popart.tensors import InputShapeInfo
 
@@ -194,11 +194,15 @@ def _loss_scaling(optimizer: Optimizer, options: SessionOptions) -> object:
         return scale.setting
     if scale.isConst():
         raise Error("automatic loss scaling changes lossScaling, so give the optimiser a non-const one")
+    return automatic_scaling(scale.val(), automatic)
+
+
+def automatic_scaling(initial: float, automatic: AutomaticLossScalingSettings) -> AutomaticScaling:
     method = automatic.gradientTensorTrackingMethod
     if method is GradientTensorTrackingMethod.GradientsOfUserSpecifiedTensors:
         raise Error(f"the gradientTensorTrackingMethod {method.name} is not supported; choose another")
     return AutomaticScaling(
-        scale.val(),
+        initial,
         automatic.binEdgeLocation,
         automatic.thresholdUpperCountProportion,
         automatic.updatePeriod,
