@@ -34,7 +34,8 @@ def compile_keywords(options: Options, ipus: int, training: bool) -> dict[str, A
         "replicas": options.replication_factor,
         "seed": options.random_seed,
         "partials": _tuning(session, _PARTIALS, partials),
-        "stochastic_rounding": options.Precision.stochastic_rounding or bool(session.enableStochasticRounding),
+        "stochastic_rounding": options.Precision.stochastic_rounding
+        or bool(session.enableStochasticRounding),
         "memory_proportion": [options.available_memory_proportion.get(i, default_share) for i in range(ipus)],
         "io_tiles": io_tiles,
         # A trap sees only the results that are stored.
@@ -54,7 +55,10 @@ def traps(options: Options) -> bool:
 def _tuning(session: SessionOptions, key: str, default: object) -> Any:
     """The compiler has one default for matmuls and convolutions, so what is given for either is for both."""
     matmuls = {_PARTIALS: session.partialsTypeMatMuls} if session.partialsTypeMatMuls else {}
-    tables = {"matmulOptions": matmuls | session.matmulOptions, "convolutionOptions": session.convolutionOptions}
+    tables = {
+        "matmulOptions": matmuls | session.matmulOptions,
+        "convolutionOptions": session.convolutionOptions,
+    }
     for name, table in tables.items():
         if others := [repr(each) for each in table if each not in (_PARTIALS, _MEMORY)]:
             raise Error(f"{name} supports {_PARTIALS} and {_MEMORY}, but not {listed(others)}")

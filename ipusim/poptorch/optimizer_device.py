@@ -26,6 +26,7 @@ from ipusim.poptorch.enums import ConnectionType, MeanReductionStrategy, Reducti
 from ipusim.poptorch.optimizer_rules import Reading
 from ipusim.poptorch.options import Options
 from ipusim.poptorch.session_options import session_options
+from ipusim.torch_io.tensors import to_array, to_tensor
 
 _FACTOR = "lossScaleUpdateFactor"  # by which automatic scaling has multiplied the optimiser's loss scale
 
@@ -93,11 +94,11 @@ class DeviceOptimizer:
             return self._kept
 
         def read(*kinds: Kind) -> dict[str, Tensor]:
-            return {name: torch.from_numpy(np.array(executable.read(name))) for name in self._names(*kinds)}
+            return {name: to_tensor(executable.read(name)) for name in self._names(*kinds)}
 
         state = read(Kind.STATE)
-        if self._is_automatic:
-            state |= {_FACTOR: x.float() / self._scale for x in read(Kind.LOSS_SCALE).values()}
+        for scale in read(Kind.LOSS_SCALE).values() if self._is_automatic else ():
+            state[_FACTOR] = scale.float() / self._scale
         return {"ipu_state": state, "ipu_param": read(Kind.HYPERPARAMETER, Kind.LOSS_SCALE)}
 
     @property
@@ -175,7 +176,7 @@ class DeviceOptimizer:
         known, unused = set(self._names(Kind.STATE)), []
         for name, x in state.items():
             if name in known:
-                self._executable.write(name, x.numpy())
+                self._executable.write(name, to_array(x))
             elif name == _FACTOR and self._is_automatic:
                 self._write_scale(self._executable, float(x) * self._scale)
             else:

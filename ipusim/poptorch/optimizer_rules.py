@@ -62,7 +62,7 @@ class Reading:
         return self._marked("loss_scaling", self["loss_scaling"])
 
     def rule(self, groups: Mapping[str, Group], handling: Handling) -> rules.Optimizer:
-        """`groups` is by weight. Each weight has scalars of its own, so a later optimiser may regroup them."""
+        """`groups` is by weight. Each has scalars of its own, so a later optimiser may regroup them."""
         overrides = {glob.escape(weight): self._hyperparameters(group) for weight, group in groups.items()}
         kind, form, states = self._form()
         dtypes = {state: self._dtype(name) for state, name in states.items()}
@@ -91,11 +91,17 @@ class Reading:
             if self["use_combined_accum"]:
                 names.append("velocity_scaling")
             elif group.get("velocity_scaling", 1) != 1:
-                raise Error("velocity_scaling is for a combined accumulator; give use_combined_accum=True too")
+                raise Error(
+                    "velocity_scaling is for a combined accumulator; give use_combined_accum=True too"
+                )
         elif isinstance(self.optimizer, torch.optim.RMSprop):
             names += ["alpha", "eps", "momentum"]
         else:
-            names += ["betas", "eps", *(["max_weight_norm"] if isinstance(self.optimizer, optim.LAMB) else [])]
+            names += [
+                "betas",
+                "eps",
+                *(["max_weight_norm"] if isinstance(self.optimizer, optim.LAMB) else []),
+            ]
         values = {name: self._marked(name, group[name]) for name in names}
         if "betas" in values:
             values["beta1"], values["beta2"] = values.pop("betas")

@@ -185,7 +185,9 @@ class Options(Group):
                 try:
                     eval(f"options.{line}", names)
                 except Exception as error:
-                    raise ConfigFileError(f"{filepath}, line {number}: cannot apply {line}: {error}") from error
+                    raise ConfigFileError(
+                        f"{filepath}, line {number}: cannot apply {line}: {error}"
+                    ) from error
         return self
 
     def _apply_defaults(self, text: str) -> None:
