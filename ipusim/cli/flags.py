@@ -32,6 +32,7 @@ PLAN = Flag(
     "`--no-` form for that. In Python, `plan=`",
 )
 LOAD = Flag("load", list, "FILE.py", "Import [your own ops, passes and optimisers](extending.md) first")
+_MODEL = "MODEL is an ONNX file, example:NAME, or hf:NAME for a Hugging Face model's name or folder."
 FLAGS = {x.name: x for x in (*(flag for option in SCHEMA.values() for flag in option.flags), SET, PLAN, LOAD)}
 
 
@@ -50,7 +51,7 @@ def on_a_model(command: F) -> F:
     """Gives a command the argument `model`, and all of FLAGS as further keywords."""
     for flag in reversed(FLAGS.values()):
         command = option(flag)(command)
-    command.__doc__ = f"{command.__doc__}\n\nMODEL is an ONNX file, or example:NAME."
+    command.__doc__ = f"{command.__doc__}\n\n{_MODEL}"
     return click.argument("model")(command)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from ipusim.compiler.families import Family
+from ipusim.compiler.model import Model
 from ipusim.compiler.sources import Opened
 from ipusim.errors import Error
 from ipusim.target import builtin_names
@@ -29,7 +31,9 @@ def refuse_overwriting(reads: Iterable[File], writes: Iterable[File]) -> None:
 
 def model_files(model: Opened) -> Sequence[Path]:
     """With those of its external data."""
-    return () if isinstance(model, str) else [file.path for file in model.storage.files]
+    if isinstance(model, Family):
+        return model.files
+    return () if isinstance(model, Model) else [file.path for file in model.storage.files]
 
 
 def target_files(targets: Iterable[File]) -> Iterator[File]:

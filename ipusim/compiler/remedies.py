@@ -13,7 +13,6 @@ import numpy as np
 
 from ipusim.compiler.options import SCHEMA, Options, as_flags
 from ipusim.dtypes import Array
-from ipusim.examples import default_dims
 from ipusim.profile import TileMemory, Variable
 from ipusim.profile.figures import Figures
 from ipusim.profile.records import EXCHANGE_BUFFERS, OPTIMIZER_STATE, STASHES, TEMPORARIES, WEIGHTS
@@ -65,7 +64,7 @@ def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
     elif options.partials != "half":
         yield Remedy({"partials": "half"}, (TEMPORARIES, EXCHANGE_BUFFERS), caveat="rounds more")
     yield from _narrower_storage(options)
-    if (batch := batch_size(profile.setup.model, options.dims, "batch") or 1) > 1:
+    if (batch := options.dims.get("batch", 1)) > 1:
         smaller = next(size for size in range(batch // 2, 0, -1) if batch % size == 0)
         changes = {"dims": {"batch": smaller}}
         if options.optimizer:
@@ -81,11 +80,6 @@ def _narrower_storage(options: Options) -> Iterator[Remedy]:
     if options.optimizer and options.pipeline and options.stash_precision != "fp8":
         is_half = "half" in (options.precision, options.stash_precision)
         yield Remedy({"stash_precision": "fp8" if is_half else "half"}, (STASHES,), caveat="rounds more")
-
-
-def batch_size(model: object, dims: Mapping[str, int], name: str) -> int | None:
-    is_example = isinstance(model, str) and model.startswith("example:")
-    return {**(default_dims(str(model).removeprefix("example:")) if is_example else {}), **dims}.get(name)
 
 
 def relaxations(options: Options) -> Iterator[Remedy]:

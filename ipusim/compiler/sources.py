@@ -1,4 +1,4 @@
-"""The front ends for ONNX files and for the built-in examples.
+"""From whatever a user gives as a model to a `Model`, and the front end for ONNX files.
 
 A model without a file is code. Its checkpoint is an ONNX file without nodes, with its name and its tensors.
 """
@@ -8,45 +8,56 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from ipusim.compiler.families import Family, Resumed, family_named
 from ipusim.compiler.model import Model
+from ipusim.compiler.modules import Module, from_module, is_module
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
-from ipusim.examples import build_example
 from ipusim.onnx_io import Source, load_model, opened
 from ipusim.passes.fixed_inputs import fix_inputs
 
 if TYPE_CHECKING:
     from ipusim.onnx_io.reader import OnnxModel
 
-Opened: TypeAlias = "str | OnnxModel"
-"""The name of an example, or a file that is open."""
+Opened: TypeAlias = "OnnxModel | Family | Model"
+"""Read or captured, so that compiling it again does not repeat that."""
+Given: TypeAlias = "Source | Module | Opened"
 
-_PREFIX = "example:"
 _PRODUCER = "ipusim example checkpoint"
 
 
-def open_model(source: Source) -> Opened:
-    return source if isinstance(source, str) and source.startswith(_PREFIX) else opened(source)
+def open_model(source: Given, inputs: object = None) -> Opened:
+    if is_module(source):
+        return from_module(source, inputs)
+    if inputs is not None:
+        raise Error("inputs is for a PyTorch module; give any other model dims or shapes")
+    if isinstance(source, Model | Family):
+        return source
+    if isinstance(source, str) and (family := family_named(source)):
+        return family
+    if (file := opened(source)).proto.producer_name != _PRODUCER:
+        return file
+    if not (family := family_named(name := file.proto.graph.name)):
+        raise Error(f"this checkpoint has only the tensors of {name!r}; give it to that Model's restored()")
+    return Resumed(family, file)
 
 
-def load(source: Source | Model, options: Options) -> Model:
+def load(source: Given, options: Options) -> Model:
     """With the options `dims`, `shapes` and `fixed` applied. The graph is the caller's to change."""
-    if isinstance(source, Model):
-        if options.dims or options.shapes:
-            raise Error(f"the shapes of {source.title} are fixed, so it takes no dims and no shapes")
+    if isinstance(source := open_model(source), Model):
+        check_fixed_shapes(source, options)
         model = source.copy()
-    elif isinstance(file := open_model(source), str):
-        model = _example(file, options)
-    elif file.proto.producer_name == _PRODUCER:
-        if not (name := file.proto.graph.name).startswith(_PREFIX):
-            raise Error(
-                f"this checkpoint has only the tensors of {name!r}; give it to that Model's restored()"
-            )
-        model = _example(name, options).restored(file)
+    elif isinstance(source, Family):
+        model = source.model(options)
     else:
-        return _imported(file, options)
+        return _imported(source, options)
     fix_inputs(model.graph, options.fixed)
     return model
+
+
+def check_fixed_shapes(model: Model, options: Options) -> None:
+    if options.dims or options.shapes:
+        raise Error(f"the shapes of {model.title} are fixed, so it takes no dims and no shapes")
 
 
 def as_onnx(model: Model) -> Source:
@@ -60,14 +71,3 @@ def _imported(file: OnnxModel, options: Options) -> Model:
     training = options.optimizer is not None
     graph = load_model(file, dims=options.dims, shapes=options.shapes, fixed=options.fixed, training=training)
     return (Model.as_marked if training else Model)(graph, name=Path(file.path or "").name, file=file)
-
-
-def _example(name: str, options: Options) -> Model:
-    if options.shapes:
-        raise Error(f"{name} takes dims, and no shapes")
-    training = options.optimizer is not None
-    graph, loss, sampler = build_example(
-        name.removeprefix(_PREFIX), options.dims, training and not options.loss
-    )
-    weights = [x.name for x in graph.values.values() if x.initializer]
-    return Model(graph, parameters=weights, loss=loss, name=name, sampler=sampler)

@@ -9,7 +9,7 @@ from ipusim.examples.layers import Example, Layers
 from ipusim.examples.transformers import BERT_BASE, BERT_LARGE, GPT2, bert, gpt2
 from ipusim.examples.vision import mlp, resnet50
 
-__all__ = ["NAMES", "Example", "build_example", "default_dims"]
+__all__ = ["NAMES", "Example", "bound_dims", "build_example", "default_dims"]
 
 _IMAGES, _TEXT = {"batch": 1}, {"batch": 1, "sequence": 128}
 _EXAMPLES: dict[str, tuple[Callable[..., Example], dict[str, int]]] = {
@@ -30,11 +30,15 @@ def default_dims(name: str) -> dict[str, int]:
 
 def build_example(name: str, dims: Mapping[str, int], training: bool = False) -> Example:
     """With `training`, the graph has the inputs that its loss needs, and that loss as its output."""
-    defaults = default_dims(name)
+    extents = bound_dims(default_dims(name), dims)
     build, _ = _EXAMPLES[name]
+    return build(Layers(training), **extents)
+
+
+def bound_dims(defaults: Mapping[str, int], dims: Mapping[str, int]) -> dict[str, int]:
     for dim, extent in dims.items():
         if dim not in defaults:
             raise unknown("dimension", dim, defaults)
         if not isinstance(extent, Integral) or extent < 1:
             raise Error(f"dimension {dim!r} must be a whole number of at least 1, not {extent!r}")
-    return build(Layers(training), **{dim: int(dims.get(dim, defaults[dim])) for dim in defaults})
+    return {dim: int(dims.get(dim, defaults[dim])) for dim in defaults}

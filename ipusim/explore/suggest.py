@@ -12,7 +12,7 @@ from ipusim.compiler.plan import overridden
 from ipusim.compiler.remedies import compromises, less_code, savings
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.onnx_io import Source
+from ipusim.compiler.sources import Opened
 from ipusim.profile import Profile
 
 
@@ -28,7 +28,7 @@ class Suggestion:
     marginal: bool
 
 
-def suggest(model: Source, keywords: Mapping[str, Any], profile: Profile) -> list[Suggestion]:
+def suggest(model: Opened, keywords: Mapping[str, Any], profile: Profile) -> list[Suggestion]:
     """Those that save memory or code: first the ones that fit, fastest first, and then by what they save."""
     keywords = {name: x for name, x in keywords.items() if x is not None}
     before, found = int(profile.peak_bytes.max()), []

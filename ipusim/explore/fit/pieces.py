@@ -10,7 +10,7 @@ from ipusim.compiler.compile import Compilation
 from ipusim.compiler.distribution import Partition, estimator
 from ipusim.compiler.options import Options
 from ipusim.ir import Node, Role
-from ipusim.onnx_io import Source
+from ipusim.compiler.sources import Opened
 from ipusim.origin import Origin
 from ipusim.passes.multi.balance import balanced_splits
 from ipusim.passes.multi.chain import Chain, Split
@@ -18,7 +18,7 @@ from ipusim.passes.multi.placement import Placement, place_by_split
 
 
 class Pieces:
-    def __init__(self, model: Source, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, model: Opened, keywords: Mapping[str, Any]) -> None:
         job = Compilation(model, Options.of(keywords))
         job.run_passes(last="SetPrecision")
         graph, positions = job.graph, job.graph.facts(Partition).positions

@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
+from ipusim.compiler.families import Family
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
-from ipusim.compiler.remedies import batch_size
-from ipusim.compiler.sources import open_model
+from ipusim.compiler.sources import Given, Opened, open_model
 from ipusim.errors import Error, unknown
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.search import CAUTION, Clock, Search, Trial
 from ipusim.explore.fit.shortfall import shortfall
-from ipusim.onnx_io import Source
 from ipusim.profile import Profile
 from ipusim.profile.words import counted
 from ipusim.target import Target
@@ -37,8 +37,9 @@ class _Outcome(NamedTuple):
 
 
 def fit(
-    model: Source,
+    model: Given,
     *,
+    inputs: object = None,
     allow: Collection[str] = (),
     batch_dim: str = "batch",
     budget: float | None = None,
@@ -47,8 +48,8 @@ def fit(
 ) -> Plan:
     """The fastest plan that fits, or else the one that comes closest. Options that are given stay.
 
-    `allow` may name "batch", "ipus" and "precision", and `budget` is in seconds. `progress` is told the
-    number of profiles so far, and the best. docs/fit.md has the details.
+    `inputs` is for a module, as in `compile`. `allow` may name "batch", "ipus" and "precision", and `budget`
+    is in seconds. `progress` is told the number of profiles so far, and the best. docs/fit.md has more.
     """
     allow = [allow] if isinstance(allow, str) else allow
     if strange := [each for each in allow if each not in _FREEDOMS]:
@@ -61,16 +62,22 @@ def fit(
         raise Error("split and stage_ipus fix the number of IPUs; leave them out, or do not allow ipus")
     if "batch" not in allow and batch_dim != "batch":
         raise Error("batch_dim names the dimension to change; allow batch too")
-    return _Fit(open_model(model), allow, batch_dim, Clock(budget, progress)).plan(given)
+    return _Fit(open_model(model, inputs), allow, batch_dim, Clock(budget, progress)).plan(given)
 
 
 class _Fit:
-    def __init__(self, model: Source, allow: Collection[str], batch_dim: str, clock: Clock) -> None:
+    def __init__(self, model: Opened, allow: Collection[str], batch_dim: str, clock: Clock) -> None:
         self._model, self._allow, self._batch_dim, self._clock = model, allow, batch_dim, clock
 
     def plan(self, given: dict[str, Any]) -> Plan:
         if "batch" in self._allow:
-            if not (batch := batch_size(self._model, given.get("dims", {}), self._batch_dim)):
+            if isinstance(self._model, Model):
+                raise Error(
+                    f"the shapes of {self._model.title} are fixed by its inputs, so fit cannot change the "
+                    "batch; call fit for each size"
+                )
+            defaults = self._model.dims if isinstance(self._model, Family) else {}
+            if not (batch := {**defaults, **given.get("dims", {})}.get(self._batch_dim)):
                 raise Error(
                     f"to change the batch, its dimension needs a value to start from, and "
                     f"{self._batch_dim!r} has none; give it one, or name another dimension with batch_dim"

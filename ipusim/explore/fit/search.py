@@ -19,7 +19,7 @@ from ipusim.compiler.remedies import Remedy, less_code, more_room, relaxations, 
 from ipusim.errors import Error
 from ipusim.explore.fit.measure import measured_costs
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.onnx_io import Source
+from ipusim.compiler.sources import Opened
 from ipusim.passes.multi.candidates import Candidates
 from ipusim.passes.multi.chain import Split
 from ipusim.passes.multi.costs import Costs
@@ -128,7 +128,7 @@ class _History:
 
 
 class Search:
-    def __init__(self, model: Source, given: Mapping[str, Any], clock: Clock) -> None:
+    def __init__(self, model: Opened, given: Mapping[str, Any], clock: Clock) -> None:
         """What is given stays as it is."""
         self._model, self._clock = model, clock
         self.pieces = Pieces(model, given)

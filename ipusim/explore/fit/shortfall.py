@@ -11,7 +11,7 @@ from ipusim.compiler.plan import overridden
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.search import Clock, Search, Trial
-from ipusim.onnx_io import Source
+from ipusim.compiler.sources import Opened
 from ipusim.profile.words import counted, quoted
 
 _MOST_IPUS = 64
@@ -24,7 +24,7 @@ class Shortfall(NamedTuple):
 
 
 def shortfall(
-    model: Source, given: Mapping[str, Any], pieces: Pieces, closest: Trial, clock: Clock
+    model: Opened, given: Mapping[str, Any], pieces: Pieces, closest: Trial, clock: Clock
 ) -> Shortfall:
     tile_bytes = closest.profile.target.tile_bytes
     free = {name: x for name, x in given.items() if name not in ("split", "stage_ipus")}

@@ -80,7 +80,8 @@ def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS
                 meanings.setdefault(spelling, []).append((kind, key))
                 meanings.setdefault(f"{kind}.{spelling}", []).append((kind, key))
     if name not in meanings:
-        raise unknown("dimension, option or target field", name, [*dims, *options, *CONSTANTS])
+        refusal = unknown("dimension, option or target field", name, [*dims, *options, *CONSTANTS])
+        raise refusal if dims else Error(f"the model's shapes are fixed, so it has no dimensions: {refusal}")
     choices = " or ".join(f"{kind}.{key}" for kind, key in meanings[name])
     if len(meanings[name]) > 1:
         raise Error(f"{name!r} is ambiguous; write {choices}")

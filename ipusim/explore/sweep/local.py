@@ -1,7 +1,7 @@
 """Run points on this machine, each in a process of its own.
 
 A pool would lose all its points when one process died, and could not say which was at fault. A forked process
-also inherits the user's own ops and patterns, and starts in milliseconds.
+also inherits the user's own ops and patterns, and the models captured so far, and starts in milliseconds.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
+from ipusim.compiler.families import Family
 from ipusim.compiler.options import Options
 from ipusim.explore.sweep.grid import Point
 from ipusim.explore.sweep.parcel import Parcel
@@ -38,6 +39,9 @@ def run_locally(
         while waiting or running:
             while waiting and len(running) < jobs:
                 point = waiting.popleft()
+                if isinstance(parcel.code, Family):
+                    with suppress(Exception):  # the worker will fail likewise, and say why
+                        parcel.code.prepare(tasks[point])
                 with _interrupt_deferred():
                     pipe, process = _start(parcel, tasks[point])
                     running[pipe] = point, process

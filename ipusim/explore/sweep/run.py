@@ -9,35 +9,37 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ipusim.compiler.model import Model
+from ipusim.compiler.sources import Given, check_fixed_shapes, open_model
 from ipusim.errors import Error, SimulationWarning
 from ipusim.explore.sweep.grid import Grid, Point, axis_of
 from ipusim.explore.sweep.parcel import Parcel
 from ipusim.explore.sweep.plot import plot_path, save_plot
 from ipusim.explore.sweep.point import Result
 from ipusim.explore.sweep.table import Table
-from ipusim.onnx_io import Source
 
 Progress: TypeAlias = Callable[[int, int], object]
 """Is told how many points are done, and how many there are."""
 
 
 def sweep(
-    model: Source,
+    model: Given,
     vary: Mapping[str, Iterable[Any]],
     *,
+    inputs: object = None,
     output: str | os.PathLike[str] | None = None,
     scheduler: str | None = None,
     jobs: int | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """A row for each combination of the values in `vary`, with `options` as for `compile`.
+    """A row for each combination of the values in `vary`, with `inputs` and `options` as for `compile`.
 
     With `output`, write a CSV file and a plot, and resume from that file. docs/sweep.md has the details.
     """
     if not isinstance(vary, Mapping):
         raise Error(f"vary must be a dict such as {{'batch': [1, 2, 4]}}, not {vary!r}")
-    parcel = Parcel.of(model)
+    parcel = Parcel.of(open_model(model, inputs))
     axes = [axis_of(name, values, parcel.dims) for name, values in vary.items()]
     grid = Grid(axes, lambda varied: options | varied)
     results = run_sweep(parcel, grid, None if output is None else Path(output), scheduler, jobs, progress)
@@ -60,6 +62,11 @@ def run_sweep(
         raise Error("jobs counts local processes, and a cluster has its own workers; give one or the other")
     if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
         raise Error(f"jobs must be a whole number of at least 1, not {jobs!r}")
+    if scheduler is not None and isinstance(parcel.code, Model):
+        raise Error(
+            f"{parcel.name} exists only in this process, and a cluster takes a file or a name; "
+            "leave out scheduler"
+        )
     if (jobs or 1) > 1 and not may_fork():
         raise Error(
             "a daemonic process, such as a multiprocessing.Pool's, can start no others; leave out jobs"
@@ -69,7 +76,10 @@ def run_sweep(
     points, tasks, results = grid.points, {}, {}
     for point in points:
         try:
-            tasks[point] = grid.options(point)
+            options = grid.options(point)
+            if isinstance(parcel.code, Model):
+                check_fixed_shapes(parcel.code, options)
+            tasks[point] = options
         except Error as error:
             results[point] = Result.failure(error)
     if not tasks:

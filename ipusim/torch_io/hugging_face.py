@@ -1,0 +1,170 @@
+"""A Hugging Face model by its name or its folder: a module without weights now, and the weights on demand."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging
+
+from ipusim.dtypes import Array
+from ipusim.errors import Error, SimulationWarning
+
+BY_HAND = "build the module yourself, and give it to ipusim.compile(module, inputs=...)"
+
+_FILES = ("config.json", "*.safetensors", "*.bin", "*.index.json")
+# A config may name kernels on the hub, which are code. None leaves the choice to transformers.
+_BUILT_IN_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+
+
+class Pretrained:
+    """Making one reads the config, and nothing else."""
+
+    def __init__(self, name: str, config: Any = None) -> None:
+        folder = _folder(name)
+        self.location = str(folder or name)
+        """Which means the same in any working directory."""
+        self.files = [file for pattern in _FILES for file in folder.glob(pattern)] if folder else []
+        self.config = config or _read_config(self.location)
+        self.architecture = _architecture(self.config)
+        # Float holds every bfloat16, which the IPU lacks. Half does not.
+        self.dtype = torch.float16 if self.config.dtype == torch.float16 else torch.float32
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Pretrained, (self.location, self.config)
+
+    def skeleton(self) -> torch.nn.Module:
+        """What a checkpoint would hold is on the meta device. The buffers that the model computes are real."""
+        try:
+            with quietly(), torch.random.fork_rng(devices=()):
+                with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+                    module = self.architecture._from_config(copy.deepcopy(self.config), **self._settings)
+                for name, buffer in list(module.named_non_persistent_buffers()):
+                    owner, _, attribute = name.rpartition(".")
+                    setattr(module.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
+                module.initialize_weights()
+        except Exception as error:  # each architecture checks its config in its own way
+            raise Error(f"its config describes no {self.architecture.__name__}: {_gist(error)}") from None
+        return module  # type: ignore[no-any-return]
+
+    def weight(self, name: str) -> Array:
+        """By its name in `state_dict()`. The first call loads them all."""
+        tensors, missing = self._checkpoint
+        if name in missing:
+            message = f"hf:{self.location} has no weights for {name!r}, so they are initialised afresh"
+            warnings.warn(message, SimulationWarning, stacklevel=1)
+        return tensors[name].numpy()
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, **_BUILT_IN_KERNELS}
+
+    @cached_property
+    def _checkpoint(self) -> tuple[Mapping[str, torch.Tensor], set[str]]:
+        """The tensors, and the names of those that its files lack."""
+        try:
+            with quietly(), torch.random.fork_rng(devices=()):
+                torch.manual_seed(0)  # so that those are the same each time
+                module, report = self.architecture.from_pretrained(
+                    self.location,
+                    config=self.config,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,  # its own refusal only points to its log
+                    trust_remote_code=False,
+                    **self._settings,
+                )
+        except MemoryError:
+            raise
+        except Exception as error:  # from the hub's client, safetensors or pickle
+            raise Error(
+                f"a run needs the weights of hf:{self.location}, which cannot be loaded: {_gist(error)}"
+            ) from None
+        if report["mismatched_keys"]:
+            name, stored, wanted = min(report["mismatched_keys"])
+            raise Error(
+                f"the weights of hf:{self.location} do not suit its config: {name!r} has the shape "
+                f"{list(stored)}, and not {list(wanted)}"
+            )
+        return module.state_dict(), set(report["missing_keys"])
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' log and progress bars. The hub's client still shows its downloads."""
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+def _folder(name: str) -> Path | None:
+    """None for a name on the hub."""
+    if not name:
+        raise Error("give a name on the hub or a folder, as in hf:google-bert/bert-base-uncased")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise Error("that is a file; name the folder that holds config.json")
+    return None
+
+
+def _read_config(location: str) -> Any:
+    if Path(location).is_dir():
+        if not Path(location, "config.json").is_file():
+            raise Error("that folder has no config.json; save_pretrained writes one")
+    elif location.startswith((".", "/", "~")) or location.count("/") > 1:
+        raise Error("there is no such folder")
+    try:
+        with quietly():
+            entries, _ = transformers.PreTrainedConfig.get_config_dict(location)
+    except Exception as error:
+        where = "" if Path(location).is_dir() else "it is no folder here, and on the hub "
+        raise Error(f"{where}its config.json cannot be read: {_gist(error)}") from None
+    kind = entries.get("model_type")
+    if not isinstance(kind, str):
+        raise Error("its config.json has no model_type, so it is not a model of transformers")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise _not_built_in(f"model type {kind!r}")
+    if entries.get("quantization_config"):
+        raise Error("its weights are quantised; name the model that they were made from")
+    try:
+        with quietly():
+            return transformers.AutoConfig.from_pretrained(location, trust_remote_code=False, return_dict=True)
+    except Exception as error:
+        raise Error(f"its config.json is not valid: {_gist(error)}") from None
+
+
+def _architecture(config: Any) -> Any:
+    """The class that the config names, or else the model without a head."""
+    if not config.architectures:
+        if type(config) not in transformers.MODEL_MAPPING:
+            raise Error("its config.json must name a class in `architectures`")
+        found = transformers.MODEL_MAPPING[type(config)]
+        return found[0] if isinstance(found, tuple) else found
+    found = getattr(transformers, name := str(config.architectures[0]), None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise _not_built_in(f"architecture {name!r}")
+    return found
+
+
+def _not_built_in(what: str) -> Error:
+    return Error(
+        f"transformers {transformers.__version__} has no {what}, and code that comes with a model is never "
+        f"run; upgrade transformers, or {BY_HAND}"
+    )
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
