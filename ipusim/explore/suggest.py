@@ -10,9 +10,9 @@ from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import overridden
 from ipusim.compiler.remedies import compromises, less_code, savings
+from ipusim.compiler.sources import Opened
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.compiler.sources import Opened
 from ipusim.profile import Profile
 
 

@@ -141,7 +141,9 @@ def _read_config(location: str) -> Any:
         raise Error("its weights are quantised; name the model that they were made from")
     try:
         with quietly():
-            return transformers.AutoConfig.from_pretrained(location, trust_remote_code=False, return_dict=True)
+            return transformers.AutoConfig.from_pretrained(
+                location, trust_remote_code=False, return_dict=True
+            )
     except Exception as error:
         raise Error(f"its config.json is not valid: {_gist(error)}") from None
 

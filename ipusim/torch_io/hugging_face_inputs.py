@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from ipusim.torch_io.tensors import dtype_of
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.torch_io.hugging_face import BY_HAND
-from ipusim.torch_io.tensors import dtype_of
 
 _TOKENS = 128
 _PIXELS = 224  # where the config has no size, as a convolutional network's need not
@@ -124,7 +124,12 @@ class Inputs:
                 "class with a head in its config's `architectures`"
             )
         match self._task:
-            case "SequenceClassification" | "ImageClassification" | "AudioClassification" | "VideoClassification":
+            case (
+                "SequenceClassification"
+                | "ImageClassification"
+                | "AudioClassification"
+                | "VideoClassification"
+            ):
                 return {"labels": self._class_of_sample()}
             case "TokenClassification":
                 return {"labels": _Input(("batch", "sequence"), classes)}
@@ -138,7 +143,10 @@ class Inputs:
             return {"labels": self._prompt["decoder_input_ids"]}
         if "input_ids" in self._data and self._module.get_output_embeddings() is not None:
             of_pairs = self._takes.keys() & {"next_sentence_label", "sentence_order_label"}
-            return {"labels": self._data["input_ids"], **dict.fromkeys(of_pairs, _Input(("batch",), range(2)))}
+            return {
+                "labels": self._data["input_ids"],
+                **dict.fromkeys(of_pairs, _Input(("batch",), range(2))),
+            }
         raise Error(f"its config does not settle the labels of a {name}; give the option loss, or {BY_HAND}")
 
     def _class_of_sample(self) -> _Input:

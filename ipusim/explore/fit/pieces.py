@@ -9,8 +9,8 @@ from ipusim import ops
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.distribution import Partition, estimator
 from ipusim.compiler.options import Options
-from ipusim.ir import Node, Role
 from ipusim.compiler.sources import Opened
+from ipusim.ir import Node, Role
 from ipusim.origin import Origin
 from ipusim.passes.multi.balance import balanced_splits
 from ipusim.passes.multi.chain import Chain, Split

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.compiler.remedies import Remedy, less_code, more_room, relaxations, savings
+from ipusim.compiler.sources import Opened
 from ipusim.errors import Error
 from ipusim.explore.fit.measure import measured_costs
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.compiler.sources import Opened
 from ipusim.passes.multi.candidates import Candidates
 from ipusim.passes.multi.chain import Split
 from ipusim.passes.multi.costs import Costs

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim.compiler.plan import overridden
+from ipusim.compiler.sources import Opened
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.search import Clock, Search, Trial
-from ipusim.compiler.sources import Opened
 from ipusim.profile.words import counted, quoted
 
 _MOST_IPUS = 64
