@@ -41,7 +41,7 @@ class Pretrained:
         return Pretrained, (self.location, self.config)
 
     def skeleton(self) -> torch.nn.Module:
-        """What a checkpoint would hold is on the meta device. The buffers that the model computes are real."""
+        """What a checkpoint holds is on the meta device. The buffers that the model computes are real."""
         try:
             with quietly(), torch.random.fork_rng(devices=()):
                 with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():

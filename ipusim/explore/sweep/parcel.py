@@ -70,7 +70,7 @@ class Parcel:
 
 
 def _definition(code: Family | Model | None) -> Iterator[bytes]:
-    """Of a Model, that includes the constants that passes may look at, but not the weights that they train."""
+    """Of a Model, that includes the constants that passes may look at, but not its parameters."""
     if isinstance(code, Family):
         yield code.definition.encode()
     elif code:
