@@ -7,15 +7,12 @@ from typing import Any
 
 from ipusim.compiler.distribution import Partition
 from ipusim.compiler.executable import Executable
-from ipusim.compiler.model import Model
-from ipusim.compiler.modules import Module, with_inputs
 from ipusim.compiler.options import Options
 from ipusim.compiler.passes import built_in_passes
 from ipusim.compiler.plan import with_plan
-from ipusim.compiler.sources import load
+from ipusim.compiler.sources import Given, load, open_model
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.errors import within_memory
-from ipusim.onnx_io import Source
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
 from ipusim.passes.manager import PassRunner
@@ -24,20 +21,20 @@ from ipusim.profile.collector import collector_paused
 from ipusim.target import Target
 
 
-def compile(model: Source | Model | Module, inputs: object = None, **options: Any) -> Executable:
+def compile(model: Given, inputs: object = None, **options: Any) -> Executable:
     """Compile a PyTorch module, "hf:NAME", an ONNX file or `ModelProto`, "example:NAME", or a `Model`.
 
     A module needs `inputs`, one micro-batch. docs/options.md lists the options.
     """
     with collector_paused(), within_memory():
         checked = Options.of(with_plan(options))
-        return Compilation(with_inputs(model, inputs), checked).lower()
+        return Compilation(open_model(model, inputs), checked).lower()
 
 
 class Compilation:
     """`compile` in steps, between which the caller may look at the graph, or change it."""
 
-    def __init__(self, source: Source | Model, options: Options) -> None:
+    def __init__(self, source: Given, options: Options) -> None:
         self.options = options
         self.target = Target.load(options.target)
         self.model = load(source, options)

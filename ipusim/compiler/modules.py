@@ -11,7 +11,6 @@ import numpy as np
 
 from ipusim.compiler.model import Model
 from ipusim.dtypes import Array
-from ipusim.errors import Error
 
 if TYPE_CHECKING:
     from ipusim.torch_io.capture import Capture
@@ -24,15 +23,6 @@ def is_module(source: object) -> bool:
     """Nobody can have one without having imported torch."""
     torch = sys.modules.get("torch")
     return bool(torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram))
-
-
-def with_inputs(source: Any, inputs: object) -> Any:
-    """A module as a `Model`, and any other source as it is."""
-    if is_module(source):
-        return from_module(source, inputs)
-    if inputs is not None:
-        raise Error("inputs is for a PyTorch module; give any other model dims or shapes")
-    return source
 
 
 def from_module(

@@ -8,22 +8,23 @@ from __future__ import annotations
 
 import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.compiler.compile import Compilation
-from ipusim.compiler.model import Model
+from ipusim.compiler.executable import Executable
+from ipusim.compiler.modules import from_module, is_module
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import with_plan
+from ipusim.compiler.sources import Given, Opened, open_model
 from ipusim.dtypes import DOUBLE, Array, is_float
 from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Graph, Node, Value
-from ipusim.onnx_io import Source
 from ipusim.origin import Origin
 from ipusim.profile import Finding
 from ipusim.profile.words import named
@@ -33,6 +34,7 @@ _NARROWING_PASSES = ("SetPrecision", "UseFP8")
 _PLACING = ("ipus", "split", "stage_ipus", "pipeline", "io_tiles", "prefetch")
 _LEFT_OUT = ("anchors", *_PLACING, "recompute", "checkpoints", "stash_precision")  # change no forward value
 _limits: Any = ml_dtypes.finfo
+_Feeder: TypeAlias = Callable[[Executable], Mapping[str, ArrayLike]]
 
 
 @dataclass(frozen=True)
@@ -102,10 +104,11 @@ class NumericsReport:
         return [each.finding for each in self.overflows]
 
 
-def check_numerics(
-    model: Source | Model, inputs: Mapping[str, ArrayLike] | None = None, **options: Any
-) -> NumericsReport:
-    """Takes the options of `compile`; the precision is half unless given. Inputs default to seeded ones."""
+def check_numerics(model: Given, inputs: Any = None, **options: Any) -> NumericsReport:
+    """Takes the options of `compile`; the precision is half unless given.
+
+    `inputs` are those of `run`, and default to seeded ones. For a module they are those of `compile`.
+    """
     options = with_plan(options)
     given = {name: value for name, value in options.items() if name not in _LEFT_OUT}
     if isinstance(proportions := given.get("memory_proportion"), list | tuple):
@@ -113,7 +116,8 @@ def check_numerics(
     narrow = Options.of(given | {"precision": options.get("precision") or "half", "ipus": 1})
     if narrow.precision == "float":
         raise Error("the numerics check compares half or fp8 with float; give one of those as the precision")
-    compiled = _Comparison(model, narrow, inputs)
+    model, feed = _feeder(model, inputs, narrow.seed)
+    compiled = _Comparison(model, narrow, feed)
     overflow, inaccuracies, flushes = compiled.first_overflow(), compiled.inaccuracies(), compiled.flushes()
     origins = {name: node.origin for node in compiled.graph for name in node.origin.sources}
     spoilt = {name for y in compiled.spoilt if y.producer for name in y.producer.origin.sources}
@@ -122,7 +126,7 @@ def check_numerics(
 
     as_written = replace(narrow, disable_passes=[*narrow.disable_passes, *_REWRITING_PASSES])
     overflows = [overflow] if overflow else []
-    if written := _Comparison(model, as_written, inputs).first_overflow():
+    if written := _Comparison(model, as_written, feed).first_overflow():
         if first_spoilt and written.op in first_spoilt.origin.sources:
             overflows = [written]
         elif written.op in origins and written.op not in spoilt:
@@ -130,9 +134,20 @@ def check_numerics(
     return NumericsReport(overflows, inaccuracies, flushes)
 
 
-def _run(
-    model: Source | Model, options: Options, inputs: Mapping[str, ArrayLike] | None
-) -> tuple[Graph, dict[Value, Array]]:
+def _feeder(model: Given, inputs: Any, seed: int) -> tuple[Opened, _Feeder]:
+    if inputs is None:
+        return open_model(model), lambda executable: executable.sample_inputs(seed)
+    if not is_module(model):
+        return open_model(model), lambda executable: inputs
+    captured = from_module(model, inputs)
+    assert captured.module
+    example = captured.module.arrays(captured.module.arguments.tensors)  # for every micro-batch of the run
+    return captured, lambda executable: {
+        name: np.broadcast_to(example[name], type.shape) for name, type in executable.inputs.items()
+    }
+
+
+def _run(model: Opened, options: Options, feed: _Feeder) -> tuple[Graph, dict[Value, Array]]:
     """Every floating-point tensor that is streamed in or computed."""
     with warnings.catch_warnings(action="ignore", category=SimulationWarning):  # the probes take memory
         job = Compilation(model, options)
@@ -143,7 +158,7 @@ def _run(
         probes = {f"probe/{x.name}": x for x in values if is_float(x.dtype) and x.type.size}
         graph.outputs.update(probes)
         executable = job.lower()
-        results = executable.run(executable.sample_inputs(options.seed) if inputs is None else inputs)
+        results = executable.run(feed(executable))
     return graph, {value: results[name] for name, value in probes.items()}
 
 
@@ -152,12 +167,10 @@ def _key(value: Value) -> tuple[object, ...]:
 
 
 class _Comparison:
-    def __init__(
-        self, model: Source | Model, options: Options, inputs: Mapping[str, ArrayLike] | None
-    ) -> None:
+    def __init__(self, model: Opened, options: Options, feed: _Feeder) -> None:
         wide = replace(options, precision="float", keep_float=(), stochastic_rounding=False)
-        exact = {_key(value): array for value, array in _run(model, wide, inputs)[1].items()}
-        self.graph, self._got = _run(model, options, inputs)
+        exact = {_key(value): array for value, array in _run(model, wide, feed)[1].items()}
+        self.graph, self._got = _run(model, options, feed)
         self._expected: dict[Value, Array] = {}
         self._scaled: set[Value] = set()  # FP8 products before their weights' scale is applied
         self._order = [*self.graph.inputs, *(y for node in self.graph.sorted() for y in node.outputs)]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.utils import logging
 
 from ipusim.dtypes import Array
@@ -42,10 +43,13 @@ class Pretrained:
 
     def skeleton(self) -> torch.nn.Module:
         """What a checkpoint holds is on the meta device. The buffers that the model computes are real."""
+        config = copy.deepcopy(self.config)
+        # Left open, this is decided from the labels, and by some models from their values.
+        config.problem_type = config.problem_type or _usual_problem(config.num_labels)
         try:
             with quietly(), torch.random.fork_rng(devices=()):
-                with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
-                    module = self.architecture._from_config(copy.deepcopy(self.config), **self._settings)
+                with torch.device("meta"), meta_device_safe_creation_ops():
+                    module = self.architecture._from_config(config, **self._settings)
                 for name, buffer in list(module.named_non_persistent_buffers()):
                     owner, _, attribute = name.rpartition(".")
                     setattr(module.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
@@ -159,6 +163,10 @@ def _architecture(config: Any) -> Any:
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise _not_built_in(f"architecture {name!r}")
     return found
+
+
+def _usual_problem(labels: int) -> str:
+    return "regression" if labels == 1 else "single_label_classification"
 
 
 def _not_built_in(what: str) -> Error:

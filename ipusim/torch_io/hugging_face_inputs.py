@@ -74,7 +74,7 @@ class Inputs:
             self.dims["samples"] = _SAMPLES
             return {"input_values": _Input(("batch", "samples"))}
         raise Error(
-            f"a {type(self._module).__name__} takes {' and '.join(sorted(kinds)) or name}, whose shapes its "
+            f"{type(self._module).__name__} takes {' and '.join(sorted(kinds)) or name}, whose shapes its "
             f"config does not settle; {BY_HAND}"
         )
 
@@ -120,7 +120,7 @@ class Inputs:
             return dict.fromkeys(["start_positions", "end_positions"], _Input(("batch",), "sequence"))
         if "labels" not in self._takes:
             raise Error(
-                f"a {name} has no task head, so it has no loss of its own; give the option loss, or name a "
+                f"{name} has no task head, so it has no loss of its own; give the option loss, or name a "
                 "class with a head in its config's `architectures`"
             )
         match self._task:
@@ -147,13 +147,13 @@ class Inputs:
                 "labels": self._data["input_ids"],
                 **dict.fromkeys(of_pairs, _Input(("batch",), range(2))),
             }
-        raise Error(f"its config does not settle the labels of a {name}; give the option loss, or {BY_HAND}")
+        raise Error(f"its config does not settle the labels of {name}; give the option loss, or {BY_HAND}")
 
     def _class_of_sample(self) -> _Input:
         count, problem = self._config.num_labels, self._config.problem_type
         if problem == "multi_label_classification":
             return _Input(("batch", count), range(2), is_real=True)
-        if problem == "regression" or count == 1:
+        if problem == "regression":
             return _Input(("batch", count) if count > 1 else ("batch",))
         return _Input(("batch",), range(count))
 

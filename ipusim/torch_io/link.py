@@ -63,7 +63,7 @@ def contents(name: str, tensor: torch.Tensor, load: Loader | None) -> tuple[Type
     except Error as error:
         raise Error(f"the module's {name!r}: {error}") from None
     if not has_values(tensor):
-        return type, Data(partial(load or _missing, name), deferred=True)
+        return type, Data(partial(load or _missing, name), deferred=True, remote=True)
     array = to_array(tensor).copy()
     return type, Data(lambda: array, deferred=True) if array.nbytes > LARGE_BYTES else Data.of(array)
 
