@@ -41,8 +41,8 @@ class Options:
         Option(
             _MODEL,
             ByName("NAME=N", int),
-            "The values of symbolic dimensions. The examples and [`hf:` models](pytorch.md#hugging-face-models) "
-            "have `batch` (1) and, for text, `sequence` (128)",
+            "The values of symbolic dimensions. The examples and `hf:` models have "
+            "`batch` (1) and, for text, `sequence` (128)",
             flag_name="dim",
         ),
     ] = field(default_factory=dict)

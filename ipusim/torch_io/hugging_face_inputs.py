@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ipusim.torch_io.tensors import dtype_of
 
 from ipusim.dtypes import Array
 from ipusim.errors import Error
 from ipusim.torch_io.hugging_face import BY_HAND
+from ipusim.torch_io.tensors import dtype_of
 
 _TOKENS = 128
 _PIXELS = 224  # where the config has no size, as a convolutional network's need not
