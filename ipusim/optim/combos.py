@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType
+from ipusim.dtypes import Array
 from ipusim.ir import Builder, Data, Graph, Kind, Node, Tag, Type, Value
 from ipusim.ops.combos import Combo, OptimizerReduction, Recipe, ScalarSlot
 from ipusim.optim.base import Optimizer
@@ -49,15 +48,14 @@ def scalar_values(graph: Graph, optimizer: Optimizer, batching: Batching) -> dic
 def _recipes(
     optimizer: Optimizer, batching: Batching, weights: Iterable[Value]
 ) -> Iterator[tuple[Value, Recipe, dict[Tag, ScalarSlot]]]:
-    """Weights with the same dtype and overrides share a recipe, and those with none its scalars too."""
-
-    @cache
-    def traced(globs: tuple[str, ...], dtype: DType) -> Recipe:
-        return optimizer.overridden(globs).recipe(dtype, batching)
-
+    """Weights with the same dtype and settings share a recipe, and those with no override its scalars too."""
+    traced: dict[object, Recipe] = {}
     for weight in weights:
         globs = optimizer.overrides_of(weight.name)
-        recipe = traced(globs, weight.dtype)
+        own = optimizer.overridden(globs)
+        if (key := (weight.dtype, *own.hyperparameters.values())) not in traced:
+            traced[key] = own.recipe(weight.dtype, batching)
+        recipe = traced[key]
         owner, scope = (weight, "specific___") if globs else (None, f"default___{dtype_name(weight.dtype)}")
         scalars = {
             Tag(Kind.HYPERPARAMETER, owner, f"{x.name}___{scope}", _UNSCALED if x.power else ""): x

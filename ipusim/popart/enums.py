@@ -1,6 +1,6 @@
 """PopART's enumerations. A value is what an ONNX attribute holds, or the compiler's name for the thing."""
 
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, auto
 
 
 class DataType(IntEnum):
@@ -36,7 +36,14 @@ class ScatterReduction(Enum):
     NoReduction = "none"
 
 
-class RecomputationType(Enum):
+class _Numbered(Enum):
+    """PopTorch's scripts pass `int(member)`, which is its position."""
+
+    def __int__(self) -> int:
+        return list(type(self)).index(self)
+
+
+class RecomputationType(_Numbered):
     NoRecompute = False
     Standard = "standard"
     NormOnly = "norms"
@@ -44,32 +51,48 @@ class RecomputationType(Enum):
     RecomputeAll = "all"
 
 
+class AccumulateOuterFragmentSchedule(_Numbered):
+    Scheduler = auto()
+    Serial = auto()
+    OverlapCycleOptimized = auto()
+    OverlapMemoryOptimized = auto()
+
+
+class GradientTensorTrackingMethod(_Numbered):
+    AllNonViewChangingGradientTensors = auto()
+    ConvAndMatmulGradients = auto()
+    GradientsOfUserSpecifiedTensors = auto()
+
+
+class MergeVarUpdateType(_Numbered):
+    Off = auto()
+    All = auto()
+    AutoLoose = auto()
+    AutoTight = auto()
+
+
+class SubgraphCopyingStrategy(_Numbered):
+    OnEnterAndExit = auto()
+    JustInTime = auto()
+
+
 AdamMode = Enum("AdamMode", "Adam AdamNoBias AdaMax Lamb LambNoBias")
 AdaptiveMode = Enum("AdaptiveMode", "AdaGrad RMSProp CenteredRMSProp AdaDelta")
 AnchorReturnTypeId = Enum("AnchorReturnTypeId", "Final EveryN All Sum")
-AccumulateOuterFragmentSchedule = Enum(
-    "AccumulateOuterFragmentSchedule", "Scheduler Serial OverlapCycleOptimized OverlapMemoryOptimized"
-)
 CommGroupType = Enum("CommGroupType", "All Consecutive Orthogonal Ungrouped")
 DeviceConnectionType = Enum("DeviceConnectionType", "Always OnDemand Never")
 DeviceSelectionCriterion = Enum("DeviceSelectionCriterion", "First Random")
 DeviceType = Enum("DeviceType", "IpuModel Cpu Ipu OfflineIpu Sim")
 ExchangeStrategy = Enum("ExchangeStrategy", "JustInTime OverlapInnerLoop OverlapLoops OverlapStep")
-GradientTensorTrackingMethod = Enum(
-    "GradientTensorTrackingMethod",
-    "AllNonViewChangingGradientTensors ConvAndMatmulGradients GradientsOfUserSpecifiedTensors",
-)
 InitType = Enum("InitType", "NoInit Zero", start=0)
 Instrumentation = Enum("Instrumentation", "Outer Inner")
 IrSerializationFormat = Enum("IrSerializationFormat", "JSON")
 MeanReductionStrategy = Enum("MeanReductionStrategy", "Running Post")
-MergeVarUpdateType = Enum("MergeVarUpdateType", "Off All AutoLoose AutoTight")
 PatternsLevel = Enum("PatternsLevel", "NoPatterns Minimal Default All")
 RecomputeType = Enum("RecomputeType", "Undefined Checkpoint Recompute", start=0)
 ReplicatedStreamMode = Enum("ReplicatedStreamMode", "Replicate Broadcast")
 ReplicatedTensorSharding = Enum("ReplicatedTensorSharding", "Off On")
 SGDAccumulatorAndMomentum = Enum("SGDAccumulatorAndMomentum", "Combined Separate")
-SubgraphCopyingStrategy = Enum("SubgraphCopyingStrategy", "OnEnterAndExit JustInTime")
 SyncPattern = Enum("SyncPattern", "Full SinglePipeline ReplicaAndLadder")
 SyntheticDataMode = Enum("SyntheticDataMode", "Off Zeros RandomNormal RandomUniform")
 TensorStorage = Enum("TensorStorage", "OnChip OffChip")

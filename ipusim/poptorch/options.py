@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -177,9 +178,7 @@ class Options(Group):
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Each line is Python: a setter's call, such as `Training.gradientAccumulation(4)`."""
-        from ipusim import poptorch  # the package imports this module
-
-        names = {"options": self.set(), "poptorch": poptorch, "torch": torch}
+        names = {"options": self.set(), "poptorch": sys.modules["ipusim.poptorch"], "torch": torch}
         for number, line in enumerate(map(str.strip, Path(filepath).read_text().splitlines()), 1):
             if line and not line.startswith("#"):
                 try:
