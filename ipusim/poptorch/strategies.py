@@ -51,7 +51,9 @@ class Strategy:
             if block_id in stage.blocks:
                 return stage
         known = [block for stage in self.stages for block in stage.blocks]
-        raise Error(f"no stage of the execution strategy holds this block: {unknown('block', block_id, known)}")
+        raise Error(
+            f"no stage of the execution strategy holds this block: {unknown('block', block_id, known)}"
+        )
 
 
 class PipelinedExecution(Strategy):

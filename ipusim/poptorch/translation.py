@@ -1,0 +1,156 @@
+"""One call of a PopTorch model as a `Model`: traced by the usual capture, with its loss and its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ipusim import ops
+from ipusim.compiler.model import Model
+from ipusim.compiler.modules import from_module
+from ipusim.dtypes import FLOAT, is_float
+from ipusim.errors import Error, listed
+from ipusim.ir import PREFIXES, Builder, Graph, Kind, Node, Value
+from ipusim.passes.multi.placement import put
+from ipusim.poptorch import structures
+from ipusim.poptorch.arguments import Arguments
+from ipusim.poptorch.control import check_regions_are_closed
+from ipusim.poptorch.device import Device
+from ipusim.poptorch.strategies import Placer, Strategy
+from ipusim.poptorch.trace import Trace
+from ipusim.torch_io.capture import capture
+
+OUTPUT, LOSS = "output", "loss"
+
+
+class Translation:
+    """`micro_batches` is how many the arguments hold, along the first axis of each tensor."""
+
+    def __init__(
+        self, module: nn.Module, arguments: Arguments, micro_batches: int, strategy: Strategy, trains: bool
+    ) -> None:
+        placer = Placer(strategy)
+        self.trace = Trace(trains, placer, placer.start)
+        self._module, self._arguments = module, arguments
+        self.returned: Any = None
+        """What `forward` gave. Each of its tensors is the output that has its path under OUTPUT."""
+        self.changed_inputs: dict[str, str] = {}
+        """For each input that is written in place, the output that holds what it becomes."""
+        self.printed: dict[str, str] = {}
+        """The titles of the outputs and gradients that are to be printed."""
+        first = {
+            name: x[: len(x) // micro_batches] if x.dim() else x for name, x in arguments.tensors.items()
+        }
+        with self.trace.running(), _with_own_errors():
+            model = from_module(capture(module, first, self._forward))
+        model.graph.outputs.pop("", None)
+        check_regions_are_closed(model.graph)
+        if trains:
+            _choose_loss(model.graph, len(self.trace.losses))
+        _complete_placement(model.graph)
+        # PopTorch's labels may match no class, and its models may have nothing to train.
+        self.model: Model = replace(
+            model, loss=LOSS if trains else None, writable=True, returns_loss=False, strict=False
+        )
+
+    def _forward(self, /, **inputs: Tensor) -> dict[str, Tensor]:
+        own = {name: x.clone() for name, x in inputs.items()}
+        versions = {name: x._version for name, x in own.items()}
+        with _buffers_kept(self._module), Device(self.trace):
+            self.returned = self._arguments.passed_to(self._module, own)
+        for path, leaf in structures.leaves(self.returned, OUTPUT):
+            if not isinstance(leaf, Tensor | int | float | str | torch.dtype | None):
+                raise Error(
+                    f"forward returns a {type(leaf).__name__} as {path}; return tensors in tuples, lists and "
+                    "dicts, or give the type to registerCustomArgParser"
+                )
+        self.changed_inputs = {
+            name: f"changed {name}" for name, x in own.items() if x._version != versions[name]
+        }
+        printed = {f"printed {index}": each for index, each in enumerate(self.trace.printed)}
+        self.printed = {name: each.title for name, each in printed.items()} | {
+            PREFIXES[Kind.GRADIENT] + name: f"{each.title} gradient".strip()
+            for name, each in printed.items()
+            if each.with_gradient
+        }
+        return {
+            **structures.tensors(self.returned, OUTPUT),
+            **{output: own[name] for name, output in self.changed_inputs.items()},
+            **{output: each.tensor for output, each in printed.items()},
+            **{f"{LOSS} {index}": x for index, x in enumerate(self.trace.losses)},
+        } or {"": torch.zeros(())}  # a capture needs an output
+
+
+@contextmanager
+def _with_own_errors() -> Iterator[None]:
+    """A script may catch what its `forward` raises. PyTorch's tracing raises RuntimeError."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(error.__cause__, AssertionError | TypeError | ValueError):
+            raise error.__cause__ from None
+        raise
+
+
+@contextmanager
+def _buffers_kept(module: nn.Module) -> Iterator[None]:
+    before = [(path, part._buffers, dict(part._buffers)) for path, part in module.named_modules()]
+    yield
+    for path, now, old in before:
+        if lost := [name for name, x in old.items() if x is not None and now.get(name) is not x]:
+            verb, name = "replaces" if lost[0] in now else "deletes", f"{path}.{lost[0]}".lstrip(".")
+            now.update(old)
+            raise Error(f"forward {verb} the buffer {name!r}; write it in place, with copy_")
+
+
+def _choose_loss(graph: Graph, count: int) -> None:
+    """Of the marks, the one that feeds no other. One that nothing returned depends on is a last resort."""
+    marks = list(dict.fromkeys(graph.outputs.pop(f"{LOSS} {index}") for index in range(count)))
+    live = _behind(graph.outputs.values())
+    marks = [x for x in marks if x in live] or marks
+    feeding = _behind(x for mark in marks if mark.producer for x in mark.producer.inputs)
+    match [x for x in marks if x not in feeding]:
+        case []:
+            raise Error("Couldn't find a loss in graph: use one of torch's losses, or identity_loss")
+        case [loss]:
+            b = Builder(graph).like(loss.producer, LOSS) if loss.producer else Builder(graph, LOSS)
+            if not is_float(loss.dtype):
+                loss = b(ops.Cast(FLOAT), loss)
+            if loss.type.size != 1:  # a gradient of ones
+                loss = b(ops.ReduceSum(tuple(range(loss.type.rank))), loss)
+            graph.outputs[LOSS] = loss
+        case several:
+            names = listed(repr(x.name) for x in several)
+            raise Error(
+                f"Multiple independent losses found in graph: {names}; give their sum to identity_loss"
+            )
+
+
+def _behind(values: Iterable[Value]) -> set[Value]:
+    """Themselves, and all that they are computed from."""
+    found = set(stack := list(values))
+    while stack:
+        if node := stack.pop().producer:
+            stack += (new := [x for x in node.inputs if x not in found])
+            found.update(new)
+    return found
+
+
+def _complete_placement(graph: Graph) -> None:
+    """A node that the capture added goes with the last of its operands, or else with its first reader."""
+
+    def placed(nodes: Iterable[Node]) -> list[tuple[int, int]]:
+        return [(each.settings.stage or 0, ipu) for each in nodes if (ipu := each.settings.ipu) is not None]
+
+    for node in graph.sorted():
+        if node.settings.ipu is None and (earlier := placed(node.predecessors())):
+            put(node, *reversed(max(earlier)))
+    anywhere = min(placed(graph), default=(0, 0))
+    for node in reversed(graph.sorted()):
+        if node.settings.ipu is None:
+            put(node, *reversed(min(placed(node.successors()), default=anywhere)))
