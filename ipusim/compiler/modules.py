@@ -30,23 +30,13 @@ def from_module(
 ) -> Model:
     """It suits any options. `weights` gives the tensors on the meta device by name, if a run needs them."""
     from ipusim.torch_io.capture import Capture, capture
-    from ipusim.torch_io.program import Translator
+    from ipusim.torch_io.program import translated
     from ipusim.torch_io.tensors import known_integers
 
     captured = module if isinstance(module, Capture) else capture(module, inputs)
-    made = Translator(captured, weights).translated()
     integers = known_integers(captured.arguments.tensors)
-    return Model(
-        made.graph,
-        parameters=made.parameters,
-        buffers=made.buffers,
-        state=made.state,
-        name=type(captured.source).__name__,
-        places=made.places,
-        sampler=partial(_examples, integers) if integers else None,
-        module=made.link,
-        untrainable="; ".join(dict.fromkeys(made.untrainable)),
-    )
+    sampler = partial(_examples, integers) if integers else None
+    return Model(**vars(translated(captured, weights)), name=type(captured.source).__name__, sampler=sampler)
 
 
 def _examples(integers: dict[str, Array], random: np.random.Generator) -> dict[str, Array]:

@@ -141,7 +141,7 @@ def _feeder(model: Given, inputs: Any, seed: int) -> tuple[Opened, _Feeder]:
         return open_model(model), lambda executable: inputs
     captured = from_module(model, inputs)
     assert captured.module
-    example = captured.module.arrays(captured.module.arguments.tensors)  # for every micro-batch of the run
+    example = (given := captured.module.arguments).arrays(given.tensors)  # for every micro-batch of the run
     return captured, lambda executable: {
         name: np.broadcast_to(example[name], type.shape) for name, type in executable.inputs.items()
     }

@@ -76,7 +76,7 @@ class Signature:
         """The inputs checked, and narrowed to the dtypes that the device takes."""
         if not isinstance(given, Mapping):
             raise Error(f"give the inputs as a dict by name; they are {listed(self.inputs)}")
-        given = self._model.module.arrays(given) if self._model.module else given
+        given = self._model.module.arguments.arrays(given) if self._model.module else given
         for name in given:
             if name in self._options.fixed:
                 raise Error(f"{name!r} is fixed, so it is compiled in and cannot be fed")

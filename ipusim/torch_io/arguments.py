@@ -109,5 +109,5 @@ def _leaves(tree: dict[Any, Any], whole: Mapping[str, object] = {}) -> Iterator[
     for key, branch in tree.items():
         paths = [((), branch)] if key in whole else pytree.tree_flatten_with_path(branch)[0]
         for path, leaf in paths:
-            steps = (next(iter(vars(step).values())) for step in path)
+            steps = (dataclasses.astuple(step)[0] for step in path)
             yield ".".join(map(str, [key, *steps])), leaf

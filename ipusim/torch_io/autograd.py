@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,9 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ipusim.errors import Error
 
-BACKWARD = "ipusim.backward"  # the annotation that holds a `Backward`
+# Annotations of nodes.
+STOPPED = "ipusim.stopped"  # it ran without autograd
+BACKWARD = "ipusim.backward"  # a `Backward` on a `with_gradient`, and None on what a `forward` ran
 
 _DATA: Any = Tensor.data
 
@@ -75,7 +77,10 @@ class GradientWatch(TorchFunctionMode):
             self.obstacles.append("forward registers a hook on a tensor")
         if func is Tensor.backward or func is torch.autograd.backward or func is torch.autograd.grad:
             raise Error(f"forward calls autograd's {func.__name__}(), which is not supported")
-        return func(*args, **(kwargs or {}))
+        # `torch.export` overlooks `inference_mode`, and `no_grad` within an autocast.
+        is_stopped = not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling())  # as a body is
+        with traceback.annotate({STOPPED: True}) if is_stopped else nullcontext():
+            return func(*args, **(kwargs or {}))
 
 
 def _apply(function: Any, *args: Any) -> Any:
@@ -87,7 +92,7 @@ def _apply(function: Any, *args: Any) -> Any:
     if is_plumbing or not any(isinstance(x, FakeTensor) for x in inputs):
         return super(_SingleLevelFunction, function).apply(*args)
     context = _Context(needs_input_grad=tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
-    with torch.no_grad():
+    with torch.no_grad(), traceback.annotate({BACKWARD: None}):
         if function.setup_context is _SingleLevelFunction.setup_context:
             returned = function.forward(context, *args)
         else:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import cached_property
+from io import StringIO
 from typing import Any
 
 import torch
@@ -36,6 +38,17 @@ class Capture:
     """The names of the tensors that it returns."""
     untrainable: list[str]
     """What the module does that training could not honour."""
+
+    def path(self, in_program: str | None) -> str:
+        """Of a tensor or a module, as the source has it."""
+        path = in_program or ""
+        return path if isinstance(self.source, ExportedProgram) else f"{path}.".removeprefix(HELD)[:-1]
+
+    @cached_property
+    def modules(self) -> set[str]:
+        if isinstance(self.source, ExportedProgram):
+            return {entry.fqn for entry in self.source.module_call_graph}
+        return {path for path, _ in self.source.named_modules(remove_duplicate=False)}
 
 
 def settings(**changes: Any) -> AbstractContextManager[None]:
@@ -112,6 +125,7 @@ def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     try:
         with (
             quietly(),
+            redirect_stderr(StringIO()),  # it prints the graph so far when it fails
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.random.fork_rng(devices=[]),

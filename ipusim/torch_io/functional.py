@@ -1,7 +1,7 @@
 """Rid a captured program of in-place operators, and keep where its gradients stop.
 
 PyTorch's functionalisation keeps `detach`, but dissolves a `no_grad` region and forgets its modules. So each
-such region is first written out here, with a `detach` on whatever it reads.
+such region is first written out here, and every other way to stop a gradient becomes a `detach`.
 """
 
 import operator
@@ -14,26 +14,32 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ipusim.errors import Error
-from ipusim.torch_io.places import line_of
+from ipusim.torch_io.autograd import STOPPED
+from ipusim.torch_io.obstacles import lost_backwards, storage_of, unseen_writes
 from ipusim.torch_io.registry import aten
-from ipusim.torch_io.tracing import first_line
+from ipusim.torch_io.tracing import first_line, quietly
 
 _GRAD_MODE, _AUTOCAST = "wrap_with_set_grad_enabled", "wrap_with_autocast"
+# With nothing to do, these return the very tensor that they were given, and so its gradient flows on.
+_MAY_BE_IDLE = ("to", "type_as", "contiguous", "flatten", "dropout", "feature_dropout", "alpha_dropout")
 
 
 def functionalized(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     """And what it does that training could not honour. The program itself is left as it is."""
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch's, about its own code
+    with quietly(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # about PyTorch's code
         program = copy(program)
-        program._graph_module, program._graph_signature = deepcopy(
-            (program.graph_module, program.graph_signature)
-        )
+        program._graph_module = deepcopy(program.graph_module)
+        program._graph_signature = deepcopy(program.graph_signature)
         _write_out_regions(program.graph_module)
-        for spec, y in zip(program.graph_signature.output_specs, _results(program.graph), strict=True):
+        for module in program.graph_module.modules():
+            _detach_what_is_stopped(module)
+        results: Any = program.graph.output_node().args[0]
+        for spec, y in zip(program.graph_signature.output_specs, results, strict=True):
             if isinstance(y, fx.Node):
-                spec.arg = type(spec.arg)(y.name)
+                spec.arg.name = y.name
+        obstacles = [*unseen_writes(program), *lost_backwards(program)]
         try:
-            return program.run_decompositions({}), _unseen_writes(program)
+            return program.run_decompositions({}), obstacles
         except Exception as error:  # whatever PyTorch raises
             raise Error(f"the module cannot be captured: {first_line(error)}") from error
 
@@ -44,31 +50,21 @@ def _write_out_regions(module: fx.GraphModule, is_autocast: bool = False) -> Non
         kind = getattr(node.target, "__name__", None)
         casts = kind == _AUTOCAST and (is_autocast or bool(node.args[2]))
         for x in node.all_input_nodes:
-            if x.op == "get_attr" and isinstance(
-                body := getattr(module, str(x.target), None), fx.GraphModule
-            ):
+            if x.op == "get_attr" and isinstance(body := getattr(module, str(x.target)), fx.GraphModule):
                 _write_out_regions(body, is_autocast or casts)
         if kind == _GRAD_MODE:
             _write_out(module, node, *node.args[1:], is_stopped=not node.args[0])
         elif kind == _AUTOCAST and not casts:
             _write_out(module, node, *node.args[4:], is_stopped=False)
-    module.recompile()
 
 
 def _write_out(module: fx.GraphModule, call: fx.Node, holder: Any, *operands: Any, is_stopped: bool) -> None:
     graph, body = module.graph, getattr(module, holder.target)
-
-    def read(x: fx.Node, reader: fx.Node) -> fx.Node:
-        if not is_stopped or not isinstance(x.meta.get("val"), torch.Tensor):
-            return x
-        stopped = graph.call_function(aten.detach.default, (x,))
-        stopped.meta = {**reader.meta, "val": x.meta["val"]}
-        return stopped
-
+    for inner in body.graph.nodes if is_stopped else ():
+        inner.meta["custom"] = {**inner.meta.get("custom", {}), STOPPED: True}
     with graph.inserting_before(call):
-        pairs = zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
-        copies = {inner: read(x, next(iter(inner.users), call)) for inner, x in pairs}
-        for inner in body.graph.find_nodes(op="get_attr", sort=False):
+        copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+        for inner in body.graph.find_nodes(op="get_attr"):
             setattr(module, name := f"{holder.target}_{inner.target}", getattr(body, inner.target))
             copies[inner] = graph.get_attr(name)
         results: Any = graph.graph_copy(body.graph, copies)
@@ -83,41 +79,22 @@ def _write_out(module: fx.GraphModule, call: fx.Node, holder: Any, *operands: An
     delattr(module, holder.target)
 
 
-def _unseen_writes(program: ExportedProgram) -> list[str]:
-    """Writes to a tensor that needs a gradient, where autograd does not look: it passes the gradient on."""
-    names = program.graph_signature.inputs_to_parameters
-    needing: set[fx.Node] = set()
-    bases: dict[fx.Node, fx.Node] = {}
-    obstacles = []
-    for node in program.graph.nodes:
-        if node.op == "placeholder":
-            if node.name in names and program.state_dict[names[node.name]].requires_grad:
-                needing.add(node)
-            continue
-        first, schema = next(iter(node.all_input_nodes), node), getattr(node.target, "_schema", None)
-        alias = schema.arguments[0].alias_info if schema and schema.arguments else None
-        if alias and _storage(node) == _storage(first):
-            bases[node] = bases.get(first, first)
-        if alias and alias.is_write and first not in needing and bases.get(first) in needing:
-            place = line_of(node) or "forward"
-            obstacles.append(f"{place} changes a tensor that needs a gradient in place, unseen by autograd")
-        is_float = any(x.is_floating_point() for x in _tensors(node))
-        if (
-            is_float
-            and node.target is not aten.detach.default
-            and not needing.isdisjoint(node.all_input_nodes)
-        ):
-            needing.add(node)
-    return obstacles
+def _detach_what_is_stopped(module: Any) -> None:
+    for node in list(module.graph.nodes):
+        if node.target is aten.detach_.default:  # later readers name this node
+            node.target = aten.detach.default
+        for x in node.all_input_nodes if _is_stopped(node) else ():
+            if isinstance(x.meta.get("val"), torch.Tensor) and not _is_stopped(x):
+                with module.graph.inserting_before(node):
+                    detached = module.graph.call_function(aten.detach.default, (x,))
+                detached.meta = {**node.meta, "val": x.meta["val"]}
+                node.replace_input_with(x, detached)
+    module.recompile()
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in torch.utils._pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
-
-
-def _storage(node: fx.Node) -> list[int]:
-    return [x.untyped_storage()._cdata for x in _tensors(node)[:1]]
-
-
-def _results(graph: fx.Graph) -> list[Any]:
-    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+def _is_stopped(node: fx.Node) -> bool:
+    if node.op != "call_function" or not node.meta.get("custom", {}).get(STOPPED):
+        return False
+    may_be_idle = getattr(node.target, "__name__", "").partition(".")[0] in _MAY_BE_IDLE
+    x = node.all_input_nodes[0] if may_be_idle else None
+    return not (x and storage_of(x) == storage_of(node) and x.meta["val"].shape == node.meta["val"].shape)

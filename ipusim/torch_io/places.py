@@ -3,7 +3,7 @@
 import os
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import fx
@@ -19,8 +19,20 @@ def module_of(node: fx.Node) -> str:
     return path
 
 
+def module_in_region(node: fx.Node, outer: str, paths: Container[str]) -> str:
+    """There PyTorch gives the way from the body's closure, which ends as the path from `outer` does."""
+    steps = module_of(node).split(".")
+    candidates = (".".join([outer, *steps[start:]]).lstrip(".") for start in range(len(steps)))
+    return next((path for path in candidates if path in paths), outer)
+
+
+def frames_of(node: fx.Node) -> list[tuple[str, int]]:
+    """The files and lines of the `forward`s that it was called in, outermost first."""
+    return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
 def line_of(node: fx.Node) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = frames_of(node)
     return _innermost(frames) or "".join(_text(*frame) for frame in frames[-1:])
 
 

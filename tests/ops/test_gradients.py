@@ -116,6 +116,7 @@ TESTED_APART = {
     ops.RunningAverage,
     ops.Bitcast,
     ops.Detach,
+    ops.WithGradient,
     ops.SquaredNorm,
     ops.Equal,
     ops.Less,

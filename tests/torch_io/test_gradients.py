@@ -78,6 +78,13 @@ def without_autocast(m, x):
         return under(torch.no_grad)(m, x)
 
 
+def looked_at(m, x):
+    y = m.a(x)
+    with torch.no_grad():
+        scale = y.float().contiguous().abs().max() + m.a.weight.T.sum()
+    return y / scale
+
+
 def written_in_place(m, x):
     y = m.a(x)
     y[1:3, ::2] = m.b(x)[:2, :2].detach()
@@ -96,6 +103,7 @@ KEPT = {
     "straight through": lambda m, x: (y := m.a(x)) + (y.round() - y).detach(),
     "no_grad": under(torch.no_grad),
     "inference_mode": under(torch.inference_mode),
+    "a cast that does nothing": looked_at,
     "enable_grad": enabled_again,
     "autocast off": without_autocast,
     "requires_grad_": lambda m, x: m.a(x) * m.b(x).detach_().requires_grad_(False),
@@ -121,7 +129,9 @@ def scored(function):
 
 
 def train(module, **options):
-    return ipusim.compile(module, (X,), target=SMALL_CHIP, loss="output", optimizer=ipusim.optim.SGD(), **options)
+    return ipusim.compile(
+        module, (X,), target=SMALL_CHIP, loss="output", optimizer=ipusim.optim.SGD(), **options
+    )
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
@@ -178,7 +188,9 @@ def test_a_layer_in_evaluation_mode_keeps_its_statistics():
 def test_dropout_follows_the_mode_and_masks_the_gradient():
     module = Function(lambda m, x: m.drop(m.w).sum(), w=nn.Parameter(torch.ones(4000)), drop=nn.Dropout(0.25))
     for is_training, steps in ((True, [0, 0.75**-1]), (False, [1])):
-        trainer = ipusim.compile(module.train(is_training), (X,), loss="output", optimizer=ipusim.optim.SGD(lr=1))
+        trainer = ipusim.compile(
+            module.train(is_training), (X,), loss="output", optimizer=ipusim.optim.SGD(lr=1)
+        )
         loss, moved = trainer.run({})["loss"], 1 - trainer.weights()["w"]
         np.testing.assert_allclose(np.unique(moved), steps, 1e-6)
         np.testing.assert_allclose([moved.sum(), loss], [loss, 4000], 0.04)
@@ -222,6 +234,7 @@ def test_what_training_cannot_honour_is_refused_but_infers(function, message):
         (lambda m: m.b.register_full_backward_hook(lambda *_: None), "'b' has a backward hook"),
         (lambda m: m.a.bias.register_hook(torch.neg), "'a.bias' has a hook"),
         (lambda m: setattr(m.b, "weight", nn.Parameter(m.a.weight.T)), "share memory"),
+        (lambda m: setattr(m, "function", lambda m, x, t=m.a.weight.T: (m.a(x) @ t).sum()), "share memory"),
     ],
 )
 def test_hooks_and_shared_memory_are_refused_in_training(spoil, message):
@@ -231,11 +244,19 @@ def test_hooks_and_shared_memory_are_refused_in_training(spoil, message):
 
 
 def branch(function):
-    return lambda m, x: torch.cond(m.a(x).sum() > 0.5, lambda y: function(m, y), torch.cos, (m.a(x),))
+    def forward(m, x):
+        y = m.a(x)
+        if torch.compiler.is_exporting():
+            return torch.cond(y.sum() > 0.5, lambda y: function(m, y), torch.cos, (y,))
+        return function(m, y) if y.sum() > 0.5 else y.cos()
+
+    return forward
 
 
 def counted(m, x):
-    return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, m.b(y).tanh()), (torch.tensor(0), m.a(x)))[1]
+    return torch.while_loop(
+        lambda i, y: i < 3, lambda i, y: (i + 1, m.b(y).tanh()), (torch.tensor(0), m.a(x))
+    )[1]
 
 
 def until_small(m, x):
@@ -252,14 +273,16 @@ REGIONS = {
 
 
 @pytest.mark.parametrize("name", REGIONS)
-def test_branches_and_loops_are_regions(name, monkeypatch):
+def test_branches_and_loops_are_regions(name):
     function, op = REGIONS[name]
     module = scored(function)
     module.a.bias.data += 0.3
     assert f"= {op}(" in str(assert_trains_alike(module, (X,)).graph)
 
 
-def test_a_function_in_a_branch_is_not_lost():
-    module = scored(branch(lambda m, y: m.b(reverse(y, 0.5))))
-    module.a.bias.data += 0.3
-    assert_trains_alike(module, (X,))
+def test_a_function_that_only_pytorch_has_captured_is_refused_in_training():
+    with pytest.raises(ipusim.Error, match="Function Reversed cannot be captured in a branch"):
+        train(scored(branch(lambda m, y: m.b(reverse(y, 0.5)))))
+    program = torch.export.export(scored(KEPT["a Function"]), (X,))
+    with pytest.raises(ipusim.Error, match="Function Reversed cannot be captured"):
+        ipusim.compile(program, loss="output", optimizer=ipusim.optim.SGD())

@@ -59,7 +59,9 @@ class UNet(nn.Module):
 
 
 def test_unet():
-    assert_trains_alike(UNet(), {"image": torch.randn(2, 3, 16, 16), "classes": torch.randint(3, (2, 16, 16))})
+    assert_trains_alike(
+        UNet(), {"image": torch.randn(2, 3, 16, 16), "classes": torch.randint(3, (2, 16, 16))}
+    )
 
 
 def test_lstm():

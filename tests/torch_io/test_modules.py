@@ -34,7 +34,11 @@ def test_inputs_have_the_names_of_forwards_parameters():
     inputs = {"more": X.numpy(), "pair": [X, {"b": X}], "x": X, "scale": 3, "unused": None}
     compiled = ipusim.compile(Signature(), inputs=inputs)
     assert list(compiled.inputs) == ["x", "pair.0", "pair.1.b", "more"]
-    other = inputs | {"x": X.cos().requires_grad_(), "pair": [X.sin(), {"b": X + 1}], "more": X.T.contiguous().T}
+    other = inputs | {
+        "x": X.cos().requires_grad_(),
+        "pair": [X.sin(), {"b": X + 1}],
+        "more": X.T.contiguous().T,
+    }
     assert_close(compiled.run(other)["output"], Signature()(**other))
     flat = {"x": X.tolist(), "pair.0": X, "pair.1.b": X, "more": X}
     assert_close(compiled.run(flat)["output"], (X - X * X) * 3 + X)
@@ -96,7 +100,9 @@ def test_training_resumes_from_a_checkpoint(tmp_path):
     batch, trainer = {"input": X, "targets": X}, ipusim.compile(network(), (X,), **TRAINING)
     trainer.run(batch)
     trainer.save(tmp_path / "saved.onnx")
-    resumed = ipusim.compile(extend.from_module(network(), (X,)).restored(tmp_path / "saved.onnx"), **TRAINING)
+    resumed = ipusim.compile(
+        extend.from_module(network(), (X,)).restored(tmp_path / "saved.onnx"), **TRAINING
+    )
     np.testing.assert_equal(resumed.run(batch), trainer.run(batch))
     np.testing.assert_equal(resumed.weights(), trainer.weights())
 
@@ -130,7 +136,9 @@ def test_buffers_are_state_in_inference_and_in_training():
 
 def test_a_module_on_the_meta_device_profiles_and_does_not_run():
     with torch.device("meta"):
-        module = Function(lambda m, x: m.network(x) + torch.arange(4) * m.plain, network=network(), plain=X.to("meta"))
+        module = Function(
+            lambda m, x: m.network(x) + torch.arange(4) * m.plain, network=network(), plain=X.to("meta")
+        )
     real = Function(module.function, network=network(), plain=X)
     compiled, expected = (ipusim.compile(m, (x,), **TRAINING) for m, x in ((module, X.to("meta")), (real, X)))
     assert compiled.profile().cycles == expected.profile().cycles
@@ -207,7 +215,11 @@ def reassigned(m, x):
         (network(), (X.T,), "cannot be captured: a and b must have same reduction dim"),
         (network(), (X.to_sparse(),), "sparse"),
         (nn.LazyLinear(3), (X,), "call the module once"),
-        (Function(lambda m, x: x if x.sum() > 0 else -x), (X,), r"test_modules.py:\d+: Python reads a tensor's"),
+        (
+            Function(lambda m, x: x if x.sum() > 0 else -x),
+            (X,),
+            r"test_modules.py:\d+: Python reads a tensor's",
+        ),
         (Function(lambda m, x: x[x > 0]), (X,), "depends on data"),
         (Function(lambda m, x: torch.from_numpy(x.numpy())), (X,), "cannot be captured"),
         (Function(lambda m, x: torch.view_as_complex(x[:, :2].contiguous()).abs()), (X,), "complex64"),
