@@ -25,7 +25,7 @@ from ipusim.poptorch.program import Program
 from ipusim.poptorch.refused import EXECUTOR_MEMBERS, refusal
 from ipusim.poptorch.weights import Weights, bring_up_to_date
 from ipusim.profile import Profile
-from ipusim.torch_io.link import named_tensors
+from ipusim.torch_io.weights import named_tensors
 
 Latency: TypeAlias = tuple[float, float, float]
 """The least, the most and the mean, in seconds. A prediction is the same for every micro-batch."""
