@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
@@ -10,6 +12,7 @@ from functools import cached_property
 from io import StringIO
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -36,6 +39,8 @@ class Capture:
     arguments: Arguments
     outputs: list[str]
     """The names of the tensors that it returns."""
+    rebound: list[str]
+    """The buffers that it assigns to, whose new values the program returns after those."""
     untrainable: list[str]
     """What the module does that training could not honour."""
 
@@ -71,18 +76,17 @@ def capture(
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = arguments.taking(tensors)
-        with watch.watching():
+        with _no_draws_on_the_host(), attributes.watching(), watch.watching():
             results = named_outputs((forward or source)(*args, **kwargs))
-        attributes.note_changes()
         outputs[:] = results
-        return list(results.values())
+        return [*results.values(), *attributes.rebound.values()]
 
     with _exporting() as examples, attributes.restored():
         attributes.replace_tensors(lambda x: examples(x) if x.is_meta else x)
         tensors = tuple(examples(x.detach()) for x in arguments.tensors.values())
         program = torch.export.export(_Holder(source, flat), tensors, strict=False)
     attributes.check_changes(program)
-    return Capture(source, program, arguments, outputs, watch.obstacles)
+    return Capture(source, program, arguments, outputs, list(attributes.rebound), watch.obstacles)
 
 
 class _Holder(nn.Module):
@@ -109,7 +113,18 @@ def _of_program(source: ExportedProgram, inputs: object) -> Capture:
     returned = program.graph.output_node().args[0][-program.call_spec.out_spec.num_leaves :]
     leaves = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in returned]
     outputs = named_outputs(program.call_spec.out_spec.unflatten(leaves))
-    return Capture(source, program, Arguments.of_program(source, inputs), list(outputs), [])
+    return Capture(source, program, Arguments.of_program(source, inputs), list(outputs), [], [])
+
+
+@contextmanager
+def _no_draws_on_the_host() -> Iterator[None]:
+    """One would be compiled in as a constant."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    yield
+    if random.getstate() != pythons or pickle.dumps(np.random.get_state()) != pickle.dumps(numpys):
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        raise Error("forward draws from `random` or NumPy, so every run would get the same; use torch.rand")
 
 
 @contextmanager

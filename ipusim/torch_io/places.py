@@ -4,14 +4,14 @@ import os
 import re
 import traceback
 from collections.abc import Container, Iterable
+from pathlib import Path
 
 import torch
 from torch import fx
 
-import ipusim
-
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = (*(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, ipusim)), "<eval_with_key>")
+_PACKAGES = Path(torch.__file__).parent, Path(__file__).parents[1]
+_LIBRARIES = (*(f"{folder}{os.sep}" for folder in _PACKAGES), "<eval_with_key>")  # the last is a graph's code
 
 
 def module_of(node: fx.Node) -> str:

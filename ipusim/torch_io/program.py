@@ -47,15 +47,21 @@ def translated(captured: Capture, load: Loader | None = None) -> Translated:
     inputs = [b.input(name, type_of(x)) for name, x in captured.arguments.tensors.items()]
     specs = program.graph_signature.output_specs
     written = {index: captured.path(spec.target) for index, spec in enumerate(specs) if spec.kind in _WRITES}
-    weights, nodes = Weights(b.graph, captured.source, written.values(), load), _Nodes(captured)
+    weights = Weights(b.graph, captured.source, [*written.values(), *captured.rebound], load)
+    nodes = _Nodes(captured)
 
     results = nodes.added(b, program.graph_module, list(_arguments(captured, program, inputs, weights)))
 
-    returned = (y for spec, y in zip(specs, results, strict=True) if spec.kind is OutputKind.USER_OUTPUT)
-    b.graph.outputs.update(zip(captured.outputs, (y for y in returned if isinstance(y, Value)), strict=True))
+    returned = (
+        y
+        for index, y in enumerate(results)
+        if specs[index].kind is OutputKind.USER_OUTPUT and isinstance(y, Value)
+    )
+    b.graph.outputs.update({name: next(returned) for name in captured.outputs})
+    nexts = {path: results[index] for index, path in written.items()}
     state = {}
-    for index, path in written.items():
-        old, new = weights.by_path[path], results[index]
+    for path, new in (nexts | dict(zip(captured.rebound, returned, strict=True))).items():
+        old = weights.by_path[path]
         if new.type != old.type:
             raise Error(f"forward changes the buffer {old.name!r} from {old.type} to {new.type}")
         state[old.name] = f"{old.name}/next"

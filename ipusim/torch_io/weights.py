@@ -89,7 +89,7 @@ class Weights:
     def _data(self, path: str, tensor: torch.Tensor) -> Data:
         """As it is now, whatever becomes of the module. Passes see a small tensor, and never a large one."""
         if not has_values(tensor):
-            return Data(partial(self._load or _missing, path), deferred=True)
+            return Data(partial(self._load or _missing, path), deferred=True, remote=True)
         array = to_array(tensor).copy()
         return Data(lambda: array, deferred=True) if array.nbytes > LARGE_BYTES else Data.of(array)
 

@@ -134,6 +134,14 @@ def test_buffers_are_state_in_inference_and_in_training():
     assert_runs_alike(network(), (X,), runs=2)
 
 
+def test_a_buffer_that_is_assigned_to_leaves_the_old_tensor_as_it_was():
+    def forward(m, x):
+        m.a, m.b = m.b, (old := m.a) + x
+        return old
+
+    assert_runs_alike(Function(forward, a=nn.Buffer(X.sin()), b=nn.Buffer(X.cos())), (X,), runs=3)
+
+
 def test_a_module_on_the_meta_device_profiles_and_does_not_run():
     with torch.device("meta"):
         module = Function(
@@ -201,6 +209,16 @@ def carried(m, x):
     return m.last
 
 
+def carried_in_a_tuple(m, x):
+    m.pair = (m.pair[1], x)
+    return m.pair[0] + x
+
+
+def grown(m, x):
+    m.kept = torch.cat([m.kept, x])
+    return x
+
+
 def reassigned(m, x):
     m.w.data = x
     return m.w
@@ -225,6 +243,9 @@ def reassigned(m, x):
         (Function(lambda m, x: torch.view_as_complex(x[:, :2].contiguous()).abs()), (X,), "complex64"),
         (Function(lambda m, x: None), (X,), "without tensors"),
         (Function(carried, last=X), (X,), "plain attribute 'last'"),
+        (Function(carried_in_a_tuple, pair=(X, X + 1)), (X,), "plain attribute 'pair'"),
+        (Function(grown, kept=nn.Buffer(X)), (X,), r"the buffer 'kept' from f32\[5,4\] to f32\[10,4\]"),
+        (Function(lambda m, x: x * np.random.rand()), (X,), "draws from `random` or NumPy"),
         (Function(reassigned, w=nn.Parameter(X)), (X,), r"assigns to a tensor's \.data"),
         ("example:mlp", (X,), "inputs is for a PyTorch module"),
     ],
