@@ -42,7 +42,7 @@ def _zeroed_inputs(graph: Graph, options: Options) -> list[Value]:
 
 def _zeros(x: Value) -> Data:
     type = x.type
-    return Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape))
+    return Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape), deferred=True)
 
 
 def _next_value(graph: Graph, x: Value, output: str) -> Value:

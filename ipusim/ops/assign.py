@@ -1,6 +1,7 @@
 """Ops for a model's state: the variables that it hands from one micro-batch to the next."""
 
 from dataclasses import field
+from functools import reduce
 from typing import ClassVar
 
 import numpy as np
@@ -30,16 +31,23 @@ class Assign(Op):
 
 @op
 class ScatterIntoState(Op):
-    """A scatter that overwrites state. It writes few rows, so the state's readers choose the layout."""
+    """A scatter into a view of state. It writes few rows, so the state's readers choose the layout."""
 
     scatter: Op
+    views: tuple[Op, ...] = ()
     reusable: ClassVar[int | None] = 0
 
-    def infer(self, table: Type, indices: Type, updates: Type) -> Type:
-        return self.scatter.output_types([table, indices, updates])[0]
+    def infer(self, whole: Type, indices: Type, updates: Type) -> Type:
+        table = reduce(lambda x, view: view.output_types([x])[0], self.views, whole)
+        self.scatter.infer(table, indices, updates)
+        return whole
 
-    def reference(self, table: Array, indices: Array, updates: Array) -> Array:
-        return self.scatter.output_arrays([table, indices, updates])[0]
+    def reference(self, whole: Array, indices: Array, updates: Array) -> Array:
+        result, places = np.array(whole), np.arange(whole.size).reshape(whole.shape)
+        for view in self.views:
+            [places] = view.output_arrays([places])
+        result.flat[places] = self.scatter.output_arrays([result.flat[places], indices, updates])[0]
+        return result
 
 
 @op

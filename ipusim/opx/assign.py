@@ -5,6 +5,7 @@ from functools import partial
 
 from ipusim import ops, tile, tilelib
 from ipusim.ir import Node
+from ipusim.opx.core import scatter_target
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Tensor
 from ipusim.tile.tensor import Concatenation
@@ -23,8 +24,18 @@ def assign(g: Lowering, node: Node, op: ops.Assign, state: Tensor, new: Tensor) 
 
 @opx(ops.ScatterIntoState)
 def scatter_into_state(
-    g: Lowering, node: Node, op: ops.ScatterIntoState, table: Tensor, indices: Tensor, updates: Tensor
+    g: Lowering, node: Node, op: ops.ScatterIntoState, whole: Tensor, indices: Tensor, updates: Tensor
 ) -> Tensor:
+    table = whole = scatter_target(g, node, whole)
+    for view in op.views:
+        match view:
+            case ops.Reshape(shape):
+                table = table.reshape(shape)
+            case ops.Transpose(perm):
+                table = table.transpose(perm)
+            case ops.Slice(ranges):
+                table = table.slice(ranges)
+
     def write() -> None:
         match op.scatter:
             case ops.ScatterInRows(combiner):
@@ -35,7 +46,7 @@ def scatter_into_state(
                 scatter_add(g, table, indices, updates, axis, node.name, stays=True)
 
     g.postpone(write)
-    return table
+    return whole
 
 
 @opx(ops.Snapshot)

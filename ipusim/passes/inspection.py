@@ -34,6 +34,6 @@ def _is_read_elementwise(x: Value) -> bool:
             if node.op.is_view:
                 stack += () if node in seen else node.outputs
                 seen.add(node)
-            elif not isinstance(node.op, ops.Elementwise | ops.LayerNormalization):
+            elif not isinstance(node.op, ops.Elementwise | ops.LayerNormalization | ops.Assign):
                 return False
     return True

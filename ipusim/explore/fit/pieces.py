@@ -28,7 +28,10 @@ class Pieces:
 
         if split := tuple(self.options.split):  # which refuses a bad one
             place_by_split(graph, Placement(split, (0,) * (len(split) + 1)), positions)
-        self.chain = chain = Chain(graph, positions, split)
+        chain = Chain(graph, positions, split, pipelined=keywords.get("pipeline") is not False)
+        if len(chain) < self.ipus and not self.options.pipeline:  # its state may rule out a pipeline alone
+            chain = Chain(graph, positions, split)
+        self.chain = chain
         self.forward_names = {node.name for node in graph}
         nodes = graph.sorted()
         self._numbers = {name: chain.piece[x] for x in nodes for name in (x.name, *x.origin.sources)}

@@ -30,11 +30,13 @@ def balance(
     pipelined: bool = False,
 ) -> Placement:
     """The automatic split."""
-    chain = Chain(graph, positions)
+    chain = Chain(graph, positions, pipelined=pipelined)
     orders = [tuple(stage_ipus)] if stage_ipus else chain.orders(ipus)
     if len(orders[0]) > len(chain):
+        has_state = pipelined and any(x.is_state for x in graph.values.values())
+        why = ", since a pipeline must read and update each state in one stage" if has_state else ""
         raise Error(
-            f"the model can be cut into at most {len(chain)} stages, not {len(orders[0])}; "
+            f"the model can be cut into at most {len(chain)} stages, not {len(orders[0])}{why}; "
             "use fewer IPUs, or give the others to replicas"
         )
     if not (splits := balanced_splits(estimator.costs(chain, pipelined), orders)):

@@ -5,14 +5,14 @@ piece    0       1       2       3
 cut   0       1       2       3       4
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import Array
-from ipusim.ir import Graph, Node, Role, Value
+from ipusim.ir import Graph, Node, Role, Value, aliases
 from ipusim.ops.scopes import EndLoop, Entry, Scope, enclosing, scope_of
 from ipusim.passes.fold import SMALL
 from ipusim.passes.multi.placement import Placement, computes, streamed_nodes
@@ -33,11 +33,13 @@ class Tie(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        return self.weight.role is Role.VARIABLE
+        return self.weight.role is Role.VARIABLE and not self.weight.is_state
 
 
 class Chain:
-    def __init__(self, graph: Graph, positions: Mapping[str, int], split: Sequence[str] = ()) -> None:
+    def __init__(
+        self, graph: Graph, positions: Mapping[str, int], split: Sequence[str] = (), pipelined: bool = False
+    ) -> None:
         """With a `split`, its stages are the pieces."""
         self.graph, self.streamed = graph, (nodes := streamed_nodes(graph))
         crossing = _crossing_bytes(nodes)
@@ -45,7 +47,7 @@ class Chain:
             reached = np.maximum.accumulate([0, *(node.position for node in nodes)])[1:]
             starts = np.searchsorted(reached, [positions[name] for name in split]).tolist()
         else:
-            starts = _cut_places(graph, nodes, positions, crossing)
+            starts = _cut_places(graph, nodes, positions, crossing, _amid_state(nodes) if pipelined else ())
         self.names = list(split) or [nodes[start].name for start in starts]
         """Of the node that starts each piece but the first."""
         self.crossing_bytes = crossing[[0, *starts, len(nodes)]]
@@ -92,7 +94,7 @@ def _crossing_bytes(nodes: Sequence[Node]) -> Array:
 
 
 def _cut_places(
-    graph: Graph, nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array
+    graph: Graph, nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array, barred: Container[int]
 ) -> list[int]:
     """Before nodes that a name can point at. An Nll stays with its softmax, so that their gradients fuse."""
     places, computed = [], False
@@ -101,7 +103,14 @@ def _cut_places(
     for index, node in enumerate(nodes):
         named = index and nodes[index - 1].position < positions.get(node.name, -1) <= node.position
         follows_softmax = isinstance(node.op, ops.Nll) and not node.op.logits
-        if named and computed and computes(node) and not follows_softmax and not unended:
+        if (
+            named
+            and computed
+            and computes(node)
+            and not follows_softmax
+            and not unended
+            and index not in barred
+        ):
             places.append(index)
         computed |= computes(node)
         unended |= loops.intersection(
@@ -111,6 +120,17 @@ def _cut_places(
             unended.difference_update(node.op.scopes)
     groups = np.array_split(places, min(len(places), _MOST_CUTS)) if places else []
     return [int(group[crossing[group].argmin()]) for group in groups]
+
+
+def _amid_state(nodes: Sequence[Node]) -> set[int]:
+    """The places between the first reader of some state and the maker of its next value."""
+    place = {node: index for index, node in enumerate(nodes)}
+    barred: set[int] = set()
+    for node in nodes:
+        if isinstance(node.op, ops.Assign) and (maker := node.inputs[1].producer) in place:
+            readers = aliases.readers(aliases.views(node.inputs[0]))
+            barred.update(range(min(place[x] for x in readers if x in place) + 1, place[maker] + 1))
+    return barred
 
 
 def _served(graph: Graph, streamed: Sequence[Node]) -> dict[Node, set[Node]]:

@@ -18,6 +18,7 @@ from ipusim.kernels.expr import Expr
 from ipusim.ops.scopes import EndIf, EndLoop, Entry, Scope, enclosing, scope_of
 from ipusim.passes.inspection import contents
 from ipusim.passes.precision.spans import Span, exponent_of, function_span
+from ipusim.passes.training.ordering import downstream
 
 CONVERTED = (HALF, BFLOAT16, FLOAT, DOUBLE)  # FP8 is a quantisation that the model chose, and stays
 PERIODIC = ("sin", "cos", "tan")
@@ -111,9 +112,26 @@ class Steps:
     def __init__(self, graph: Graph) -> None:
         self.order: list[Step] = []
         self.of: dict[Value, Step] = {}
+        assigns = [
+            node for node in graph if isinstance(node.op, ops.Assign) and node.output.dtype in CONVERTED
+        ]
+        self._add_nodes(graph.sorted())
+        if assigns:
+            self._go_on(graph, assigns)
+
+    def _go_on(self, graph: Graph, assigns: list[Node]) -> None:
+        """A second micro-batch, in which state may also hold what the first has left."""
+        steps = {node.inputs[0]: tuple(map(self._of, node.inputs)) for node in assigns}
+        for x, both in steps.items():
+            self._carry(x, both)
+        affected = downstream(node for x in steps for node in x.consumers)
+        self._add_nodes([node for node in graph.sorted() if node in affected])
+
+    def _add_nodes(self, nodes: list[Node]) -> None:
         inside: dict[Scope, list[Node]] = {}
-        for node in graph.sorted():
-            if any(x.dtype in CONVERTED for x in (*node.inputs, *node.outputs)):
+        for node in nodes:
+            has_floats = any(x.dtype in CONVERTED for x in (*node.inputs, *node.outputs))
+            if has_floats and not isinstance(node.op, ops.Assign):
                 if isinstance(node.op, EndLoop):
                     self._go_round(node, node.op, inside.get(node.op.scopes[0], []))
                 self._add_node(node)
@@ -124,11 +142,14 @@ class Steps:
         """A second trip, on which the carried values are what the first has left."""
         parameters, results = op.split(end.inputs)
         for x, step in list(zip(parameters[1 : 1 + op.carried], map(self._of, results), strict=False)):
-            self.of[x] = again = self._add(Step("move", x.dtype, x.type.size, (step,), x.producer))
-            if again.constant:  # a count or a schedule, whose rounding errors would pile up
-                again.constant, again.counted = False, True
+            self._carry(x, (step,))
         for node in body:
             self._add_node(node)
+
+    def _carry(self, x: Value, steps: tuple[Step, ...]) -> None:
+        self.of[x] = again = self._add(Step("move", x.dtype, x.type.size, steps, x.producer))
+        if again.constant:  # a count or a schedule, whose rounding errors would pile up
+            again.constant, again.counted = False, True
 
     def _add_end(self, node: Node, op: EndLoop | EndIf) -> None:
         one, other = op.split(node.inputs)
@@ -179,6 +200,8 @@ class Steps:
             )
             if x.role is Role.VARIABLE and not step.extreme:
                 step.span, step.least, step.faint = Span(), None, False
+            if x.is_state and x.type.size > 1:  # it may hold anything, while a single number may be a count
+                step.kind, step.constant = "fed", False
         return self.of[x]
 
     def _stored(self, dtype: DType, elements: int, array: Array | None) -> Step:

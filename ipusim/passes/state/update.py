@@ -15,9 +15,8 @@ from ipusim import ops
 from ipusim.dtypes import Shape
 from ipusim.ir import Builder, Context, Graph, Node, Value, aliases
 from ipusim.passes.inplace.variants import offered
+from ipusim.passes.state.parts import WHOLE_VIEWS, scatter_into_part
 from ipusim.passes.training.ordering import downstream
-
-_WHOLE_VIEWS = (ops.Identity, ops.Reshape, ops.Transpose)
 
 
 class _Link(NamedTuple):
@@ -29,6 +28,9 @@ class _Link(NamedTuple):
 
 def update_state(graph: Graph) -> None:
     assigns = [node for node in graph if isinstance(node.op, ops.Assign)]
+    for node in assigns:
+        for link in _chain(*node.inputs) or ():
+            scatter_into_part(graph, link.node)
     for node in assigns:
         _snapshot_for_late_readers(graph, node)
     copying = [node for node in assigns if not _update_in_place(graph, node)]
@@ -123,7 +125,7 @@ def _passes_on(node: Node) -> list[int]:
     """The inputs whose storage could be the result's."""
     if node.overwrites is not None or isinstance(node.op, ops.Assign):
         return []
-    if isinstance(node.op, (*_WHOLE_VIEWS, ops.Scatter, ops.RunningAverage)):
+    if isinstance(node.op, (*WHOLE_VIEWS, ops.Scatter, ops.ScatterIntoState, ops.RunningAverage)):
         return [0]
     return offered(node) if node.op.reusable is None else []  # a routine may decline to
 
