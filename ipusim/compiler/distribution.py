@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ipusim.compiler.optimizing import inspects_gradients
+from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT
 from ipusim.errors import Error
@@ -45,7 +46,7 @@ def estimator(options: Options, target: Target) -> Estimator:
     return Estimator(target, bool(optimizer), bool(options.recompute), held, loaded, accumulator)
 
 
-def read_placement(graph: Graph, options: Options) -> None:
+def read_placement(graph: Graph, model: Model, options: Options) -> None:
     """For the graph with its loss, before any node merges."""
     facts, stage_ipus = graph.facts(Partition), _stage_ipus(options)
     facts.ipus = int(options.ipus or max(stage_ipus, default=0) + 1)
@@ -54,7 +55,7 @@ def read_placement(graph: Graph, options: Options) -> None:
     facts.by_attributes = any(
         node.settings.ipu is not None or node.settings.stage is not None for node in graph.all_nodes()
     )
-    facts.positions = placement.node_positions(graph)
+    facts.positions = placement.node_positions(graph, model.places)
 
 
 def place(graph: Graph, options: Options, target: Target) -> None:

@@ -191,7 +191,7 @@ class Options:
         Option(
             _IPUS,
             kinds.NodesInOrder("NODE"),
-            "The first node of each stage but the first",
+            "The first node, or PyTorch module, of each stage but the first",
             unset="the file's attributes, else automatic",
         ),
     ] = ()

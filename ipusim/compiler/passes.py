@@ -50,7 +50,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("AddLoss", training.add_loss, model, o),
         Pass("SelectWeights", training.select_weights, model, o),
         Pass("AddAnchors", signature.add_anchors, o.returns, o.dropped_outputs),
-        Pass("ReadPlacement", distribution.read_placement, o),
+        Pass("ReadPlacement", distribution.read_placement, model, o),
         # The forward graph
         Pass("ConstantFolding", fold_constants, everywhere=True),
         Pass("Simplify", simplify, everywhere=True, optional=True),

@@ -107,14 +107,16 @@ def current_weights(graph: Graph, read: checkpoints.Reader) -> dict[str, Array]:
 
 def _select_trained(graph: Graph, model: Model, options: Options) -> None:
     assert options.optimizer and graph.loss
-    stored = [x.name for x in graph.values.values() if x.initializer]
+    stored = {x.name: x.name for x in graph.values.values() if x.initializer}
+    stored |= model.module.keys if model.module else {}  # a tied weight answers to each of its names
     for glob in options.frozen:
         if not any(matches(name, glob) for name in stored):
             raise Error(f"frozen {glob!r} matches no initialiser; the model has {listed(stored)}")
     parameters, buffers = set(model.parameters), set(model.buffers)
+    frozen = {name for key, name in stored.items() if options.freezes(key)}
     reached = differentiable(graph, graph.loss)
     for x in reached:
-        if x.name in parameters and not options.freezes(x.name):
+        if x.name in parameters and x.name not in frozen:
             x.is_trained = True
             _keep(x)
         elif x.data and x.role is Role.CONSTANT and (x.name in parameters or x.name in buffers):

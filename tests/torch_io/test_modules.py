@@ -181,6 +181,15 @@ def test_nodes_know_their_module_and_line():
     ]
 
 
+def test_options_know_modules_and_tied_weights_by_their_names():
+    module = nn.Sequential(network(), network())
+    module[1][3].weight = module[0][0].weight
+    trainer = ipusim.compile(module, (X,), **TRAINING, split=["1"], frozen=["1.3.*"])
+    assert not {"0.0.weight", "1.3.bias"} & {*trainer.profile().setup.trained}
+    products = (x for x in trainer.graph if x.name.endswith("/linear") and isinstance(x.op, ops.MatMul))
+    assert [x.settings.ipu for x in products] == [0, 0, 1, 1]
+
+
 def test_samples_repeat_the_integers_that_the_module_was_given():
     ids = torch.tensor([7, 9])
     compiled = ipusim.compile(Function(lambda m, x, ids: x[ids - 7]), (X, ids), iterations=3)

@@ -3,11 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from ipusim import ops
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Graph, Node, aliases
+from ipusim.origin import Place
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,15 @@ class Placement:
     stage_ipus: tuple[int, ...]
 
 
-def node_positions(graph: Graph) -> dict[str, int]:
-    """Where each name starts in the model's order. Taken early, it outlasts the merging of nodes."""
+def node_positions(graph: Graph, places: Mapping[str, Place] = {}) -> dict[str, int]:
+    """Where each node and each module starts in the model's order. Taken early, it outlasts merges."""
     positions: dict[str, int] = {}
     for node in graph.sorted():
         for name in (node.name, *node.origin.sources):
             positions.setdefault(name, node.position)
+    for name, place in places.items():
+        for path in accumulate(place.module.split("."), "{}.{}".format) if name in positions else ():
+            positions.setdefault(path, positions[name])
     return positions
 
 
