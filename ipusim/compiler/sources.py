@@ -30,7 +30,8 @@ def open_model(source: Given, inputs: object = None) -> Opened:
     if is_module(source):
         return from_module(source, inputs)
     if inputs is not None:
-        raise Error("inputs is for a PyTorch module; give any other model dims or shapes")
+        remedy = "wrap a function in one" if callable(source) else "give any other model dims or shapes"
+        raise Error(f"inputs is for a PyTorch module, an instance of torch.nn.Module; {remedy}")
     if isinstance(source, Model | Family):
         return source
     if isinstance(source, str) and (family := family_named(source)):

@@ -25,6 +25,8 @@ STOPPED = "ipusim.stopped"  # it ran without autograd
 BACKWARD = "ipusim.backward"  # a `Backward` on a `with_gradient`, and None on what a `forward` ran
 
 _DATA: Any = Tensor.data
+_FLAG: Any = Tensor.requires_grad
+_OF_THE_FLAG = (Tensor.requires_grad_, _FLAG.__get__, _FLAG.__set__)
 
 
 @torch.library.custom_op("ipusim::with_gradient", mutates_args=())
@@ -50,6 +52,9 @@ class Backward:
 class GradientWatch(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
+        self._module, self._reals = module, dict(module.named_parameters())
+        self._fakes: dict[int, Tensor] = {}  # by the id of the parameter, and by their own
+        self._trained: set[int] = set()  # the fakes that start out needing a gradient
         hooked = [
             (path, x) for path, x in module.named_modules() if x._backward_hooks or x._backward_pre_hooks
         ]
@@ -64,23 +69,33 @@ class GradientWatch(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        for name, fake in self._module.named_parameters():
+            self._fakes |= {id(self._reals.get(name, fake)): fake, id(fake): fake}
+        self._trained = {id(x) for x in self._fakes.values() if x.requires_grad}
         # `Function.apply` ends in this class's, even where somebody took it before now.
         with self, patch.object(_SingleLevelFunction, "apply", classmethod(_apply), create=True):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func == _DATA.__get__:
-            return args[0].detach()
+            return self._as_read(args[0]).detach()
         if func == _DATA.__set__:
             raise Error("forward assigns to a tensor's .data; write the tensor in place, with copy_")
         if func is Tensor.register_hook:
             self.obstacles.append("forward registers a hook on a tensor")
         if func is Tensor.backward or func is torch.autograd.backward or func is torch.autograd.grad:
             raise Error(f"forward calls autograd's {func.__name__}(), which is not supported")
-        # `torch.export` overlooks `inference_mode`, and `no_grad` within an autocast.
-        is_stopped = not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling())  # as a body is
-        with traceback.annotate({STOPPED: True}) if is_stopped else nullcontext():
+        if torch.compiler.is_dynamo_compiling() or func in _OF_THE_FLAG:  # the first is a region's body
             return func(*args, **(kwargs or {}))
+        args, kwargs = pytree.tree_map_only(Tensor, self._as_read, (args, kwargs or {}))
+        # `torch.export` overlooks `inference_mode`, and `no_grad` within an autocast.
+        with nullcontext() if torch.is_grad_enabled() else traceback.annotate({STOPPED: True}):
+            return func(*args, **kwargs)
+
+    def _as_read(self, x: Tensor) -> Tensor:
+        """A parameter may come from a list or a closure, and may be frozen for a while."""
+        x = self._fakes.get(id(x), x)
+        return x.detach() if id(x) in self._trained and not x.requires_grad else x
 
 
 def _apply(function: Any, *args: Any) -> Any:

@@ -68,6 +68,8 @@ def capture(
     """`forward` is called in place of the module, if it is given. The module is left as it was."""
     if isinstance(source, ExportedProgram):
         return _of_program(source, inputs)
+    if any(isinstance(part, torch.jit.ScriptModule) for part in source.modules()):
+        raise Error("TorchScript cannot be captured; give the module that it was made from")
     if inputs is None:
         raise Error("a module needs inputs: one micro-batch, as a dict by forward's parameters or a tuple")
     arguments = Arguments.of(forward or source.forward, inputs)
@@ -157,4 +159,9 @@ def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
             "decide with torch.where, torch.cond or torch.while_loop"
         ) from error
     except Exception as error:  # the module's own, or PyTorch's
-        raise Error(f"{line_of_error(error)}the module cannot be captured: {first_line(error)}") from error
+        raise not_captured(error) from error
+
+
+def not_captured(error: Exception) -> Error:
+    cause = first_line(error).replace(f" {HELD}", " ")
+    return Error(f"{line_of_error(error)}the module cannot be captured: {cause}")

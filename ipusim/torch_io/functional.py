@@ -12,12 +12,13 @@ from typing import Any, cast
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
-from ipusim.errors import Error
 from ipusim.torch_io.autograd import STOPPED
+from ipusim.torch_io.capture import not_captured
 from ipusim.torch_io.obstacles import lost_backwards, storage_of, unseen_writes
 from ipusim.torch_io.registry import aten
-from ipusim.torch_io.tracing import first_line, quietly
+from ipusim.torch_io.tracing import quietly
 
 _GRAD_MODE, _AUTOCAST = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 # With nothing to do, these return the very tensor that they were given, and so its gradient flows on.
@@ -30,6 +31,7 @@ def functionalized(program: ExportedProgram) -> tuple[ExportedProgram, list[str]
         program = copy(program)
         program._graph_module = deepcopy(program.graph_module)
         program._graph_signature = deepcopy(program.graph_signature)
+        _merge_tied(program)
         _write_out_regions(program.graph_module)
         for module in program.graph_module.modules():
             _detach_what_is_stopped(module)
@@ -41,7 +43,21 @@ def functionalized(program: ExportedProgram) -> tuple[ExportedProgram, list[str]
         try:
             return program.run_decompositions({}), obstacles
         except Exception as error:  # whatever PyTorch raises
-            raise Error(f"the module cannot be captured: {first_line(error)}") from error
+            raise not_captured(error) from error
+
+
+def _merge_tied(program: ExportedProgram) -> None:
+    """PyTorch cannot functionalise a write to a buffer that has two names, as a shared batch norm's do."""
+    specs, firsts = program.graph_signature.input_specs, dict[int, fx.Node]()
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
+    for spec, node in list(zip(specs, program.graph.find_nodes(op="placeholder"), strict=True)):
+        if spec.kind is InputKind.BUFFER and spec.target:
+            table: dict[str, Any] = program.state_dict if spec.persistent else program.constants
+            if (first := firsts.setdefault(id(table[spec.target]), node)) is not node:
+                node.replace_all_uses_with(first)
+                program.graph.erase_node(node)
+                specs.remove(spec)
+                del table[spec.target]
 
 
 def _write_out_regions(module: fx.GraphModule, is_autocast: bool = False) -> None:

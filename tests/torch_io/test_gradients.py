@@ -85,6 +85,13 @@ def looked_at(m, x):
     return y / scale
 
 
+def frozen_meanwhile(m, x):
+    m.b.requires_grad_(False)
+    judged = m.b(m.a(x))
+    m.b.requires_grad_(True)
+    return judged + m.b(x)
+
+
 def written_in_place(m, x):
     y = m.a(x)
     y[1:3, ::2] = m.b(x)[:2, :2].detach()
@@ -104,6 +111,7 @@ KEPT = {
     "no_grad": under(torch.no_grad),
     "inference_mode": under(torch.inference_mode),
     "a cast that does nothing": looked_at,
+    "frozen meanwhile": frozen_meanwhile,
     "enable_grad": enabled_again,
     "autocast off": without_autocast,
     "requires_grad_": lambda m, x: m.a(x) * m.b(x).detach_().requires_grad_(False),
@@ -170,6 +178,12 @@ def test_frozen_parameters_stay():
     module = scored(lambda m, x: m.b(m.a(x)))
     module.b.weight.requires_grad_(False)
     assert "b.weight" not in assert_trains_alike(module, (X,)).profile().setup.trained
+
+
+def test_a_part_may_be_reached_in_several_ways():
+    module = scored(lambda m, x: m.again(m.a(m.norm(x @ m.listed[0]))) * x)
+    module.again, module.listed = module.norm, [module.b.weight]
+    assert_trains_alike(module, (X,))
 
 
 def test_equal_parameters_are_not_tied():

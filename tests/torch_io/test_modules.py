@@ -241,6 +241,7 @@ def reassigned(m, x):
         (network(), "x", "give inputs as a dict"),
         (network(), (X.T,), "cannot be captured: a and b must have same reduction dim"),
         (network(), (X.to_sparse(),), "sparse"),
+        (torch.relu, (X,), "wrap a function"),
         (nn.LazyLinear(3), (X,), "call the module once"),
         (
             Function(lambda m, x: x if x.sum() > 0 else -x),
