@@ -143,12 +143,16 @@ class Summation(Op):
 
 @op
 class Sqrt(Elementwise, primitive="sqrt"):
-    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+    @staticmethod
+    def is_norm(radicand: Value) -> bool:
         """The root of a reduction is a norm or a standard deviation, to which PyTorch gives no slope at 0."""
-        maker = node.inputs[0].producer
+        maker = radicand.producer
         while maker and (maker.op.is_view or isinstance(maker.op, Mul | Div | Cast)):
             maker = maker.inputs[0].producer
-        if maker and isinstance(maker.op, Summation):
+        return bool(maker and isinstance(maker.op, Summation))
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
+        if self.is_norm(node.inputs[0]):
             return [mapped(b, lambda d, y: np.where(y == 0, 0, d * 0.5 / y), dy, node.output)]
         return super().grad(b, node, dy)
 

@@ -1,7 +1,7 @@
 """Turn one call of a PyTorch operator into ops. The first of these that applies does it:
 
 1. a rule of ours, from rules/;
-2. PyTorch's decomposition, unless the operator is in its core set or is one that we keep whole;
+2. PyTorch's decomposition, unless it has a translation and is in its core set or one that we keep whole;
 3. PyTorch's translation to ONNX, which our converters then import.
 
 Decompositions come before the translation because PyTorch holds them to its own kernels, whereas the
@@ -27,9 +27,9 @@ from ipusim.dtypes import BOOL, DOUBLE, INT64
 from ipusim.errors import Error
 from ipusim.ir import Type, Value
 from ipusim.onnx_io.fragments import Fragment
-from ipusim.torch_io.registry import DECOMPOSITIONS, KEPT_WHOLE, TRANSLATIONS, Operator, TorchBuilder
+from ipusim.torch_io.registry import DECOMPOSITIONS, KEPT_WHOLE, TRANSLATIONS, Operator, TorchBuilder, aten
 from ipusim.torch_io.tensors import to_array, type_of
-from ipusim.torch_io.through_onnx import as_onnx
+from ipusim.torch_io.through_onnx import as_onnx, has_onnx
 from ipusim.torch_io.tracing import traced
 
 _NUMBERS = {torch.SymBool: BOOL, torch.SymInt: INT64, torch.SymFloat: DOUBLE}  # what `item()` gives
@@ -105,6 +105,7 @@ class Operators:
         example: Any = node.meta.get("val")
         is_several = isinstance(example, list | tuple)
         b = b.but(results=tuple(map(_type, example if is_several else [example])))
+        _check_strides(node)
         made = self._built(b, call)
         made = [made] if isinstance(made, Value) else list(made)
         used: set[Any] = (
@@ -119,6 +120,8 @@ class Operators:
         return results if is_several else results[0]
 
     def _built(self, b: TorchBuilder, call: Call) -> Any:
+        if isinstance(call.operator, OpOverload) and all(y and not y.size for y in b.results):
+            return [b.full(y.shape, 0, y.dtype) for y in b.results if y]
         if rule := TRANSLATIONS.get(call.operator):
             full = call.in_full()
             if (made := rule(b, *full.args, **full.kwargs)) is not NotImplemented:
@@ -151,7 +154,9 @@ class Body:
 
 def _accounts(call: Call) -> Iterator[fx.GraphModule | Fragment]:
     functions = [(DECOMPOSITIONS.get(call.operator), call.in_full())]
-    if call.operator not in KEPT_WHOLE and torch.Tag.core not in call.operator.tags:
+    if not (
+        (call.operator in KEPT_WHOLE or torch.Tag.core in call.operator.tags) and has_onnx(call.operator)
+    ):
         functions += [(call.operator.decompose, call), (decomposition_table.get(call.operator), call)]
     for function, form in functions:
         if function and (module := _traced_call(function, form)):
@@ -162,9 +167,16 @@ def _accounts(call: Call) -> Iterator[fx.GraphModule | Fragment]:
 def _traced_call(function: Callable[..., Any], call: Call) -> fx.GraphModule | None:
     def of_operands(*tensors: torch.Tensor) -> Any:
         filled = call.taking(tensors)
-        return function(*filled.args, **filled.kwargs)
+        args, kwargs = pytree.tree_map_only(
+            list, list, (tuple(filled.args), filled.kwargs), _is_list
+        )  # fx's are frozen
+        return function(*args, **kwargs)
 
     return traced(of_operands, [x.type for x in call.operands], str(call.operator))
+
+
+def _is_list(x: object) -> bool:
+    return isinstance(x, list)
 
 
 def _live(graph: fx.Graph) -> list[fx.Node]:
@@ -187,3 +199,15 @@ def _conformed(b: TorchBuilder, call: Call, y: Value, wanted: Type) -> Value:
     if [n for n in y.shape if n != 1] != [n for n in wanted.shape if n != 1]:
         raise Error(f"{call.operator} is not supported with these arguments: it gives {y.type} for {wanted}")
     return b.cast(b.reshape(y, wanted.shape), wanted.dtype)
+
+
+def _check_strides(node: fx.Node) -> None:
+    """Our tensors have no strides, so only those of a plain one can be told from its shape."""
+    if node.target in (
+        aten.as_strided.default,
+        aten.as_strided_scatter.default,
+        aten.as_strided_copy.default,
+    ):
+        x = node.all_input_nodes[0].meta["val"]
+        if not x.is_contiguous() or x.storage_offset():
+            raise Error("as_strided of a view is not supported; clone it with contiguous_format first")

@@ -20,7 +20,7 @@ from ipusim.torch_io.functional import functionalized
 from ipusim.torch_io.link import Link
 from ipusim.torch_io.operators import Call, Operators
 from ipusim.torch_io.places import line_of, module_in_region, module_of
-from ipusim.torch_io.registry import TorchBuilder, aten
+from ipusim.torch_io.registry import TorchBuilder
 from ipusim.torch_io.tensors import type_of
 from ipusim.torch_io.weights import Loader, Weights
 
@@ -112,7 +112,6 @@ class _Nodes:
             b.graph.next_id,
         )
         try:
-            _check_strides(node)
             results = self._operators.translate(own, node, call)
         except Error as error:
             error.args = (f"{name}{place.line and f' ({place.line})'}: {error}",)
@@ -128,15 +127,3 @@ class _Nodes:
             self._repeats[stem] += 1
             name = f"{stem}_{self._repeats[stem]}"
         return name
-
-
-def _check_strides(node: fx.Node) -> None:
-    """Our tensors have no strides, so only those of a plain one can be told from its shape."""
-    if getattr(node.target, "overloadpacket", None) in (
-        aten.as_strided,
-        aten.as_strided_scatter,
-        aten.as_strided_copy,
-    ):
-        x = node.all_input_nodes[0].meta["val"]
-        if not x.is_contiguous() or x.storage_offset():
-            raise Error("as_strided of a view is not supported; clone it with contiguous_format first")

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from ipusim.dtypes import DType
 from ipusim.errors import Error
 from ipusim.onnx_io.fragments import Fragment
+from ipusim.torch_io.registry import Operator
 from ipusim.torch_io.tensors import as_fake, dtype_of
 from ipusim.torch_io.tracing import first_line, quietly
 
@@ -29,10 +30,13 @@ _OPSET: Any = onnxscript.opset20  # the exporter's default
 _PROMOTIONS = TypePromotionTable()
 
 
+def has_onnx(operator: Operator) -> bool:
+    return bool(_functions(operator))
+
+
 def as_onnx(call: Call) -> Fragment:
     """Its inputs are the call's operands."""
-    functions = [each.onnx_function for each in _registry().get_decomps(call.operator) if not each.is_complex]
-    if not functions:
+    if not (functions := _functions(call.operator)):
         raise Error(f"{call.operator} is not supported")
     inputs = [
         SymbolicTensor(_OPSET, f"x{index}", onnx_ir.Shape(x.shape), onnx_ir.TensorType(_code(x.dtype)))
@@ -40,7 +44,7 @@ def as_onnx(call: Call) -> Fragment:
     ]
     recorder = OpRecorder(_OPSET, {})  # type: ignore[abstract]
     try:
-        with onnxscript.evaluator.default_as(recorder):
+        with quietly(), onnxscript.evaluator.default_as(recorder):
             args, kwargs = pytree.tree_map(_in_onnx, _promoted(call, call.taking(inputs)))
             kwargs |= {"dtype": -1} if kwargs.get("dtype", 0) is None else {}
             outputs = pytree.tree_leaves(functions[0](*args, **kwargs))
@@ -55,6 +59,10 @@ def as_onnx(call: Call) -> Fragment:
         functions=[each.to_function_proto() for each in helpers],
     )
     return Fragment(proto)
+
+
+def _functions(operator: Operator) -> list[Any]:
+    return [each.onnx_function for each in _registry().get_decomps(operator) if not each.is_complex]
 
 
 @cache

@@ -16,13 +16,16 @@ from ipusim.errors import Error
 from ipusim.ir import Type
 from ipusim.torch_io.tensors import as_fake
 
+# Decompositions end in "prims", which PyTorch runs by calling the ATen operators that they stand for.
+_PRIMS_IN_ATEN = {x: x.impl_aten for x in vars(torch._prims).values() if hasattr(x, "impl_aten")}
+
 
 class _Declined(Exception):
     pass
 
 
 def traced(function: Callable[..., Any], types: Sequence[Type], what: str) -> fx.GraphModule | None:
-    """It has no in-place and no composite operators. None if it returns `NotImplemented`."""
+    """It has no in-place and no composite operators, and no prims. None if it returns `NotImplemented`."""
 
     def accepted(*tensors: torch.Tensor) -> Any:
         if (results := function(*tensors)) is NotImplemented:
@@ -32,7 +35,7 @@ def traced(function: Callable[..., Any], types: Sequence[Type], what: str) -> fx
     try:
         with quietly(), FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
             fakes = list(map(as_fake, types))
-            module = make_fx(accepted)(*fakes)
+            module = make_fx(accepted, _PRIMS_IN_ATEN)(*fakes)
             if any(map(_writes, module.graph.nodes)):
                 module = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*fakes)
     except _Declined:

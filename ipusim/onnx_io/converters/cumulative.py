@@ -43,6 +43,6 @@ def _log_add_exp(x: Any, y: Any) -> Any:
     return high + np.log1p(np.exp(np.where(np.isinf(high), -math.inf, low - high)))
 
 
-converts("CumSum")(partial(_running, np.add, 0))
-converts("CumProd")(partial(_running, np.multiply, 1))
-converts("LogCumSumExp")(partial(_running, _log_add_exp, -math.inf))
+running_sum = converts("CumSum")(partial(_running, np.add, 0))
+running_product = converts("CumProd")(partial(_running, np.multiply, 1))
+running_log_sum_exp = converts("LogCumSumExp")(partial(_running, _log_add_exp, -math.inf))

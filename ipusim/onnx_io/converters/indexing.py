@@ -1,13 +1,14 @@
 """Look-ups by index, and selection by position."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial, reduce
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import BOOL, INT64, Array
+from ipusim.dtypes import BOOL, INT64, Array, Shape
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.kernels.indexing import checked_indices
@@ -16,6 +17,7 @@ from ipusim.onnx_io.registry import OnnxBuilder, Operand, check_rank, check_shap
 
 _MOST_INSPECTED = 2**16  # indices; more are not worth working out in the hope of a view
 _LONGEST_ROW = 8192  # elements: 32 KiB, about a twentieth of a tile
+_KEEPING_REPEATS = (ops.Broadcast, ops.Cast, ops.Identity, ops.Reshape, ops.Slice, ops.Transpose)
 
 
 @converts("Gather")
@@ -49,9 +51,63 @@ def _as_view(b: OnnxBuilder, table: Value, axis: int, indices: Array) -> Value |
 
 @converts("GatherElements")
 def gather_elements(b: OnnxBuilder, table: Value, indices: Value, *, axis: int = 0) -> Value:
-    if not within_short_rows(table, indices, axis := b.axis(axis, table)):
+    if whole := WholeRows.of(b, table, indices, axis := b.axis(axis, table)):
+        return whole.restored(b, gather_at(b, b.transpose(table, whole.order), whole.coordinates))
+    if not within_short_rows(table, indices, axis):
         return gather_at(b, table, element_coordinates(b, table, indices, axis))
     return b.move_axis(b(ops.GatherInRows(), *(b.move_axis(x, axis, -1) for x in (table, indices))), -1, axis)
+
+
+class WholeRows(NamedTuple):
+    """Indices that were expanded along features, as in message passing, address whole rows."""
+
+    order: list[int]
+    """Of the axes, with the features last."""
+    coordinates: list[Value]
+    """Along the other axes."""
+
+    @classmethod
+    def of(cls, b: OnnxBuilder, table: Value, indices: Value, axis: int) -> Self | None:
+        if indices.type.rank != table.type.rank or not indices.type.size:
+            return None
+        features = sorted(i for i in repeated_axes(indices) - {axis} if indices.shape[i] == table.shape[i])
+        if math.prod(table.shape[i] for i in features) == 1:
+            return None
+        others = [i for i in range(table.type.rank) if i not in features]
+        coordinates = element_coordinates(b, table, first_along(b, indices, features), axis)
+        kept = [b.reshape(coordinates[i], [coordinates[i].shape[j] for j in others]) for i in others]
+        return cls(others + features, kept)
+
+    def restored(self, b: OnnxBuilder, x: Value) -> Value:
+        return b.transpose(x, map(self.order.index, range(len(self.order))))
+
+
+def repeated_axes(x: Value) -> set[int]:
+    """Those along which views alone show that nothing varies."""
+    single = {axis for axis, extent in enumerate(x.shape) if extent == 1}
+    if not x.producer or not isinstance(x.producer.op, _KEEPING_REPEATS):
+        return single
+    source = x.producer.inputs[0]
+    repeated = repeated_axes(source)
+    if isinstance(x.producer.op, ops.Transpose):
+        return {axis for axis, old in enumerate(x.producer.op.perm) if old in repeated}
+    if isinstance(
+        x.producer.op, ops.Reshape
+    ):  # an axis is a range of strides, and may not meet one that varies
+        varying = [_strides(source.shape, axis) for axis in range(source.type.rank) if axis not in repeated]
+        spans = enumerate(_strides(x.shape, axis) for axis in range(x.type.rank))
+        apart = (i for i, (low, high) in spans if all(not a % high or not low % z for a, z in varying))
+        return single.union(apart) if x.type.size else single
+    added = x.type.rank - source.type.rank
+    return single.union(range(added), (axis + added for axis in repeated))
+
+
+def _strides(shape: Shape, axis: int) -> tuple[int, int]:
+    return math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
+
+
+def first_along(b: OnnxBuilder, x: Value, axes: Collection[int]) -> Value:
+    return b(ops.Slice(tuple(range(n)[: 1 if axis in axes else n] for axis, n in enumerate(x.shape))), x)
 
 
 def within_short_rows(table: Value, indices: Value, axis: int) -> bool:

@@ -11,6 +11,7 @@ from ipusim.errors import Error
 from ipusim.ir import Op, Value
 from ipusim.kernels.indexing import Combiner
 from ipusim.onnx_io.converters.indexing import (
+    WholeRows,
     element_coordinates,
     flattened,
     listed_coordinates,
@@ -55,7 +56,10 @@ def scatter_elements(
     b: OnnxBuilder, table: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     check_shape(updates, indices.shape)
-    if not within_short_rows(table, indices, axis := b.axis(axis, table)):
+    if whole := WholeRows.of(b, table, indices, axis := b.axis(axis, table)):
+        table, updates = (b.transpose(x, whole.order) for x in (table, updates))
+        return whole.restored(b, scatter_at(b, table, whole.coordinates, updates, reduction))
+    if not within_short_rows(table, indices, axis):
         return scatter_at(b, table, element_coordinates(b, table, indices, axis), updates, reduction)
     table, indices, updates = (b.move_axis(x, axis, -1) for x in (table, indices, updates))
     return b.move_axis(_scatter(b, ops.ScatterInRows, table, indices, updates, reduction), -1, axis)
