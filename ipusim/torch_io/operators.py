@@ -166,10 +166,8 @@ def _accounts(call: Call) -> Iterator[fx.GraphModule | Fragment]:
 
 def _traced_call(function: Callable[..., Any], call: Call) -> fx.GraphModule | None:
     def of_operands(*tensors: torch.Tensor) -> Any:
-        filled = call.taking(tensors)
-        args, kwargs = pytree.tree_map_only(
-            list, list, (tuple(filled.args), filled.kwargs), _is_list
-        )  # fx's are frozen
+        filled = call.taking(tensors)  # with fx's lists, which are frozen
+        args, kwargs = pytree.tree_map_only(list, list, (tuple(filled.args), filled.kwargs), _is_list)
         return function(*args, **kwargs)
 
     return traced(of_operands, [x.type for x in call.operands], str(call.operator))

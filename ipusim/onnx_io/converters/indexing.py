@@ -91,9 +91,8 @@ def repeated_axes(x: Value) -> set[int]:
     repeated = repeated_axes(source)
     if isinstance(x.producer.op, ops.Transpose):
         return {axis for axis, old in enumerate(x.producer.op.perm) if old in repeated}
-    if isinstance(
-        x.producer.op, ops.Reshape
-    ):  # an axis is a range of strides, and may not meet one that varies
+    if isinstance(x.producer.op, ops.Reshape):
+        # An axis is a range of strides, and may not meet one that varies.
         varying = [_strides(source.shape, axis) for axis in range(source.type.rank) if axis not in repeated]
         spans = enumerate(_strides(x.shape, axis) for axis in range(x.type.rank))
         apart = (i for i, (low, high) in spans if all(not a % high or not low % z for a, z in varying))

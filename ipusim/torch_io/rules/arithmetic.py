@@ -115,12 +115,9 @@ def divide(b: TorchBuilder, x: Operand, y: Operand, *, rounding_mode: str | None
 
 def _scaled(b: TorchBuilder, op: Op, x: Operand, y: Operand) -> Value:
     """One number scales halves in float, which matters if half may not hold it."""
-    least, largest = normal_range(HALF)
-    if isinstance(y, Value):
-        fits = y.type.size > 1 or y.dtype == HALF
-    else:
-        fits = not y or least <= abs(y) <= largest
-    dtype = FLOAT if b.result.dtype == HALF and not fits else b.result.dtype
+    least, most = normal_range(HALF)
+    is_wide = (y.type.size == 1 and y.dtype != HALF) if isinstance(y, Value) else not least <= abs(y) <= most
+    dtype = FLOAT if b.result.dtype == HALF and is_wide else b.result.dtype
     return as_value(b, b(op, as_value(b, x, dtype), as_value(b, y, dtype)))
 
 
@@ -134,7 +131,7 @@ def clamp(b: TorchBuilder, x: Value, low: Operand | None, high: Operand | None) 
 
 @translates(aten.sqrt)
 def sqrt(b: TorchBuilder, x: Value) -> Value:
-    """`ops.Sqrt` takes the root of a sum for a norm, which has no slope at 0. This one is infinitely steep."""
+    """`ops.Sqrt` takes the root of a sum for a norm, which has no slope at 0, where this one is steep."""
     return _unary("sqrt" if ops.Sqrt.is_norm(x) else ops.Sqrt(), b, x)
 
 
@@ -149,7 +146,7 @@ def log10(b: TorchBuilder, x: Value) -> Value:
 
 
 def _logarithm(b: TorchBuilder, x: Value, base: int) -> Value:
-    """A quotient of logarithms may miss the whole number that a power of the base has, and a floor shows it."""
+    """A quotient of logarithms may just miss the whole number for a power of the base."""
 
     def logarithm(x: Any) -> Any:
         y = np.log(x) / math.log(base)

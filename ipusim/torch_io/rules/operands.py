@@ -19,7 +19,7 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 
 def as_value(b: TorchBuilder, x: Operand, dtype: DType | None = None) -> Value:
-    """In the result's dtype, unless another is given. A number that does not fit overflows as a tensor would."""
+    """In the result's dtype, unless another is given. A number overflows as a tensor would."""
     dtype = dtype or b.result.dtype
     if isinstance(x, Value):
         return b.cast(x, dtype)
