@@ -19,7 +19,7 @@ from ipusim.passes.globs import matches
 from ipusim.passes.multi.recompute import inside_regions
 from ipusim.passes.prune import prune
 from ipusim.passes.training.autodiff import backpropagate, backward_builder, remove_detaches
-from ipusim.passes.training.ordering import order_updates
+from ipusim.passes.training.ordering import order_updates, snapshot_returned_weights
 from ipusim.passes.training.probes import probed, remove_probes
 from ipusim.passes.training.weights import differentiable
 
@@ -93,6 +93,7 @@ def autodiff(graph: Graph, model: Model, options: Options) -> None:
 
 
 def finish_updates(graph: Graph) -> None:
+    snapshot_returned_weights(graph)
     order_updates(graph)
     checkpoints.warn_of_dropped_state(graph)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from ipusim.ir import RUN_ORDER, Graph, Node, aliases
+from ipusim import ops
+from ipusim.ir import RUN_ORDER, Builder, Graph, Node, aliases
 
 
 def order_updates(graph: Graph) -> None:
@@ -17,6 +18,15 @@ def order_updates(graph: Graph) -> None:
             if reader not in later:
                 graph.constrain(reader, writer)
     graph.updates_are_ordered = True
+
+
+def snapshot_returned_weights(graph: Graph) -> None:
+    """An output that only views a weight would be sent after the update, as an anchor of the weight is."""
+    for name, y in graph.outputs.items():
+        if any(x.is_trained and x.name != name and y in aliases.views(x) for x in aliases.owners(y)):
+            beside = y.producer or min(y.consumers, key=lambda node: node.id)
+            b = Builder(graph, added_by="UpdateOrdering").like(beside)
+            graph.outputs[name] = b(ops.Snapshot("a weight is returned"), y, output=f"{y.name}/old")
 
 
 def downstream(nodes: Iterable[Node]) -> set[Node]:
