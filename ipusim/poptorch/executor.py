@@ -18,7 +18,7 @@ from ipusim.errors import Error, unknown
 from ipusim.poptorch import hooks, optim
 from ipusim.poptorch.arguments import Arguments
 from ipusim.poptorch.blocks import Function, module_repr
-from ipusim.poptorch.enums import ConnectionType
+from ipusim.poptorch.enums import ConnectionType, OutputMode
 from ipusim.poptorch.optimizer_device import DeviceOptimizer
 from ipusim.poptorch.options import Options
 from ipusim.poptorch.program import Program
@@ -60,6 +60,8 @@ class PoplarExecutor:
         self.options = options.clone() if options else Options()
         if not training and self.options.Training.gradient_accumulation != 1:
             raise Error("gradientAccumulation is for a trainingModel; in inference, use deviceIterations")
+        if self.options.defaultOutputMode():
+            self.options.outputMode(OutputMode.Final if training else OutputMode.All)
         self._optimizer: DeviceOptimizer | None = None
         if training:
             optimizer = optimizer or optim.SGD([{"params": list(self.model.parameters())}], lr=0.01)

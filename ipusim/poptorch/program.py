@@ -123,8 +123,6 @@ class Program:
     def _returned(self, mode: OutputMode = OutputMode.Default, period: int = 1) -> Returned:
         if mode is OutputMode.Default:
             mode, period = self._options.output_mode, self._options.output_return_period
-        if mode is OutputMode.Default:
-            mode = OutputMode.Final if self._trains else OutputMode.All
         ways: dict[OutputMode, Returned] = {
             OutputMode.All: "all",
             OutputMode.Final: "final",
