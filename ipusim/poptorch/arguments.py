@@ -36,7 +36,7 @@ class Arguments:
     def passed_to(self, function: Callable[..., Any], stand_ins: Mapping[str, Tensor]) -> Any:
         """Call it with other tensors. Defaults are left to it, since its decorators may fill them in."""
         values = {
-            name: structures.replaced(value, name, stand_ins.__getitem__)
+            name: structures.replaced(value, name, stand_ins)
             for name, value in self._values.items()
             if name in self._given or structures.tensors(value)
         }

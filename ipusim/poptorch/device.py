@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ _LOSSES = _OVER_CLASSES | {
     functional.kl_div,
     *(function for name, function in vars(functional).items() if name.endswith("_loss")),
 }
+_LAYERS = re.compile(r"linear|bilinear|conv(_transpose)?\dd|(layer|group|rms)_norm|prelu")
+_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
 _READS = {"item", "tolist", "__bool__", "__float__", "__index__", "__int__"}
 
 
@@ -37,6 +41,8 @@ class Device(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a body of torch.cond, which comes here again as one op
+            return func(*args, **kwargs or {})
         trace, name = self._trace, getattr(func, "__name__", "")
         args, kwargs = [*map(_placed, args)], {key: _placed(x) for key, x in (kwargs or {}).items()}
         operands = list(structures.tensors([args, kwargs]).values())
@@ -48,6 +54,8 @@ class Device(TorchFunctionMode):
         with capture.settings(**(trace.position or trace.placer.start)._asdict()):
             if func in _OVER_CLASSES and not args[1].is_floating_point():  # the IPU's labels are int32
                 args[1] = args[1].long()
+            if dtype := _common_dtype(func, name, operands):
+                args, kwargs = _cast([args, kwargs], dtype)
             result = func(*args, **kwargs)
             if func in _LOSSES:
                 result = trace.marked_as_loss(result)
@@ -63,6 +71,23 @@ def _placed(argument: Any) -> Any:
     if isinstance(argument, str | torch.device) and str(argument).partition(":")[0] == "ipu":
         return torch.device("cpu")
     return argument
+
+
+def _common_dtype(func: object, name: str, operands: list[Tensor]) -> torch.dtype | None:
+    """Where PyTorch would refuse mixed floats. Layers follow their input, and others promote."""
+    dtypes = [x.dtype for x in operands if x.is_floating_point()]
+    if len(set(dtypes)) < 2:
+        return None
+    if _LAYERS.fullmatch(name):
+        return dtypes[0]
+    return reduce(torch.promote_types, dtypes) if name.strip("_") in _PRODUCTS or func in _LOSSES else None
+
+
+def _cast(arguments: Any, dtype: torch.dtype) -> Any:
+    cast = {
+        path: x.to(dtype) if x.is_floating_point() else x for path, x in structures.tensors(arguments).items()
+    }
+    return structures.replaced(arguments, "", cast)
 
 
 def _is_traced(x: Tensor) -> bool:

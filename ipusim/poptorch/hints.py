@@ -29,8 +29,8 @@ def recomputationCheckpoint(*tensors: Any) -> Any:
             now.checkpoints.append(x.producer.name)
 
     given = tensors[0] if len(tensors) == 1 else tensors
-    found = structures.tensors(given)
-    return structures.replaced(given, "", lambda path: _hinted(found[path], keep))
+    kept = {path: _hinted(x, keep) for path, x in structures.tensors(given).items()}
+    return structures.replaced(given, "", kept)
 
 
 def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import glob
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,12 @@ from ipusim.poptorch.translation import LOSS, OUTPUT, Translation
 from ipusim.torch_io.tensors import to_array, to_tensor
 
 _NARROW = {INT64: INT32, DOUBLE: FLOAT}  # the IPU has no 64-bit types
+_SETTERS = {
+    "accumulation": "Training.gradientAccumulation",
+    "iterations": "deviceIterations",
+    "io_tiles": "TensorLocations.numIOTiles",
+    "memory_proportion": "setAvailableMemoryProportion",
+}
 
 
 class Program:
@@ -49,7 +56,8 @@ class Program:
             assert model.module
             keywords |= optimizer.keywords({name: model.module.tensors[name] for name in model.parameters})
         self._is_pipelined: bool = keywords["pipeline"]
-        self.executable = compile(model, **keywords)
+        with _naming_setters():
+            self.executable = compile(model, **keywords)
         self.executable.program.traps = traps(options)
         self._results: dict[str, Tensor] = {}  # of the last run
 
@@ -63,7 +71,7 @@ class Program:
         self._results = {name: self._joined(name, y) for name, y in results.items()}
         for name, output in self._translation.changed_inputs.items():
             given[name].detach().copy_(to_tensor(results[output].reshape(given[name].shape)))
-        return structures.replaced(self._translation.returned, OUTPUT, self._results.__getitem__)
+        return structures.replaced(self._translation.returned, OUTPUT, self._results)
 
     def anchored(self, name: str) -> Tensor:
         if not self._results:
@@ -164,6 +172,17 @@ class Program:
             )
 
 
+@contextmanager
+def _naming_setters() -> Iterator[None]:
+    """The compiler's refusals are in terms of its own options."""
+    try:
+        yield
+    except Error as error:
+        if named := [f"{name} is {setter}" for name, setter in _SETTERS.items() if name in str(error)]:
+            error.args = (f"{error}. In PopTorch's Options, {' and '.join(named)}",)
+        raise
+
+
 def _tensor(anchored: str) -> str:
     """The loss scale in use is the gradient that the backward pass starts from."""
     return PREFIXES[Kind.GRADIENT] + LOSS if anchored == "finalLossScale" else anchored
@@ -174,9 +193,9 @@ def _check_batches(tensors: Mapping[str, Tensor], options: Options) -> None:
     for name, x in tensors.items():
         if count > 1 and (not x.dim() or len(x) % count):
             raise AssertionError(
-                f"Invalid batch dimension: {name} has the shape {list(x.shape)}, but its first axis must divide "
-                f"into {options.device_iterations} iterations x {options.Training.gradient_accumulation} "
-                f"accumulated x {options.replication_factor} replicas"
+                f"Invalid batch dimension: {name} has the shape {list(x.shape)}, but its first axis must "
+                f"divide into {options.device_iterations} iterations x {options.replication_factor} replicas "
+                f"x {options.Training.gradient_accumulation} accumulated"
             )
 
 

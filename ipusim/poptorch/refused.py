@@ -1,4 +1,4 @@
-"""PopTorch's names that we lack. Each can be imported and mentioned, and says what to do when it is called."""
+"""PopTorch's names that we lack. Each can be imported, and says what to do when it is called."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

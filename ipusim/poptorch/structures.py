@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -50,11 +50,11 @@ def tensors(structure: Any, path: str = "") -> dict[str, Tensor]:
     return {name: leaf for name, leaf in leaves(structure, path) if isinstance(leaf, Tensor)}
 
 
-def replaced(structure: Any, path: str, replacement: Callable[[str], Any]) -> Any:
-    """A copy of the same types, with `replacement(path)` in place of each tensor."""
+def replaced(structure: Any, path: str, replacements: Mapping[str, Any]) -> Any:
+    """A copy of the same types, with other leaves at these paths."""
     if (inside := parts(structure)) is None:
-        return replacement(path) if isinstance(structure, Tensor) else structure
-    new = {key: replaced(part, f"{path}.{key}", replacement) for key, part in inside.items()}
+        return replacements.get(path, structure)
+    new = {key: replaced(part, f"{path}.{key}", replacements) for key, part in inside.items()}
     if parser := _parser(structure):
         return parser.reconstruct(structure, iter(new.values()))
     if isinstance(structure, dict):

@@ -18,7 +18,7 @@ class Timing(NamedTuple):
 
     @staticmethod
     def of(profile: Profile, micro_batches: int, stages: int) -> Timing:
-        """A replica's micro-batches share the run's time, with its updates. A pipeline also fills and drains."""
+        """A replica's micro-batches share the time of a run. A pipeline also fills and drains."""
 
         def streaming(kind: str) -> float:
             cycles = sum(step.cycles.total for step in profile.steps if step.kind == kind and step.executions)

@@ -38,7 +38,7 @@ class Trace:
     printed: list[Printed] = field(default_factory=list)
     overlaps_io: bool = False
     bodies: list[dict[int, tuple[Tensor, int | None]]] = field(default_factory=list)
-    """For each open loop or branch, its tensors by id: from outside with their first version, or with None."""
+    """For each open loop or branch, its tensors by id. Those from outside have their first version."""
     rules: list[Rule] = field(default_factory=list)
     checkpoints: list[str] = field(default_factory=list)  # these two become the options of their names
     serialize: dict[str, int] = field(default_factory=dict)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from ipusim import ops
 from ipusim.compiler.model import Model
 from ipusim.compiler.modules import from_module
 from ipusim.dtypes import FLOAT, is_float
-from ipusim.errors import Error, listed
+from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import PREFIXES, Builder, Graph, Kind, Node, Value
 from ipusim.passes.multi.placement import put
 from ipusim.poptorch import structures
@@ -62,13 +64,8 @@ class Translation:
         own = {name: x.clone() for name, x in inputs.items()}
         versions = {name: x._version for name, x in own.items()}
         with _buffers_kept(self._module), Device(self.trace):
-            self.returned = self._arguments.passed_to(self._module, own)
-        for path, leaf in structures.leaves(self.returned, OUTPUT):
-            if not isinstance(leaf, Tensor | int | float | str | torch.dtype | None):
-                raise Error(
-                    f"forward returns a {type(leaf).__name__} as {path}; return tensors in tuples, lists and "
-                    "dicts, or give the type to registerCustomArgParser"
-                )
+            returned = self._arguments.passed_to(self._module, own)
+        self.returned = _without_objects(returned)
         self.changed_inputs = {
             name: f"changed {name}" for name, x in own.items() if x._version != versions[name]
         }
@@ -84,6 +81,16 @@ class Translation:
             **{output: each.tensor for output, each in printed.items()},
             **{f"{LOSS} {index}": x for index, x in enumerate(self.trace.losses)},
         } or {"": torch.zeros(())}  # a capture needs an output
+
+
+def _without_objects(returned: Any) -> Any:
+    """One that we cannot look into, such as a Hugging Face cache, may hold tensors of the trace."""
+    plain = Tensor | int | float | str | Enum | torch.dtype | None
+    objects = {path: x for path, x in structures.leaves(returned, OUTPUT) if not isinstance(x, plain)}
+    for path, x in objects.items():
+        message = f"{path} comes back as None; to get it, give {type(x).__name__} to registerCustomArgParser"
+        warnings.warn(message, SimulationWarning, stacklevel=1)
+    return structures.replaced(returned, OUTPUT, dict.fromkeys(objects))
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ipusim.compiler import Executable
 from ipusim.compiler.model import Model
 from ipusim.errors import Error, listed
-from ipusim.torch_io.weights import named_tensors
 from ipusim.torch_io.tensors import to_array, to_tensor
+from ipusim.torch_io.weights import named_tensors
 
 _TIMES_TRAINED = WeakIdKeyDictionary()  # by tensor: how often a training model has given it new contents
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from io import StringIO
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from ipusim.torch_io.arguments import Arguments, named_outputs
 from ipusim.torch_io.attributes import Attributes
 from ipusim.torch_io.autograd import GradientWatch
 from ipusim.torch_io.places import line_of_error
+from ipusim.torch_io.tensors import has_values
 from ipusim.torch_io.tracing import first_line, quietly
 
 SETTING = "ipusim.setting."  # and a field of `Settings`, among a node's annotations
@@ -81,7 +83,8 @@ def capture(
         with _no_draws_on_the_host(), attributes.watching(), watch.watching():
             results = named_outputs((forward or source)(*args, **kwargs))
         outputs[:] = results
-        return [*results.values(), *attributes.rebound.values()]
+        # `torch.export` trips over a constant that is returned as it is.
+        return [y.clone() if has_values(y) else y for y in (*results.values(), *attributes.rebound.values())]
 
     with _exporting() as examples, attributes.restored():
         attributes.replace_tensors(lambda x: examples(x) if x.is_meta else x)
@@ -147,6 +150,7 @@ def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
             torch.enable_grad(),
             torch.random.fork_rng(devices=[]),
             traceback.preserve_node_meta(),
+            patch.object(torch.distributions.Distribution, "_validate_args", False),  # that reads values
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "The tensor attribute")  # `Attributes` knows which matter

@@ -285,3 +285,13 @@ def test_without_the_extra_the_error_says_what_to_install():
     )
     stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "pip install 'ipusim[torch]'" in stderr.splitlines()[-1]
+
+
+def test_constants_may_be_returned_as_they_are():
+    first, second = torch.tensor([1, 2]), torch.tensor([3, 4])
+    assert_runs_alike(Function(lambda m, x: (first + second, first, second, second, x)), (torch.ones(2),))
+
+
+def test_a_distribution_does_not_check_its_arguments():
+    model = Function(lambda m, x: torch.distributions.Normal(x, x.exp()).log_prob(2 * x))
+    assert_runs_alike(model, (torch.linspace(-1, 1, 4),))
