@@ -1,6 +1,6 @@
 """What each op means: its shape rule, its gradient and its reference in NumPy."""
 
-from ipusim.ops.assign import Assign, ScatterIntoState, Snapshot
+from ipusim.ops.assign import Assign, Snapshot, WriteIntoState
 from ipusim.ops.bitcast import Bitcast
 from ipusim.ops.call import Call
 from ipusim.ops.collective import (
@@ -191,7 +191,6 @@ __all__ = [
     "Scatter",
     "ScatterAdd",
     "ScatterInRows",
-    "ScatterIntoState",
     "ShapedDropout",
     "Sigmoid",
     "Slice",
@@ -213,4 +212,5 @@ __all__ = [
     "Where",
     "While",
     "WithGradient",
+    "WriteIntoState",
 ]

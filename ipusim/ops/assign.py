@@ -30,23 +30,25 @@ class Assign(Op):
 
 
 @op
-class ScatterIntoState(Op):
-    """A scatter into a view of state. It writes few rows, so the state's readers choose the layout."""
+class WriteIntoState(Op):
+    """State after a scatter or an `Assign` into a view of it.
 
-    scatter: Op
+    It writes few elements, so the state's readers choose the layout.
+    """
+
+    write: Op
     views: tuple[Op, ...] = ()
     reusable: ClassVar[int | None] = 0
 
-    def infer(self, whole: Type, indices: Type, updates: Type) -> Type:
-        table = reduce(lambda x, view: view.output_types([x])[0], self.views, whole)
-        self.scatter.infer(table, indices, updates)
+    def infer(self, whole: Type, *operands: Type) -> Type:
+        self.write.infer(reduce(lambda x, view: view.output_types([x])[0], self.views, whole), *operands)
         return whole
 
-    def reference(self, whole: Array, indices: Array, updates: Array) -> Array:
+    def reference(self, whole: Array, *operands: Array) -> Array:
         result, places = np.array(whole), np.arange(whole.size).reshape(whole.shape)
         for view in self.views:
             [places] = view.output_arrays([places])
-        result.flat[places] = self.scatter.output_arrays([result.flat[places], indices, updates])[0]
+        [result.flat[places]] = self.write.output_arrays([result.flat[places], *operands])
         return result
 
 

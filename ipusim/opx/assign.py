@@ -1,48 +1,40 @@
 """The Opxs that write and copy a model's state."""
 
-from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 
 from ipusim import ops, tile, tilelib
-from ipusim.ir import Node
+from ipusim.ir import Node, Op
 from ipusim.opx.core import scatter_target
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Tensor
-from ipusim.tile.tensor import Concatenation
-from ipusim.tilelib import rows
 from ipusim.tilelib.gather import scatter, scatter_add
+from ipusim.tilelib.rows import scatter_in_rows
 
 
 @opx(ops.Assign)
 def assign(g: Lowering, node: Node, op: ops.Assign, state: Tensor, new: Tensor) -> Tensor:
-    if pairs := list(_changes(new, state)):
-        if not new.has_repeats:
-            g.suggest(state, partial(g.layout, new))
-        g.append(tile.Copy([x for x, _ in pairs], [y for _, y in pairs], "the state takes its next value"))
+    if not new.has_repeats:
+        g.suggest(state, partial(g.layout, new))
+    _copy(g, new, state)
     return state
 
 
-@opx(ops.ScatterIntoState)
-def scatter_into_state(
-    g: Lowering, node: Node, op: ops.ScatterIntoState, whole: Tensor, indices: Tensor, updates: Tensor
+@opx(ops.WriteIntoState)
+def write_into_state(
+    g: Lowering, node: Node, op: ops.WriteIntoState, whole: Tensor, *operands: Tensor
 ) -> Tensor:
-    table = whole = scatter_target(g, node, whole)
-    for view in op.views:
-        match view:
-            case ops.Reshape(shape):
-                table = table.reshape(shape)
-            case ops.Transpose(perm):
-                table = table.transpose(perm)
-            case ops.Slice(ranges):
-                table = table.slice(ranges)
+    whole = scatter_target(g, node, whole)
+    table = reduce(_viewed, op.views, whole)
 
     def write() -> None:
-        match op.scatter:
-            case ops.ScatterInRows(combiner):
-                rows.scatter_in_rows(g, table, indices, updates, combiner, node.name, stays=True)
-            case ops.Scatter(combiner):
+        match op.write, operands:
+            case ops.Assign(), [new]:
+                _copy(g, new, table)
+            case ops.ScatterInRows(combiner), [indices, updates]:
+                scatter_in_rows(g, table, indices, updates, combiner, node.name, stays=True)
+            case ops.Scatter(combiner), [indices, updates]:
                 scatter(g, table, indices, updates, combiner, node.name, stays=True)
-            case ops.ScatterAdd(axis):
+            case ops.ScatterAdd(axis), [indices, updates]:
                 scatter_add(g, table, indices, updates, axis, node.name, stays=True)
 
     g.postpone(write)
@@ -54,16 +46,17 @@ def snapshot(g: Lowering, node: Node, op: ops.Snapshot, x: Tensor) -> Tensor:
     return tilelib.copy(g, x, node.output.name, op.reason)
 
 
-def _changes(new: Tensor, state: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The parts of `new` that are not in their places already, with those places.
+def _copy(g: Lowering, new: Tensor, state: Tensor) -> None:
+    if new.size:
+        g.append(tile.Copy(new, state, "the state takes its next value"))
 
-    Writing a slice gives a concatenation, of which all the other parts are slices of the state itself.
-    """
-    if not new.size or new.key == state.key:
-        return
-    if not isinstance(joined := new.source, Concatenation) or not (places := new.rearranged_back(state)):
-        yield new, state
-        return
-    start = 0
-    for part in joined.parts:
-        yield from _changes(part, places.along(joined.axis, start, start := start + part.shape[joined.axis]))
+
+def _viewed(x: Tensor, view: Op) -> Tensor:
+    match view:
+        case ops.Reshape(shape):
+            return x.reshape(shape)
+        case ops.Transpose(perm):
+            return x.transpose(perm)
+        case ops.Slice(ranges):
+            return x.slice(ranges)
+    return x

@@ -20,7 +20,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import Ints
-from ipusim.ir import Graph, Node, Span, Value
+from ipusim.ir import Graph, Node, Span, Value, aliases
 
 _LEAST_CALLS = 3  # in a layer; with fewer, passing its arguments takes as much code as the calls would
 _ODD = 2  # appearances at most: a node, and its recomputation
@@ -46,7 +46,7 @@ def outline(graph: Graph) -> None:
                     _mark_layers(list(nodes), repeated, names)
     for node, kind in repeated.items():
         # A function of its own could not leave the state's layout to a later reader.
-        if not (node.op.is_view or isinstance(node.op, ops.ScatterIntoState)):
+        if not (node.op.is_view or isinstance(node.op, ops.WriteIntoState)):
             node.spans += (Span(names.of(node.op.type, kind), (node,)),)
 
 
@@ -123,7 +123,8 @@ def _is_scalar(node: Node) -> bool:
 
 def _mark_layers(nodes: list[Node], kinds: dict[Node, int], names: _Names) -> None:
     tokens = np.array([kinds[node] for node in nodes])
-    for start, period, count in _tandem_repeats(tokens, np.array([not node.op.is_view for node in nodes])):
+    is_call = np.array([not node.op.is_view for node in nodes])
+    for start, period, count in _tandem_repeats(tokens, is_call, _delays(nodes)):
         for first in range(start, start + count * period, period):
             layer = tuple(nodes[first : first + period])
             structure = tuple(kinds[node] for node in layer), _wiring(layer)
@@ -132,29 +133,46 @@ def _mark_layers(nodes: list[Node], kinds: dict[Node, int], names: _Names) -> No
                 node.spans = (span,)
 
 
+def _delays(nodes: list[Node]) -> Ints:
+    """How far after each node a layer can next begin.
+
+    A write into state stays with the first node to read the result, which chooses the layout for both.
+    """
+    place, delays = {node: index for index, node in enumerate(nodes)}, np.zeros(len(nodes) + 1, np.int64)
+    for index, node in reversed(list(enumerate(nodes))):
+        if isinstance(node.op, ops.WriteIntoState):
+            readers = aliases.readers(aliases.views(node.output))
+            last = min((place[each] for each in readers if each in place), default=index)
+            delays[index + 1 : last + 1] = np.arange(last - index, 0, -1) + delays[last + 1]
+    return delays
+
+
 def _wiring(nodes: Sequence[Node]) -> tuple[int, ...]:
     """Which value each operand and result is, counting the values in the order in which they appear."""
     numbers: dict[Value, int] = {}
     return tuple([numbers.setdefault(x, len(numbers)) for node in nodes for x in node.inputs + node.outputs])
 
 
-def _tandem_repeats(tokens: Ints, is_call: Ints) -> Iterator[tuple[int, int, int]]:
+def _tandem_repeats(tokens: Ints, is_call: Ints, delays: Ints) -> Iterator[tuple[int, int, int]]:
     """The start, period and count of each. The one that saves most calls goes first, and splits the rest."""
     pending = [(0, len(tokens))]
     while pending:
         low, high = pending.pop()
-        if high - low >= 2 * _LEAST_CALLS and (best := _best_repeat(tokens[low:high], is_call[low:high])):
+        if high - low >= 2 * _LEAST_CALLS and (
+            best := _best_repeat(tokens[low:high], is_call[low:high], delays[low:high])
+        ):
             start, period, count = best
             yield low + start, period, count
             pending += [(low, low + start), (low + start + period * count, high)]
 
 
-def _best_repeat(tokens: Ints, is_call: Ints) -> tuple[int, int, int] | None:
+def _best_repeat(tokens: Ints, is_call: Ints, delays: Ints) -> tuple[int, int, int] | None:
     calls_before = np.append(0, np.cumsum(is_call))
     best, most = None, 0
     for period in _likely_periods(tokens):
         breaks = np.flatnonzero(np.concatenate([[True], tokens[period:] != tokens[:-period], [True]]))
-        starts, further = breaks[:-1], (np.diff(breaks) - 1) // period
+        starts = np.minimum(breaks[:-1] + delays[breaks[:-1]], breaks[1:] - 1)
+        further = (breaks[1:] - 1 - starts) // period
         calls = calls_before[starts + period] - calls_before[starts]
         saved = further * calls * (calls >= _LEAST_CALLS)
         if saved[run := saved.argmax()] > most:

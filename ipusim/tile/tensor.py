@@ -252,18 +252,6 @@ class Tensor:
                 ranges[self.source.axis] = range(start, start := start + part.shape[self.source.axis])
                 yield from part.unwind(move_layout(Slice(tuple(ranges)), layout))
 
-    def rearranged_back(self, other: Tensor) -> Tensor | None:
-        """Undo this view's moves on another tensor of its shape. None if one drops or repeats elements."""
-        for view in self._views():
-            match view.moves[-1]:
-                case Reshape():
-                    other = other.reshape(view._base.shape)
-                case Transpose(perm):
-                    other = other.transpose([perm.index(axis) for axis in range(len(perm))])
-                case _:
-                    return None
-        return other
-
     def gather(self, lookup: Callable[[Variable | Fill], Array]) -> Array:
         """This view of the arrays that `lookup` gives for its sources."""
         if isinstance(self.source, Concatenation):

@@ -65,6 +65,21 @@ FLOWS = {
         "row = Slice(past, one, two)  present = ScatterND(past, i, row)  y = Neg(present)",
         inputs="int64[1, 1] i", one=[1], two=[2],
     ),
+    "rows permuted": one(
+        "p = Add(past, x)  present = ScatterND(p, order, p)  y = Neg(present)", order=[[2], [0], [3], [1]]
+    ),
+    "row of a slice": one(
+        """top, rest = Split(past, sizes)  y = ScatterND(rest, i, x)  present = Concat<axis = 0>(top, y)""",
+        inputs="float[1, 4] x, int64[1, 1] i", sizes=[1, 3],
+    ),
+    "slice put back elsewhere": one(
+        """rest, _ = Split(past, sizes)  y = ScatterND(rest, i, x)  present = ScatterND(past, rows, y)""",
+        inputs="float[1, 4] x, int64[1, 1] i", sizes=[3, 1], rows=[[1], [2], [3]],
+    ),
+    "slice with old read last": one(
+        "_, rest = Split(past, sizes)  present = Concat<axis = 0>(x, rest)  y = MatMul(present, past)",
+        inputs="float[1, 4] x", sizes=[1, 3],
+    ),
     "elements": one(
         "present = ScatterElements(past, i, x)  y = Neg(present)", inputs="float[1, 4] x, int64[1, 4] i"
     ),

@@ -1,10 +1,12 @@
 """Write straight into a part of some state.
 
-PyTorch spells `cache[1].index_copy_(...)` as a scatter into a slice, and a second one that puts the whole
-slice back. The two become one scatter into the cache, seen through the slice.
+A pure graph spells `cache[:, 3] = x` as a concatenation of x with the rest of the cache, and
+`cache[1].index_copy_(...)` as a scatter into a slice, which a second node puts back. Each such nest of writes
+becomes one `WriteIntoState`, of the innermost write and the views that lead to its place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,34 +18,93 @@ from ipusim.passes.prune import erase_dead
 WHOLE_VIEWS = (ops.Identity, ops.Reshape, ops.Transpose)
 
 
-def scatter_into_part(graph: Graph, outer: Node) -> None:
-    """If the node only puts back a slice that another scatter has changed."""
+class _Write(NamedTuple):
+    """A node whose result is these `views` of `whole`, with some elements changed."""
+
+    node: Node
+    whole: Value
+    views: tuple[Op, ...]
+    place: ops.Slice | None  # of the result, if the last operand simply replaces it
+    operands: list[Value]
+
+
+def write_into_part(graph: Graph, node: Node, states: Container[Value]) -> Value | None:
+    """If the node gives one of the `states` with some elements changed. Returns that new value."""
+    if not (outer := _as_write(node)) or outer.whole not in states:
+        return None
+    if node.output.type.size != outer.whole.type.size:
+        return None
     nest = [outer]
     while inner := _put_back_by(nest[-1]):
         nest.append(inner)
-    if len(nest) == 1:
-        return
-    (whole, views), b = _viewed(nest[-1].inputs[0]), Builder(graph).like(nest[-1])
-    written = b(ops.ScatterIntoState(nest[-1].op, views), whole, *nest[-1].inputs[1:])
-    for node in nest:
+    last, b = nest[-1], Builder(graph).like(nest[-1].node)
+    if isinstance(last.node.op, ops.Concat) and last.place:
+        op = ops.WriteIntoState(ops.Assign(), (*last.views, last.place))
+    else:
+        op = ops.WriteIntoState(last.node.op, last.views)
+    written = b(op, outer.whole, *last.operands)
+    for each in nest:
         result = written
-        for view in _viewed(node.inputs[0])[1]:
-            result = b.like(node)(view, result)
-        graph.replace(node.output, result)
-        erase_dead(graph, [node])
+        for view in each.views:
+            result = b.like(each.node)(view, result)
+        graph.replace(each.node.output, result)
+        erase_dead(graph, [each.node])
+    return written
 
 
-def _put_back_by(outer: Node) -> Node | None:
-    if not (place := _replaced_slice(outer)):
+def viewed(x: Value, kinds: tuple[type, ...] = (*WHOLE_VIEWS, ops.Slice)) -> tuple[Value, tuple[Op, ...]]:
+    """What x is a view of, and the way from there."""
+    views = []
+    while x.producer and isinstance(x.producer.op, kinds) and len(x.producer.inputs) == 1:
+        views.append(x.producer.op)
+        x = x.producer.inputs[0]
+    return x, tuple(reversed(views))
+
+
+def _as_write(node: Node) -> _Write | None:
+    if isinstance(node.op, ops.Scatter | ops.ScatterAdd) and is_pure(node):
+        return _Write(node, *viewed(node.inputs[0]), _replaced_slice(node), node.inputs[1:])
+    if isinstance(node.op, ops.Concat) and is_pure(node):
+        return next(
+            filter(None, (_as_new_part(node, node.op.axis, i) for i in range(len(node.inputs)))), None
+        )
+    return None
+
+
+def _as_new_part(concat: Node, axis: int, index: int) -> _Write | None:
+    """If all the other parts are slices of one tensor, and lie as they did there."""
+    edges = np.cumsum([0, *(x.shape[axis] for x in concat.inputs)]).tolist()
+    found = set()
+    for start, x in zip(edges, concat.inputs, strict=False):
+        if start == edges[index] and x is concat.inputs[index]:
+            continue
+        if not (maker := x.producer) or not isinstance(maker.op, ops.Slice):
+            return None
+        ranges, own = list(maker.op.ranges), maker.op.ranges[axis]
+        ranges[axis] = range(first := own.start - start, first + edges[-1])
+        if own != range(own.start, own.start + len(own)) or first < 0:
+            return None
+        found.add((maker.inputs[0], tuple(ranges)))
+    if len(found) != 1:
         return None
-    changed, on_the_way_back = _viewed(outer.inputs[2], WHOLE_VIEWS)
-    if not (inner := changed.producer) or not isinstance(inner.op, ops.Scatter | ops.ScatterAdd):
+    [(base, box)] = found
+    if box[axis].stop > base.shape[axis]:
         return None
-    (whole, to_outer), (same, to_inner) = _viewed(outer.inputs[0]), _viewed(inner.inputs[0])
-    if same is not whole or inner.settings != outer.settings or not (is_pure(inner) and is_pure(outer)):
+    whole, views = viewed(base)
+    views += () if box == tuple(map(range, base.shape)) else (ops.Slice(box),)
+    place = ops.Slice.along(concat.output.shape, axis, range(edges[index], edges[index + 1]))
+    return _Write(concat, whole, views, place, [concat.inputs[index]])
+
+
+def _put_back_by(outer: _Write) -> _Write | None:
+    """The write whose result this one only returns to where it came from."""
+    changed, way_back = viewed(part := outer.operands[-1], WHOLE_VIEWS)
+    if not (outer.place and changed.producer and (inner := _as_write(changed.producer))):
         return None
-    wanted = _elements(whole, [*to_outer, place, ops.Reshape(outer.inputs[2].shape)])
-    return inner if wanted and wanted == _elements(whole, [*to_inner, *on_the_way_back]) else None
+    if inner.whole is not outer.whole or inner.node.settings != outer.node.settings:
+        return None
+    wanted = _elements(outer.whole, [*outer.views, outer.place, ops.Reshape(part.shape)])
+    return inner if wanted and wanted == _elements(outer.whole, [*inner.views, *way_back]) else None
 
 
 def _replaced_slice(node: Node) -> ops.Slice | None:
@@ -52,7 +113,7 @@ def _replaced_slice(node: Node) -> ops.Slice | None:
         return None
     table, indices, _ = node.inputs
     if isinstance(node.op, ops.ScatterInRows):  # of one column, the same in every row
-        number = _viewed(indices, (ops.View,))[0].scalar() if indices.shape[-1] == 1 else None
+        number = viewed(indices, (ops.View,))[0].scalar() if indices.shape[-1] == 1 else None
         axis, known = table.type.rank - 1, None if number is None else np.array([number])
     else:
         axis, known = 0, indices.known()
@@ -61,15 +122,6 @@ def _replaced_slice(node: Node) -> ops.Slice | None:
     steps = range(places[0], places[-1] + 1, max(places[1] - places[0], 1) if places[1:] else 1)
     is_slice = places == list(steps) and places[0] >= 0 and places[-1] < table.shape[axis]
     return ops.Slice.along(table.shape, axis, steps) if is_slice else None
-
-
-def _viewed(x: Value, kinds: tuple[type, ...] = (*WHOLE_VIEWS, ops.Slice)) -> tuple[Value, tuple[Op, ...]]:
-    """What x is a view of, and the way from there."""
-    views = []
-    while x.producer and isinstance(x.producer.op, kinds) and len(x.producer.inputs) == 1:
-        views.append(x.producer.op)
-        x = x.producer.inputs[0]
-    return x, tuple(reversed(views))
 
 
 def _elements(x: Value, views: Sequence[Op]) -> tuple[int, list[int]] | None:

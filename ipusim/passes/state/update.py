@@ -1,9 +1,9 @@
 """Choose how and when each state is overwritten. It is the first part of scheduling.
 
-    cache --Reshape--> rows --Scatter--> rows' --Reshape--> cache' --Assign--> cache
-                                                              `--> attention
+    sums --Reshape--> rows --Add--> rows' --Reshape--> sums' --Assign--> sums
+                                                         `--> other readers
 
-Here the scatter can write into the cache itself, and nothing is left for the Assign to do. That takes a chain
+Here the Add can write into the state itself, and nothing is left for the Assign to do. That takes a chain
 from the old value to the new, of whole views and of ops that can overwrite their operand, whose views cancel.
 Otherwise the Assign copies the new value in. Either way, all that read the old contents go first.
 """
@@ -15,7 +15,7 @@ from ipusim import ops
 from ipusim.dtypes import Shape
 from ipusim.ir import Builder, Context, Graph, Node, Value, aliases
 from ipusim.passes.inplace.variants import offered
-from ipusim.passes.state.parts import WHOLE_VIEWS, scatter_into_part
+from ipusim.passes.state.parts import WHOLE_VIEWS, viewed, write_into_part
 from ipusim.passes.training.ordering import downstream
 
 
@@ -28,14 +28,29 @@ class _Link(NamedTuple):
 
 def update_state(graph: Graph) -> None:
     assigns = [node for node in graph if isinstance(node.op, ops.Assign)]
-    for node in assigns:
-        for link in _chain(*node.inputs) or ():
-            scatter_into_part(graph, link.node)
+    if assigns:
+        _write_into_parts(graph, assigns)
     for node in assigns:
         _snapshot_for_late_readers(graph, node)
     copying = [node for node in assigns if not _update_in_place(graph, node)]
     for node in copying:
         _update_by_copy(graph, node)
+
+
+def _write_into_parts(graph: Graph, assigns: list[Node]) -> None:
+    """Wherever that happens on the way from an old value to a new one."""
+    order, on_the_way = graph.sorted(), {node.inputs[1] for node in assigns}
+    for node in reversed(order):
+        if (node.op.is_view or _passes_on(node)) and node.output in on_the_way:
+            on_the_way.update(node.inputs)
+    states = {node.inputs[0] for node in assigns}
+    for node in order:
+        if node not in graph or node.output not in on_the_way:
+            continue
+        if written := write_into_part(graph, node, states):
+            states.add(written)
+        elif any(viewed(node.inputs[index], WHOLE_VIEWS)[0] in states for index in _passes_on(node)):
+            states.add(node.output)
 
 
 def _snapshot_for_late_readers(graph: Graph, assign: Node) -> None:
@@ -74,8 +89,6 @@ def _update_in_place(graph: Graph, assign: Node) -> bool:
         old = writer.output
     for writer, index in writes:
         writer.overwrites = index
-        if isinstance(writer.op, ops.Scatter | ops.ScatterAdd):
-            writer.op = ops.ScatterIntoState(writer.op)
         for node in rivals[writer]:
             graph.constrain(node, writer)
     graph.replace(assign.output, new)
@@ -125,7 +138,7 @@ def _passes_on(node: Node) -> list[int]:
     """The inputs whose storage could be the result's."""
     if node.overwrites is not None or isinstance(node.op, ops.Assign):
         return []
-    if isinstance(node.op, (*WHOLE_VIEWS, ops.Scatter, ops.ScatterIntoState, ops.RunningAverage)):
+    if isinstance(node.op, (*WHOLE_VIEWS, ops.Scatter, ops.WriteIntoState, ops.RunningAverage)):
         return [0]
     return offered(node) if node.op.reusable is None else []  # a routine may decline to
 
