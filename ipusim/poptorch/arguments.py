@@ -40,7 +40,7 @@ class Arguments:
             for name, value in self._values.items()
             if name in self._given or structures.tensors(value)
         }
-        bound = inspect.BoundArguments(self._signature, values)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, values)
         return function(*bound.args, **bound.kwargs)
 
     def form(self) -> Form:
@@ -56,7 +56,7 @@ class Form:
         inside = structures.parts(value)
         self._parts = {key: Form(x, f"{path}.{key}".lstrip(".")) for key, x in (inside or {}).items()}
         self._tensor = (value.dtype, list(value.shape)) if isinstance(value, Tensor) else (None, None)
-        self._constant = value if inside is None and self._kind is not Tensor else None
+        self._constant: Any = value if inside is None and self._kind is not Tensor else None
 
     def check(self, given: Form) -> None:
         keyed = issubclass(self._kind, dict)

@@ -116,10 +116,9 @@ def _results(body: Body, inputs: list[Tensor]) -> list[Tensor]:
 
 def _traced(now: trace.Trace, op: str, body: Body, inputs: list[Tensor]) -> list[Tensor]:
     """A write to a tensor from outside would happen once, whatever the count or the condition."""
-    now.bodies.append(versions := {})
+    now.bodies.append({})
     results = _results(body, inputs)
-    now.bodies.pop()
-    if any(version not in (None, x._version) for x, version in list(versions.values())):
+    if any(version not in (None, x._version) for x, version in now.bodies.pop().values()):
         raise Error(f"the body of {op} changes a tensor from outside in place; pass it in, and return it")
     return results
 

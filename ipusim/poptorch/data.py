@@ -131,4 +131,5 @@ class _Share(data.Sampler[int]):
 
 def _joined(batches: list[Any]) -> Any:
     each = [structures.tensors(batch) for batch in batches]
-    return structures.replaced(batches[0], "", lambda path: torch.cat([tensors[path] for tensors in each]))
+    joined = {path: torch.cat([tensors[path] for tensors in each]) for path in each[0]}
+    return structures.replaced(batches[0], "", joined)

@@ -55,7 +55,7 @@ class PoplarExecutor:
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         model = model.model if isinstance(model, PoplarExecutor) else model
-        self.model = model if isinstance(model, nn.Module) else Function(model)
+        self.model: nn.Module = model if isinstance(model, nn.Module) else Function(model)
         assert isinstance(options, Options | None), f"options must be a poptorch.Options, not {options!r}"
         self.options = options.clone() if options else Options()
         if not training and self.options.Training.gradient_accumulation != 1:

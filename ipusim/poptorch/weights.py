@@ -6,7 +6,7 @@ use of any of them fetches them all, and a loop that only trains copies nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -18,7 +18,8 @@ from ipusim.errors import Error, listed
 from ipusim.torch_io.tensors import to_array, to_tensor
 from ipusim.torch_io.weights import named_tensors
 
-_TIMES_TRAINED = WeakIdKeyDictionary()  # by tensor: how often a training model has given it new contents
+_TIMES_TRAINED: MutableMapping[Tensor, int] = WeakIdKeyDictionary()
+"""How often a training model has given each tensor new contents."""
 
 
 def bring_up_to_date(tensors: Iterable[Tensor]) -> None:
