@@ -11,9 +11,8 @@ translation drops what an exported model does not need. Layers repeat, so each i
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -27,44 +26,13 @@ from ipusim.dtypes import BOOL, DOUBLE, INT64
 from ipusim.errors import Error
 from ipusim.ir import Type, Value
 from ipusim.onnx_io.fragments import Fragment
-from ipusim.torch_io.registry import DECOMPOSITIONS, KEPT_WHOLE, TRANSLATIONS, Operator, TorchBuilder, aten
+from ipusim.torch_io.calls import Call
+from ipusim.torch_io.registry import DECOMPOSITIONS, KEPT_WHOLE, TRANSLATIONS, TorchBuilder, aten
 from ipusim.torch_io.tensors import to_array, type_of
 from ipusim.torch_io.through_onnx import as_onnx, has_onnx
 from ipusim.torch_io.tracing import traced
 
 _NUMBERS = {torch.SymBool: BOOL, torch.SymInt: INT64, torch.SymFloat: DOUBLE}  # what `item()` gives
-
-
-@dataclass(frozen=True)
-class Call:
-    operator: Operator
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-
-    @cached_property
-    def operands(self) -> list[Value]:
-        return [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, Value)]
-
-    def taking(self, operands: Sequence[Any]) -> Call:
-        """With others in the places of its operands."""
-        rest = iter(operands)
-        return Call(
-            self.operator, *pytree.tree_map_only(Value, lambda _: next(rest), (self.args, self.kwargs))
-        )
-
-    @cached_property
-    def key(self) -> str:
-        """Equal for calls that translate alike. As text, 1 differs from 1.0 and from True."""
-        return repr(self.taking([x.type for x in self.operands]))
-
-    def in_full(self) -> Call:
-        """With the defaults of the operator's schema."""
-        if not isinstance(self.operator, OpOverload):
-            return self
-        left = self.operator._schema.arguments[len(self.args) :]
-        given = {each: self.kwargs.get(each.name, each.default_value) for each in left}
-        args = [*self.args, *(x for each, x in given.items() if not each.kwarg_only)]
-        return Call(self.operator, args, {each.name: x for each, x in given.items() if each.kwarg_only})
 
 
 class Operators:

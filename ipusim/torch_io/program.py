@@ -15,10 +15,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ipusim.errors import Error
 from ipusim.ir import Graph, Stored, Value
 from ipusim.origin import Place
+from ipusim.torch_io.calls import Call
 from ipusim.torch_io.capture import SETTING, Capture
 from ipusim.torch_io.functional import functionalized
 from ipusim.torch_io.link import Link
-from ipusim.torch_io.operators import Call, Operators
+from ipusim.torch_io.operators import Operators
 from ipusim.torch_io.places import line_of, module_in_region, module_of
 from ipusim.torch_io.registry import TorchBuilder
 from ipusim.torch_io.tensors import type_of

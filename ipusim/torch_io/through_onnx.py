@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 import onnx_ir
@@ -19,12 +19,10 @@ from torch.utils import _pytree as pytree
 from ipusim.dtypes import DType
 from ipusim.errors import Error
 from ipusim.onnx_io.fragments import Fragment
+from ipusim.torch_io.calls import Call
 from ipusim.torch_io.registry import Operator
 from ipusim.torch_io.tensors import as_fake, dtype_of
 from ipusim.torch_io.tracing import first_line, quietly
-
-if TYPE_CHECKING:
-    from ipusim.torch_io.operators import Call
 
 _OPSET: Any = onnxscript.opset20  # the exporter's default
 _PROMOTIONS = TypePromotionTable()

@@ -44,6 +44,7 @@ def traced(function: Callable[..., Any], types: Sequence[Type], what: str) -> fx
         raise
     except Exception as error:  # whatever the function, or PyTorch under it, raises
         raise Error(f"{what} cannot be captured: {first_line(error)}") from error
+    module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return module
 
 

@@ -7,9 +7,12 @@ from ipusim.torch_io.rules import (
     gradients,
     indexing,
     layers,
+    linear_algebra,
     norms,
+    ordering,
     random,
     reductions,
+    special,
     views,
 )
 
@@ -20,8 +23,11 @@ __all__ = [
     "gradients",
     "indexing",
     "layers",
+    "linear_algebra",
     "norms",
+    "ordering",
     "random",
     "reductions",
+    "special",
     "views",
 ]

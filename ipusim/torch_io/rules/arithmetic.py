@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ipusim import ops
 from ipusim.dtypes import BOOL, FLOAT, HALF, is_float
 from ipusim.ir import Op, Value
 from ipusim.onnx_io.converters.arithmetic import binary, unary
 from ipusim.ops.rules import normal_range
-from ipusim.torch_io.registry import TorchBuilder, aten, translates
+from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, translates
 from ipusim.torch_io.rules.operands import Operand, as_value, common_dtype, with_slope
 
 # Python's own operators are those between numbers that `item()` gave.
@@ -166,3 +167,27 @@ def isnan(b: TorchBuilder, x: Value) -> Value:
 @translates(aten.isinf)
 def isinf(b: TorchBuilder, x: Value) -> Value:
     return b.apply("isinf", x) if is_float(x.dtype) else b.full(x.shape, False, BOOL)
+
+
+@decomposes(aten.signbit)
+def signbit(x: Tensor) -> Tensor:
+    """The translation misses -0.0."""
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@decomposes(aten.fmax)
+def fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x >= y) | y.isnan(), x, y)
+
+
+@decomposes(aten.fmin)
+def fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x <= y) | y.isnan(), x, y)
+
+
+@decomposes(aten.hypot)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    """Scaled, so that the squares neither overflow nor vanish."""
+    scale = torch.maximum(x.abs(), y.abs()).detach()
+    scale = torch.where((scale > 0) & (scale < math.inf), scale, 1)
+    return torch.where(x.isinf() | y.isinf(), math.inf, ((x / scale) ** 2 + (y / scale) ** 2).sqrt() * scale)

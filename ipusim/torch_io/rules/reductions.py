@@ -1,4 +1,4 @@
-"""Reductions, running totals and sorting.
+"""Reductions and running totals.
 
 The translation to ONNX applies `dtype` too late or not at all, and fails on tensors without axes.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from ipusim import ops
 from ipusim.dtypes import BOOL
 from ipusim.ir import Op, Value
-from ipusim.onnx_io.converters import cumulative, indexing
+from ipusim.onnx_io.converters import cumulative
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, translates
 from ipusim.torch_io.rules.operands import Dims, as_value, axes_of, with_an_axis, with_slope
 
@@ -137,14 +137,3 @@ def _running_extreme(is_better: Any, b: TorchBuilder, x: Value, dim: int) -> tup
 
 translates(aten.cummax)(partial(_running_extreme, np.greater_equal))
 translates(aten.cummin)(partial(_running_extreme, np.less_equal))
-
-
-@translates(aten.topk)
-def top_k(b: TorchBuilder, x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Value]:
-    return indexing.top_k(b, with_an_axis(b, x), k, axis=dim, largest=largest)
-
-
-@translates(aten.sort.default, aten.sort.stable)
-def sort(b: TorchBuilder, x: Value, dim: int, descending: bool, *, stable: bool | None = None) -> list[Value]:
-    """Ours is always stable."""
-    return top_k(b, x, (x.shape or (1,))[dim], dim, descending, True)

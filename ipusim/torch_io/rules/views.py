@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from ipusim import ops
-from ipusim.dtypes import INT64
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.converters import views
-from ipusim.onnx_io.converters.cumulative import running_sum
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, keep_whole, translates
 from ipusim.torch_io.rules.operands import Operand, as_value, axes_of, with_an_axis
 
@@ -116,11 +114,3 @@ def as_strided_scatter(
 @translates(aten.view.dtype)
 def bitcast(b: TorchBuilder, x: Value, dtype: object) -> Value:
     return x if x.type == b.result else b(ops.Bitcast(b.result.dtype), x)
-
-
-@translates(aten.repeat_interleave.Tensor)
-def repeated_positions(b: TorchBuilder, counts: Value, *, output_size: int | None) -> Value:
-    """Each position of the result lies beyond the ends of as many runs."""
-    ends = b.reshape(running_sum(b, b.cast(counts, INT64)), (1, counts.type.size))
-    passed = b.map(lambda end, i: (end <= i).astype(INT64), ends, b.positions((b.result.size, 1), 0))
-    return b(ops.ReduceSum((1,)), passed)

@@ -1,0 +1,104 @@
+"""Sorting, and what is read off a sorted tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipusim.ir import Value
+from ipusim.onnx_io.converters import indexing
+from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, translates
+from ipusim.torch_io.rules.operands import with_an_axis
+
+
+@translates(aten.topk)
+def top_k(b: TorchBuilder, x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Value]:
+    """The translation needs an axis."""
+    return indexing.top_k(b, with_an_axis(b, x), k, axis=dim, largest=largest)
+
+
+@translates(aten.sort.default, aten.sort.stable)
+def sort(b: TorchBuilder, x: Value, dim: int, descending: bool, *, stable: bool | None = None) -> list[Value]:
+    """Ours is always stable."""
+    return top_k(b, x, (x.shape or (1,))[dim], dim, descending, True)
+
+
+@decomposes(aten.kthvalue)
+def kth_value(x: Tensor, k: int, dim: int, keepdim: bool) -> Any:
+    return [y.narrow(dim, k - 1, 1) for y in torch.atleast_1d(x).topk(k, dim, largest=False)]
+
+
+def _ranked(x: Tensor, dim: int, rank: Tensor) -> tuple[Tensor, Tensor]:
+    """The element that sorting would put there, and its position."""
+    values, positions = x.sort(dim=dim, stable=True)
+    return values.gather(dim, rank), positions.gather(dim, rank)
+
+
+@decomposes(aten.median.dim)
+def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The lower one, or the first NaN."""
+    x = torch.atleast_1d(x)
+    numbers = (~x.isnan()).sum(dim, keepdim=True)
+    return _ranked(x, dim, torch.where(numbers < x.shape[dim], numbers, (numbers - 1) // 2))
+
+
+@decomposes(aten.nanmedian.dim)
+def median_of_numbers(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    x = torch.atleast_1d(x)
+    return _ranked(x, dim, ((~x.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2)
+
+
+@decomposes(aten.median.default)
+def median_of_all(x: Tensor) -> Tensor:
+    return _shared_by_ties(x, x.flatten().median(0).values) if x.numel() else x.sum() / 0
+
+
+@decomposes(aten.nanmedian.default)
+def median_of_all_numbers(x: Tensor) -> Tensor:
+    return _shared_by_ties(x, x.flatten().nanmedian(0).values) if x.numel() else x.sum() / 0
+
+
+def _shared_by_ties(x: Tensor, y: Tensor) -> Tensor:
+    """y, whose gradient goes in equal parts to the elements that equal it."""
+    return torch.where((x == y) | y.isnan(), x, -torch.inf).amax() if x.is_floating_point() else y
+
+
+@decomposes(aten.mode)
+def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The end of the first of the longest runs."""
+    values, positions = torch.atleast_1d(x).movedim(dim, -1).sort(stable=True)
+    end = (torch.arange(values.shape[-1]) - torch.searchsorted(values, values)).argmax(-1, keepdim=True)
+    return values.gather(-1, end), positions.gather(-1, end)
+
+
+@decomposes(aten.searchsorted)
+def search(
+    bounds: Tensor,
+    x: Tensor | float,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None,
+    sorter: Tensor | None,
+) -> Tensor:
+    """By bisection."""
+    x = x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.result_type(bounds, x))
+    bounds, count = bounds if sorter is None else bounds.gather(-1, sorter), bounds.shape[-1]
+    found = torch.zeros(x.shape, dtype=torch.int64)
+    for level in reversed(range(count.bit_length())):
+        further = (found + 2**level).clamp(max=count)
+        bound = bounds.take(further - 1) if bounds.dim() == 1 else bounds.gather(-1, further - 1)
+        found = torch.where(bound > x if right or side == "right" else bound >= x, found, further)
+    return found
+
+
+@decomposes(aten.bucketize)
+def bucketize(x: Tensor | float, bounds: Tensor, **options: bool) -> Any:
+    """The decomposition reads a tensor without axes in Python."""
+    return aten.searchsorted(bounds, x, **options)
+
+
+@decomposes(aten.repeat_interleave.Tensor)
+def repeated_positions(counts: Tensor, *, output_size: int) -> Tensor:
+    """The translation finds its length in the data."""
+    return torch.searchsorted(counts.cumsum(0), torch.arange(output_size), right=True)
