@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 
-from ipusim.compiler.optimizing import inspects_gradients
 from ipusim.compiler.model import Model
+from ipusim.compiler.optimizing import inspects_gradients
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT
 from ipusim.errors import Error

@@ -20,7 +20,6 @@ from ipusim.kernels.numerics import OVERFLOWS, Overflow
 from ipusim.optim import Optimizer, Tunable
 from ipusim.optim.losses import Loss
 from ipusim.opx.anchors import Returned
-from ipusim.passes.globs import matches
 from ipusim.passes.multi.recompute import Mode
 from ipusim.target import Target
 from ipusim.tile.graph import MOST_IPUS
@@ -284,7 +283,13 @@ class Options:
     ] = None
     frozen: Annotated[
         Collection[str],
-        Option(_TRAINING, Names("GLOB"), "Parameters not to train", flag_name="freeze", for_training=True),
+        Option(
+            _TRAINING,
+            Names("GLOB"),
+            "Parameters not to train, and buffers not to change",
+            flag_name="freeze",
+            for_training=True,
+        ),
     ] = ()
 
     anchors: Annotated[
@@ -343,9 +348,6 @@ class Options:
     @property
     def stash_dtype(self) -> DType | None:
         return _DTYPES.get(self.stash_precision)
-
-    def freezes(self, name: str) -> bool:
-        return any(matches(name, glob) for glob in self.frozen)
 
     def memory_proportions(self, ipus: int) -> float | tuple[float, ...]:
         """One for all IPUs, or one for each."""

@@ -15,13 +15,21 @@ from ipusim.compiler.options import SCHEMA, Options, as_flags
 from ipusim.dtypes import Array
 from ipusim.profile import TileMemory, Variable
 from ipusim.profile.figures import Figures
-from ipusim.profile.records import EXCHANGE_BUFFERS, OPTIMIZER_STATE, STASHES, TEMPORARIES, WEIGHTS
+from ipusim.profile.records import (
+    EXCHANGE_BUFFERS,
+    MODEL_STATE,
+    OPTIMIZER_STATE,
+    STASHES,
+    TEMPORARIES,
+    WEIGHTS,
+)
 
 PROPORTIONS = (0.05, 0.1, 0.2, 0.35, 0.6, 0.9)
 _PLANNED = ("MatMul", "Conv")  # the types of op that heed the memory proportion start with these
 _TIGHT = 0.9  # of a tile, or of the fullest one
 _WORTHWHILE = 0.02  # of a tile
 _PIECES, _MOST_PIECES = 4, 64  # of a serialised op
+_STORED = (WEIGHTS, MODEL_STATE, OPTIMIZER_STATE)
 _ACTIVATIONS = (STASHES, TEMPORARIES, EXCHANGE_BUFFERS)
 
 
@@ -60,7 +68,7 @@ def savings(
 def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
     """Each saves memory by changing the job itself."""
     if options.precision not in ("half", "fp8"):
-        yield Remedy({"precision": "half"}, (WEIGHTS, OPTIMIZER_STATE, *_ACTIVATIONS), caveat="rounds more")
+        yield Remedy({"precision": "half"}, (*_STORED, *_ACTIVATIONS), caveat="rounds more")
     elif options.partials != "half":
         yield Remedy({"partials": "half"}, (TEMPORARIES, EXCHANGE_BUFFERS), caveat="rounds more")
     yield from _narrower_storage(options)
@@ -71,7 +79,7 @@ def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
             yield Remedy({**changes, "accumulation": options.accumulation * batch // smaller}, _ACTIVATIONS)
         else:
             yield Remedy(changes, _ACTIVATIONS, runs=batch / smaller)
-    yield Remedy({"ipus": 2 * profile.ipus}, (WEIGHTS, OPTIMIZER_STATE), caveat="takes more IPUs")
+    yield Remedy({"ipus": 2 * profile.ipus}, _STORED, caveat="takes more IPUs")
 
 
 def _narrower_storage(options: Options) -> Iterator[Remedy]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
+from ipusim.compiler.training import frozen_names
 from ipusim.errors import Error, unknown
 from ipusim.ir import Data, Graph, Role, Value
 from ipusim.passes.state.declare import keep_as_state
@@ -11,14 +12,14 @@ from ipusim.passes.state.statistics import after_averages, take_running_averages
 
 
 def declare_state(graph: Graph, model: Model, options: Options) -> None:
-    averages = take_running_averages(graph)
+    averages, frozen = take_running_averages(graph), frozen_names(graph, model, options)
     carried = {x: _next_value(graph, x, options.state[x.name]) for x in _zeroed_inputs(graph, options)}
     buffers = {graph.value(name): graph.outputs[output] for name, output in model.state.items()}
     for name in {*model.state.values(), *options.state.values()}.difference(options.returns):
         del graph.outputs[name]
-    buffers = {x: new for x, new in buffers.items() if not options.freezes(x.name)}
+    buffers = {x: new for x, new in buffers.items() if x.name not in frozen}
     for x, nodes in averages.items():
-        if options.optimizer and not options.freezes(x.name):
+        if options.optimizer and x.name not in frozen:
             buffers[x] = after_averages(graph, x, nodes)
     for x, new in buffers.items():
         x.file_dtype = x.dtype if x.initializer else None

@@ -106,15 +106,20 @@ def current_weights(graph: Graph, read: checkpoints.Reader) -> dict[str, Array]:
     return current | {name: np.array(data.load()) for name, data in untrained.items() if name not in current}
 
 
-def _select_trained(graph: Graph, model: Model, options: Options) -> None:
-    assert options.optimizer and graph.loss
+def frozen_names(graph: Graph, model: Model, options: Options) -> set[str]:
+    """Of the initialisers that the option `frozen` means."""
     stored = {x.name: x.name for x in graph.values.values() if x.initializer}
     stored |= model.module.keys if model.module else {}  # a tied weight answers to each of its names
     for glob in options.frozen:
         if not any(matches(name, glob) for name in stored):
             raise Error(f"frozen {glob!r} matches no initialiser; the model has {listed(stored)}")
+    return {name for key, name in stored.items() if any(matches(key, glob) for glob in options.frozen)}
+
+
+def _select_trained(graph: Graph, model: Model, options: Options) -> None:
+    assert options.optimizer and graph.loss
     parameters, buffers = set(model.parameters), set(model.buffers)
-    frozen = {name for key, name in stored.items() if options.freezes(key)}
+    frozen = frozen_names(graph, model, options)
     reached = differentiable(graph, graph.loss)
     for x in reached:
         if x.name in parameters and x.name not in frozen:

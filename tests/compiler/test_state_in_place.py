@@ -11,13 +11,15 @@ CHIP = Target.load("gc200", tiles=32)
 SWAP = "Transpose<perm = [2, 1, 0, 3]>"
 WRITES = {
     "TensorScatter": "at = Expand(i, two)  NEW = TensorScatter(OLD, x, at)",
-    "ScatterND": f"at = Reshape(i, unit)  t = {SWAP}(OLD)  u = {SWAP}(x)  s = ScatterND(t, at, u)  NEW = {SWAP}(s)",
+    "ScatterND": f"""at = Reshape(i, unit)  t = {SWAP}(OLD)  u = {SWAP}(x)
+        s = ScatterND(t, at, u)  NEW = {SWAP}(s)""",
     "ScatterND add": f"""at = Reshape(i, unit)  t = {SWAP}(OLD)  u = {SWAP}(x)
         s = ScatterND<reduction = "add">(t, at, u)  NEW = {SWAP}(s)""",
     "ScatterElements": "shape = Shape(x)  at = Expand(i, shape)  NEW = ScatterElements<axis = 2>(OLD, at, x)",
     "static slice": "p, _, q = Split<axis = 2>(OLD, sizes)  NEW = Concat<axis = 2>(p, x, q)",
-    "static slice of a slice": """first, second = Split<num_outputs = 2>(OLD)  u, _ = Split<num_outputs = 2>(x)
-        p, w, q = Split<axis = 2>(second, sizes)  s = Concat<axis = 2>(p, u, q)  NEW = Concat<axis = 0>(first, s)""",
+    "static slice of a slice": """first, second = Split<num_outputs = 2>(OLD)
+        u, _ = Split<num_outputs = 2>(x)  p, w, q = Split<axis = 2>(second, sizes)
+        s = Concat<axis = 2>(p, u, q)  NEW = Concat<axis = 0>(first, s)""",
     "scatter into a slice": """first, second = Split<num_outputs = 2>(OLD)  u, _ = Split<num_outputs = 2>(x)
         s = TensorScatter(second, u, i)  NEW = Concat<axis = 0>(first, s)""",
     "slice scattered back": """_, second = Split<num_outputs = 2>(OLD)  u, w = Split<num_outputs = 2>(x)
@@ -72,7 +74,8 @@ def layers(count, length):
     inputs = "".join(f"float[1, 4, {length}, 16] k{n}, " for n in range(count))
     body = "".join(
         f"""[write{n}] c{n} = TensorScatter(k{n}, x{n}, i)  t{n} = Transpose<perm = [0, 1, 3, 2]>(c{n})
-        s{n} = MatMul(x{n}, t{n})  m{n} = ReduceMean(s{n}, last)  h{n} = Add(x{n}, m{n})  x{n + 1} = Tanh(h{n})
+        s{n} = MatMul(x{n}, t{n})  m{n} = ReduceMean(s{n}, last)
+        h{n} = Add(x{n}, m{n})  x{n + 1} = Tanh(h{n})
         """
         for n in range(count)
     )

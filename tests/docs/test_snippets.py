@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK = {"architecture.md", "kernels.md", "options.md", "tiles.md"}
+QUICK = {"architecture.md", "kernels.md", "options.md", "state.md", "tiles.md"}
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 # What installs or tests the project is run by .ci/run, round these tests.

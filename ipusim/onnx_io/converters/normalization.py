@@ -8,7 +8,7 @@ from typing import TypeAlias
 from ipusim import ops
 from ipusim.dtypes import DOUBLE, FLOAT
 from ipusim.errors import Error
-from ipusim.ir import Value
+from ipusim.ir import Role, Value
 from ipusim.onnx_io.converters.reductions import arg_max
 from ipusim.onnx_io.converters.views import flatten
 from ipusim.onnx_io.registry import OnnxBuilder, converts
@@ -134,7 +134,7 @@ def batch_normalization(
     if any(each.shape != (_channels(x),) for each in statistics):
         raise Error(f"scale, bias, mean and variance must each have an element for each channel of {x.type}")
     if training_mode or (b.opset < 14 and any(b.wanted[1:]) and not is_test):
-        if not b.training:
+        if not b.training or {mean.role, variance.role} != {Role.CONSTANT}:
             return _by_batch_statistics(b, x, statistics, epsilon, momentum)
         y = training_forms.batch_normalization(b, x, scale, bias, mean, variance, epsilon, momentum)
         return y, mean, variance, *_batch_statistics(b, x, mean)
@@ -148,7 +148,7 @@ def batch_normalization(
 def _by_batch_statistics(
     b: OnnxBuilder, x: Value, statistics: Sequence[Value], epsilon: float, momentum: float
 ) -> list[Value]:
-    """Training mode in a model that does not train: the new running statistics are only outputs."""
+    """Training mode that updates no stored statistics: the new ones are only outputs."""
     scale, bias, *running = statistics
     op = ops.BatchNormalization((0, *range(2, x.type.rank)), epsilon)
     y = b(op, x, *(b.per_channel(b.cast(each, x.dtype), x) for each in (scale, bias)))

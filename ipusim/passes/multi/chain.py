@@ -127,7 +127,8 @@ def _amid_state(nodes: Sequence[Node]) -> set[int]:
     place = {node: index for index, node in enumerate(nodes)}
     barred: set[int] = set()
     for node in nodes:
-        if isinstance(node.op, ops.Assign) and (maker := node.inputs[1].producer) in place:
+        maker = node.inputs[1].producer if isinstance(node.op, ops.Assign) else None
+        if maker and maker in place and not isinstance(maker.op, ops.RunningAverage):  # those can be moved
             readers = aliases.readers(aliases.views(node.inputs[0]))
             barred.update(range(min(place[x] for x in readers if x in place) + 1, place[maker] + 1))
     return barred

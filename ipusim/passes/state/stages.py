@@ -14,6 +14,7 @@ def assign_in_first_reading_stage(graph: Graph) -> None:
     """
     assigns = [node for node in graph if isinstance(node.op, ops.Assign)]
     for node in assigns:
+        _gather_averages(node)
         _move(node, max(node.inputs[0].consumers, key=stage_of))
     while late := [node for node in assigns if stage_of(_first_reader(node)) < stage_of(node)]:
         for node in late:  # it may read other state in turn
@@ -27,6 +28,14 @@ def assign_in_first_reading_stage(graph: Graph) -> None:
                 f"but {new.producer.name!r} makes its next value in stage {stage_of(new.producer)}, when the "
                 "next micro-batch has begun; put both in one stage, or turn pipeline off"
             )
+
+
+def _gather_averages(assign: Node) -> None:
+    """A batch norm may be applied in several stages. Its running averages can all wait for the last."""
+    last = node = assign.inputs[1].producer
+    while last and node and isinstance(node.op, ops.RunningAverage) and len(node.output.consumers) == 1:
+        _move(node, last)
+        node = node.inputs[0].producer
 
 
 def _first_reader(assign: Node) -> Node:
