@@ -26,6 +26,7 @@ from ipusim.torch_io.arguments import Arguments, named_outputs
 from ipusim.torch_io.attributes import Attributes
 from ipusim.torch_io.autograd import GradientWatch
 from ipusim.torch_io.places import line_of_error
+from ipusim.torch_io.stand_ins import standing_in
 from ipusim.torch_io.tensors import has_values
 from ipusim.torch_io.tracing import first_line, quietly
 
@@ -80,7 +81,7 @@ def capture(
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = arguments.taking(tensors)
-        with _no_draws_on_the_host(), attributes.watching(), watch.watching():
+        with _no_draws_on_the_host(), attributes.watching(), watch.watching(), standing_in():
             results = named_outputs((forward or source)(*args, **kwargs))
         outputs[:] = results
         # `torch.export` trips over a constant that is returned as it is.

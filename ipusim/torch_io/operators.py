@@ -72,13 +72,13 @@ class Operators:
         """A value, or a list of them if the operator returns several."""
         example: Any = node.meta.get("val")
         is_several = isinstance(example, list | tuple)
-        b = b.but(results=tuple(map(_type, example if is_several else [example])))
+        picks = (user.args[1] for user in node.users if user.target is operator.getitem and user.users)
+        used: set[Any] = set(picks) if is_several else {0}
+        types = tuple(map(_type, example if is_several else [example]))
+        b = b.but(results=types, wanted=tuple(index in used for index in range(len(types))))
         _check_strides(node)
         made = self._built(b, call)
         made = [made] if isinstance(made, Value) else list(made)
-        used: set[Any] = (
-            {user.args[1] for user in node.users if user.target is operator.getitem} if is_several else {0}
-        )
         if missing := [index for index in used if index >= len(made) or not made[index]]:
             raise Error(f"result {missing[0]} of {call.operator} is not supported")
         results = [

@@ -18,7 +18,7 @@ from ipusim.onnx_io.limits import check_nodes
 from ipusim.onnx_io.registry import OnnxBuilder, converts
 
 
-def _axes(
+def pool_axes(
     x: Value,
     *,
     kernel_shape: Sequence[int],
@@ -40,7 +40,7 @@ def _axes(
 def max_pool(
     b: OnnxBuilder, x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0, **window: Any
 ) -> list[Value]:
-    _, axes = _axes(x, kernel_shape=kernel_shape, **window)
+    _, axes = pool_axes(x, kernel_shape=kernel_shape, **window)
     y = b(ops.MaxPool(tuple(kernel_shape), *geometry(axes)), x)
     return [y, _winners(b, x, y, axes, storage_order)] if b.wants(1) else [y]
 
@@ -72,7 +72,7 @@ def _earlier_winner(seen: Any, largest: Any, at: Any, later: Any) -> Any:
 
 @converts("LpPool")
 def lp_pool(b: OnnxBuilder, x: Value, *, kernel_shape: Sequence[int], p: float = 2, **window: Any) -> Value:
-    _, axes = _axes(x, kernel_shape=kernel_shape, **window)
+    _, axes = pool_axes(x, kernel_shape=kernel_shape, **window)
     mean = b(ops.AveragePool(tuple(kernel_shape), *geometry(axes)), magnitude(b, x, p))
     return root(b, b(ops.Mul(), mean, math.prod(kernel_shape)), p)
 
@@ -82,7 +82,7 @@ def average_pool(
     b: OnnxBuilder, x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **window: Any
 ) -> Value:
     """Our op counts all padding, so a window with taps that should not count is scaled back up."""
-    axes, full = _axes(x, kernel_shape=kernel_shape, **window)
+    axes, full = pool_axes(x, kernel_shape=kernel_shape, **window)
     if count_include_pad and any(a.dilation > 1 and f.high > a.high for a, f in zip(axes, full, strict=True)):
         raise Error(
             "ONNX's reference and onnxruntime disagree on a dilated window that overhangs, with "

@@ -44,30 +44,32 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 
 
 @dataclass(frozen=True)
-class _Direction:
+class Direction:
     """What the steps of one direction share."""
 
     b: OnnxBuilder
     index: int
-    weights: Value  # [hidden, gates * hidden]
+    hidden: int
+    weights: Value  # [outputs, gates * hidden]
     bias: Value | None  # of the recurrent product, where that has to be kept apart from the input's
     functions: Sequence[Activation]
-    limit: float | None
+    limit: float | None = None
+    order: Sequence[int] = range(4)  # where each of ONNX's gates lies
 
     def gates(self, x: Value, first: int, count: int = 1) -> Value:
-        hidden = self.weights.shape[0]
-        return self.b.slice(x, x.type.rank - 1, range(first * hidden, (first + count) * hidden))
+        start = min(self.order[first : first + count]) * self.hidden
+        return self.b.slice(x, x.type.rank - 1, range(start, start + count * self.hidden))
 
     def activate(self, function: int, x: Value) -> Value:
         clipped = x if self.limit is None else clip(self.b, x, -self.limit, self.limit)
         return self.functions[function](self.b, clipped)
 
 
-def _rnn_step(d: _Direction, x: Value, h: Value) -> list[Value]:
+def rnn_step(d: Direction, x: Value, h: Value) -> list[Value]:
     return [d.activate(0, d.b(ops.Add(), x, d.b(ops.MatMul(), h, d.weights)))]
 
 
-def _gru_step(d: _Direction, x: Value, h: Value, *, linear_before_reset: int) -> list[Value]:
+def gru_step(d: Direction, x: Value, h: Value, *, linear_before_reset: int) -> list[Value]:
     b = d.b
     recurrent = b(ops.MatMul(), h, d.weights if linear_before_reset else d.gates(d.weights, 0, 2))
     recurrent = b(ops.Add(), recurrent, d.bias) if d.bias else recurrent
@@ -81,8 +83,8 @@ def _gru_step(d: _Direction, x: Value, h: Value, *, linear_before_reset: int) ->
     return [b.map(lambda z, new, old: (1 - z) * new + z * old, update, candidate, h)]
 
 
-def _lstm_step(
-    d: _Direction, x: Value, h: Value, c: Value, *, peepholes: Value | None, input_forget: int
+def lstm_step(
+    d: Direction, x: Value, h: Value, c: Value, *, peepholes: Value | None, input_forget: int
 ) -> list[Value]:
     b = d.b
     sums = b(ops.Add(), x, b(ops.MatMul(), h, d.weights))
@@ -99,7 +101,9 @@ def _lstm_step(
     return [b(ops.Mul(), gate(1, c), d.functions[2](b, c)), c]
 
 
-def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+def functions_named(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> Iterator[Activation]:
     """Those that take an alpha or a beta draw them from the lists in turn."""
     queues = {"alpha": list(alphas), "beta": list(betas)}
     for name in map(str.lower, names):
@@ -136,7 +140,7 @@ def _recur(
     hidden, ways = hidden_size or r.shape[2], 2 if direction == "bidirectional" else 1
     check_shape(w, (ways, gates * hidden, width))
     check_shape(r, (ways, gates * hidden, hidden))
-    functions = list(_functions(activations or defaults * ways, activation_alpha, activation_beta))
+    functions = list(functions_named(activations or defaults * ways, activation_alpha, activation_beta))
     if not count or len(functions) < len(defaults) * ways:
         raise Error(f"it needs at least one step, and {len(defaults) * ways} activations")
     for state in filter(None, initial):
@@ -153,10 +157,10 @@ def _recur(
             first, own = (first, second) if separate_bias else (b(ops.Add(), first, second), None)
             inputs = b(ops.Add(), inputs, first)
         weights = b.transpose(b.pick(r, 0, way), (1, 0))
-        d = _Direction(b, way, weights, own, functions[way * len(defaults) :], clip)
+        d = Direction(b, way, hidden, weights, own, functions[way * len(defaults) :], clip)
         states = [b.pick(s, bool(layout), way) if s else b.full((batch, hidden), 0, x.dtype) for s in initial]
         backwards = way == 1 or direction == "reverse"
-        results.append(_sweep(d, step, time_inside(b, inputs), states, lengths, backwards))
+        results.append(sweep(d, step, time_inside(b, inputs), states, lengths, backwards))
     y, *finals = (b.stack(each) for each in zip(*results, strict=True))  # [ways, count, batch, hidden]
     return [
         b.transpose(y, (2, 1, 0, 3) if layout else (1, 0, 2, 3)),
@@ -164,8 +168,8 @@ def _recur(
     ]
 
 
-def _sweep(
-    d: _Direction,
+def sweep(
+    d: Direction,
     step: Callable[..., list[Value]],
     inputs: Value,
     initial: list[Value],
@@ -198,7 +202,7 @@ def rnn(
     initial_h: Value | None = None,
     **common: Any,
 ) -> list[Value]:
-    return _recur(b, _rnn_step, 1, ["tanh"], (x, w, r, bias, sequence_lens), [initial_h], **common)
+    return _recur(b, rnn_step, 1, ["tanh"], (x, w, r, bias, sequence_lens), [initial_h], **common)
 
 
 @converts("GRU")
@@ -214,7 +218,7 @@ def gru(
     linear_before_reset: int = 0,
     **common: Any,
 ) -> list[Value]:
-    step = partial(_gru_step, linear_before_reset=linear_before_reset)
+    step = partial(gru_step, linear_before_reset=linear_before_reset)
     operands = x, w, r, bias, sequence_lens
     apart = bool(linear_before_reset)
     return _recur(b, step, 3, ["sigmoid", "tanh"], operands, [initial_h], separate_bias=apart, **common)
@@ -237,6 +241,6 @@ def lstm(
 ) -> list[Value]:
     if peepholes and r.type.rank == 3:
         check_shape(peepholes, (r.shape[0], 3 * r.shape[2]))
-    step = partial(_lstm_step, peepholes=peepholes, input_forget=input_forget)
+    step = partial(lstm_step, peepholes=peepholes, input_forget=input_forget)
     operands = x, w, r, bias, sequence_lens
     return _recur(b, step, 4, ["sigmoid", "tanh", "tanh"], operands, [initial_h, initial_c], **common)

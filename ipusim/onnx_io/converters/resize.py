@@ -35,7 +35,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 _MOST_SEPARATE_TAPS = 4  # more are fetched together, and reduced
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     extent: int
     size: int  # of the result
     scale: float
@@ -64,6 +64,10 @@ class _Axis(NamedTuple):
         return (at + 0.5) / scale - 0.5
 
 
+def linear(distance: Array) -> Array:
+    return 1 - distance
+
+
 def cubic(distance: Array, a: float) -> Array:
     """Keys' kernel, for distances of up to 2. Traced values do as well as arrays."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -71,21 +75,19 @@ def cubic(distance: Array, a: float) -> Array:
 
 
 @dataclass(frozen=True)
-class _Filter:
-    mode: str
-    coefficient: float
+class Filter:
+    radius: int
+    weight: Callable[[Array], Array]  # of a distance of up to the radius
     antialias: bool
     exclude_outside: bool
 
-    def taps(self, axis: _Axis, sources: Array) -> tuple[Array, Array]:
+    def taps(self, axis: Axis, sources: Array) -> tuple[Array, Array]:
         """Indices and weights, as [taps, results]."""
         stretch = max(1, 1 / axis.scale) if self.antialias else 1
-        radius = 1 if self.mode == "linear" else 2
-        check_table(2 * radius * stretch * axis.size)
-        reach = math.ceil(radius * stretch)
+        check_table(2 * self.radius * stretch * axis.size)
+        reach = math.ceil(self.radius * stretch)
         indices = np.floor(sources).astype(int) + np.arange(1 - reach, reach + 1)[:, None]
-        distance = np.minimum(abs(indices - sources) / stretch, radius)
-        weights = 1 - distance if self.mode == "linear" else cubic(distance, self.coefficient)
+        weights = self.weight(np.minimum(abs(indices - sources) / stretch, self.radius))
         if self.exclude_outside:
             weights *= (indices >= 0) & (indices < axis.extent)
         totals = weights.sum(axis=0)
@@ -122,7 +124,8 @@ def resize(
         plans = [plan._replace(start=start, end=end) for plan, (start, end) in zip(plans, ends, strict=True)]
 
     y = x if mode == "nearest" or is_float(x.dtype) else b.cast(x, FLOAT)
-    blend = _Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
+    radius, weight = (1, linear) if mode == "linear" else (2, partial(cubic, a=cubic_coeff_a))
+    blend = Filter(radius, weight, bool(antialias), bool(exclude_outside))
     outside = []
     for axis, plan in sorted(zip(along, plans, strict=True), key=lambda each: each[1].scale):
         if (plan.size, plan.scale, plan.start, plan.end) == (plan.extent, 1, 0, 1):
@@ -134,7 +137,7 @@ def resize(
         if mode == "nearest" or not plan.size:
             y = take(b, y, axis, _ROUNDINGS[nearest_mode](sources).clip(0, plan.extent - 1))
         else:
-            y = _blended(b, y, axis, *blend.taps(plan, sources))
+            y = blended(b, y, axis, *blend.taps(plan, sources))
     for mask in outside:
         y = b(ops.Where(), mask, b.cast(b.constant(extrapolation_value, FLOAT), y.dtype), y)
     if y.dtype == x.dtype or x.dtype.kind == "b":
@@ -146,7 +149,7 @@ def resize(
 
 def _plans(
     b: OnnxBuilder, extents: list[int], scales: Operand | None, sizes: Value | None, policy: str
-) -> list[_Axis]:
+) -> list[Axis]:
     check_choice("aspect ratio policy", policy, ("stretch", "not_larger", "not_smaller"))
     by_size = sizes is not None and sizes.type.size > 0
     given = b.array(sizes if sizes and by_size else [] if scales is None else scales).ravel()
@@ -165,10 +168,10 @@ def _plans(
     check_table(given.max(initial=0).item())
     if any(size and not extent for size, extent in zip(given, extents, strict=True)):
         raise Error("an empty axis cannot be resized")
-    return list(map(_Axis, extents, map(int, given), map(float, ratios)))
+    return list(map(Axis, extents, map(int, given), map(float, ratios)))
 
 
-def _blended(b: OnnxBuilder, x: Value, axis: int, indices: Array, weights: Array) -> Value:
+def blended(b: OnnxBuilder, x: Value, axis: int, indices: Array, weights: Array) -> Value:
     used = weights.any(axis=1) if weights.any() else [0]
     indices, weights = indices[used], weights[used]
     weights = weights.reshape(*weights.shape, *[1] * (x.type.rank - 1 - axis))

@@ -32,14 +32,14 @@ def _taps(
             pixel = np.minimum(pixel % period, period - (not corners) - pixel % period)
         return np.where(np.isnan(pixel), 0, np.clip(pixel, 0, extent - 1)).astype(INT64)
 
-    def weight(pixel: Any, at: Any) -> Any:
-        distance = abs(pixel - at)
+    def weight(offset: int, pixel: Any, at: Any) -> Any:
+        distance = pixel - at if offset > 0 else at - pixel  # `abs` would have no slope at a pixel's centre
         share = cubic(distance, -0.75) if mode == "cubic" else 1 - distance * (mode == "linear")
         return np.where((pixel >= 0) & (pixel < extent), share, 0) if padding == "zeros" else share
 
     base = b.apply("rint" if mode == "nearest" else "floor", at)
-    pixels = (b(ops.Add(), base, offset) for offset in _TAPS[mode])
-    return [(b.map(index, pixel), b.map(weight, pixel, at)) for pixel in pixels]
+    pixels = {offset: b(ops.Add(), base, offset) for offset in _TAPS[mode]}
+    return [(b.map(index, pixel), b.map(partial(weight, n), pixel, at)) for n, pixel in pixels.items()]
 
 
 def _sample(
@@ -74,12 +74,19 @@ def grid_sample(
     rank = x.type.rank - 2
     check_rank(grid, rank + 2)
     check_shape(grid, (x.shape[0], *grid.shape[1:-1], rank))
-    taps = []
+    places = []
     for axis, extent in enumerate(x.shape[2:]):
         share = b.widened(b.pick(grid, rank + 1, rank - 1 - axis))  # from -1 to 1, the last axis first
-        at = b(ops.Add(), b(ops.Mul(), share, (extent - bool(align_corners)) / 2), (extent - 1) / 2)
-        taps.append(_taps(b, at, extent, mode, padding_mode, bool(align_corners)))
-    return b.move_axis(_sample(b, x, b.positions(grid.shape[:-1], 0), taps), -1, 1)
+        places.append(b(ops.Add(), b(ops.Mul(), share, (extent - bool(align_corners)) / 2), (extent - 1) / 2))
+    return sampled(b, x, places, mode, padding_mode, bool(align_corners))
+
+
+def sampled(
+    b: OnnxBuilder, x: Value, places: Sequence[Value], mode: str, padding: str, corners: bool
+) -> Value:
+    """There is a place for each spatial axis of x. They count in pixels, and are [N, ...]."""
+    taps = [_taps(b, at, n, mode, padding, corners) for at, n in zip(places, x.shape[2:], strict=True)]
+    return b.move_axis(_sample(b, x, b.positions(places[0].shape, 0), taps), -1, 1)
 
 
 @converts("AffineGrid")

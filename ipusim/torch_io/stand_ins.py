@@ -1,0 +1,108 @@
+"""Parts of `torch.nn` that `torch.export` cannot capture, or captures wrongly, in forms that it can."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import log, nan, pi
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules import adaptive, batchnorm, transformer
+from torch.overrides import TorchFunctionMode
+
+from ipusim.torch_io.rules.ctc import ctc_loss
+from ipusim.torch_io.rules.losses import multi_margin, multilabel_margin
+
+_BATCH_NORM = batchnorm._BatchNorm.forward
+
+
+@contextmanager
+def standing_in() -> Iterator[None]:
+    with (
+        _Functions(),
+        patch.object(transformer, "_detect_is_causal_mask", _is_causal),
+        patch.object(batchnorm._BatchNorm, "forward", _batch_norm),
+        patch.object(nn.AdaptiveLogSoftmaxWithLoss, "forward", _adaptive_softmax_loss),
+        # `torch.export` would put PyTorch's decompositions, or their shapes, in before a rule sees these.
+        patch.object(torch._C._nn, "multi_margin_loss", multi_margin),
+        patch.object(torch._C._nn, "multilabel_margin_loss", multilabel_margin),
+    ):
+        yield
+
+
+class _Functions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return _FUNCTIONS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _is_causal(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """PyTorch reads the mask, only to choose a faster kernel."""
+    return bool(is_causal)
+
+
+def _batch_norm(self: Any, input: Tensor) -> Tensor:
+    """With no momentum, PyTorch reads the count of batches, to weigh them all alike."""
+    if self.momentum is not None or not (self.training and self.track_running_stats):
+        return _BATCH_NORM(self, input)
+    self._check_input_dim(input)
+    y = functional.batch_norm(input, None, None, self.weight, self.bias, training=True, eps=self.eps)
+    self.num_batches_tracked.add_(1)
+    seen = torch.var_mean(input.detach(), (0, *range(2, input.dim())))
+    for running, statistic in zip((self.running_var, self.running_mean), seen, strict=True):
+        running.add_((statistic - running) / self.num_batches_tracked)
+    return y
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The operator does not declare that it writes the running statistics, so that would be lost."""
+    if not use_input_stats or running_mean is None or running_var is None:
+        return functional.instance_norm(
+            input, running_mean, running_var, weight, bias, use_input_stats, 0, eps
+        )
+    seen = torch.var_mean(input.detach().flatten(2), 2)
+    for running, statistic in zip((running_var, running_mean), seen, strict=True):
+        running.add_((statistic.mean(0) - running) * momentum)
+    return functional.instance_norm(input, weight=weight, bias=bias, eps=eps)
+
+
+def _gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """PyTorch reads the variances, to refuse a negative one. Here that gives NaN."""
+    var = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
+    fixed = var.detach()
+    floored = torch.where(fixed < 0, nan, fixed.clamp(min=eps)) + (var - fixed)  # the floor passes gradients
+    losses = (floored.log() + (input - target) ** 2 / floored + full * log(2 * pi)) / 2
+    return losses if reduction == "none" else {"mean": torch.mean, "sum": torch.sum}[reduction](losses)
+
+
+def _adaptive_softmax_loss(self: Any, input_: Tensor, target_: Tensor) -> Any:
+    """PyTorch picks out the rows of each cluster. With static shapes, every cluster takes all the rows."""
+    logs = self.log_prob(torch.atleast_2d(input_))
+    picked = -functional.nll_loss(logs, target_.reshape(-1), reduction="none").reshape(target_.shape)
+    return adaptive._ASMoutput(picked, -picked.mean())
+
+
+def _linear_cross_entropy(*args: Any, options: object = None, **kwargs: Any) -> Tensor:
+    """The options choose how PyTorch saves memory, for which the compiler has a pass of its own."""
+    return functional.linear_cross_entropy(*args, **kwargs)
+
+
+_FUNCTIONS: dict[object, Callable[..., Tensor]] = {
+    functional.ctc_loss: ctc_loss,
+    functional.gaussian_nll_loss: _gaussian_nll_loss,
+    functional.instance_norm: _instance_norm,
+    functional.linear_cross_entropy: _linear_cross_entropy,
+}
