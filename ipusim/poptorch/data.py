@@ -60,8 +60,10 @@ class DataLoader(data.DataLoader[Any]):
         drop_last = drop_last and batch_size is not None
         super().__init__(dataset, self.combinedBatchSize, shuffle, drop_last=drop_last, **keywords)
         if DataLoaderMode(mode) is DataLoaderMode.AsyncRebatched and is_iterable and batch_size is not None:
-            size = rebatched_worker_size or self.combinedBatchSize
-            self._samples = data.DataLoader(dataset, size, **keywords | {"collate_fn": list})
+            keywords["collate_fn"] = list
+            self._samples = data.DataLoader(
+                dataset, rebatched_worker_size or self.combinedBatchSize, **keywords
+            )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._samples is not None:  # batched here, so that no worker's last few samples are lost
@@ -98,7 +100,7 @@ class AsynchronousDataAccessor:
         self._dataset = dataset
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        yield from self._dataset
 
     def __len__(self) -> int:
         return len(self._dataset)

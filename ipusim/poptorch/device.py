@@ -56,7 +56,7 @@ class Device(TorchFunctionMode):
                 args[1] = args[1].long()
             if dtype := _common_dtype(func, name, operands):
                 args, kwargs = _cast([args, kwargs], dtype)
-            result = func(*args, **kwargs)
+            result = (_bincount if name == "bincount" else func)(*args, **kwargs)
             if func in _LOSSES:
                 result = trace.marked_as_loss(result)
         results = structures.tensors(result).values()
@@ -65,6 +65,14 @@ class Device(TorchFunctionMode):
         for body in trace.bodies:
             body |= {id(y): (y, None) for y in results if id(y) not in body}
         return result
+
+
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """Shapes are static, so `minlength` is the number of bins, and larger values are not counted."""
+    if minlength < 1:
+        raise Error("bincount needs a minlength, which on an IPU is also the largest length")
+    terms = torch.ones_like(input, dtype=torch.long) if weights is None else weights
+    return terms.new_zeros(minlength + 1).index_add(0, input.long().clamp(max=minlength), terms)[:-1]
 
 
 def _placed(argument: Any) -> Any:
