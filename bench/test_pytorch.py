@@ -19,7 +19,7 @@ print(time.process_time() - start)
 # The peak is that of this program, where getrusage would count that of the process that started it.
 PROFILE = """
 import re, sys, ipusim
-assert ipusim.compile(sys.argv[1], precision="half", ipus=32).profile().fits
+assert ipusim.compile(sys.argv[1], precision="half", ipus=32, memory_proportion=0.2).profile().fits
 print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6)
 """
 

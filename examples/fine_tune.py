@@ -9,8 +9,8 @@ import ipusim
 
 module = AutoModelForSequenceClassification.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").train()
 tokens = AutoTokenizer.from_pretrained(module.name_or_path)(["Superb", "Dull", "Good", "Awful"], padding=True)
-batch = {name: x[:, None] for name, x in BatchEncoding({**tokens, "labels": [1, 0, 1, 0]}, "pt").items()}
-one = {name: x[0] for name, x in batch.items()}
+batch = {k: x[:, None] for k, x in BatchEncoding(dict(tokens, labels=[1, 0, 1, 0]), tensor_type="pt").items()}
+one = {k: x[0] for k, x in batch.items()}
 
 setup = {"precision": "half", "loss_scaling": 128, "ipus": 2, "pipeline": True, "accumulation": 4}
 trainer = ipusim.compile(module, inputs=one, loss="loss", optimizer=ipusim.optim.AdamW(lr=1e-4), **setup)

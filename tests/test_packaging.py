@@ -46,3 +46,12 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
 def test_modules_that_need_onnx_load_on_first_use():
     script = "import ipusim; print(ipusim.onnx_backend.__name__, hasattr(ipusim, 'nothing'))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ipusim.onnx_backend False\n"
+
+
+@pytest.mark.parametrize("absent", ["torch", "transformers"])
+def test_without_the_extra_a_hugging_face_model_says_what_to_install(absent):
+    program = f"import sys; sys.modules[{absent!r}] = None; from ipusim.cli import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "profile", "hf:."], capture_output=True, text=True
+    )
+    assert result.returncode == 2 and "pip install 'ipusim[hf]'" in result.stderr

@@ -16,7 +16,8 @@ from transformers.initialization import meta_device_safe_creation_ops
 from transformers.utils import logging
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error, SimulationWarning
+from ipusim.errors import Error, SimulationWarning, listed
+from ipusim.torch_io.tensors import to_array
 
 BY_HAND = "build the module yourself, and give it to ipusim.compile(module, inputs=...)"
 
@@ -60,22 +61,17 @@ class Pretrained:
 
     def weight(self, name: str) -> Array:
         """By its name in `state_dict()`. The first call loads them all."""
-        tensors, missing = self._checkpoint
-        if name in missing:
-            message = f"hf:{self.location} has no weights for {name!r}, so they are initialised afresh"
-            warnings.warn(message, SimulationWarning, stacklevel=1)
-        return tensors[name].numpy()
+        return to_array(self._checkpoint[name])
 
     @property
     def _settings(self) -> dict[str, Any]:
         return {"dtype": self.dtype, **_BUILT_IN_KERNELS}
 
     @cached_property
-    def _checkpoint(self) -> tuple[Mapping[str, torch.Tensor], set[str]]:
-        """The tensors, and the names of those that its files lack."""
+    def _checkpoint(self) -> Mapping[str, torch.Tensor]:
         try:
             with quietly(), torch.random.fork_rng(devices=()):
-                torch.manual_seed(0)  # so that those are the same each time
+                torch.manual_seed(0)  # so that what the files lack is the same each time
                 module, report = self.architecture.from_pretrained(
                     self.location,
                     config=self.config,
@@ -96,7 +92,10 @@ class Pretrained:
                 f"the weights of hf:{self.location} do not suit its config: {name!r} has the shape "
                 f"{list(stored)}, and not {list(wanted)}"
             )
-        return module.state_dict(), set(report["missing_keys"])
+        if missing := listed(sorted(report["missing_keys"])):
+            message = f"hf:{self.location} has no weights for {missing}, so they are initialised afresh"
+            warnings.warn(message, SimulationWarning, stacklevel=1)
+        return dict(module.state_dict())
 
 
 @contextmanager
