@@ -84,7 +84,7 @@ def test_the_values_are_those_of_transformers(folder_of, name, dims, training):
     if "attention_mask" in inputs:
         inputs["attention_mask"][1, 4:] = 0
     ours, theirs = model.run(inputs), eager(module, inputs)
-    assert set(ours) == set(theirs) - {"past_key_values"}
+    assert set(ours) == {key for key, y in theirs.items() if torch.is_tensor(y)}
     for key in ours:
         assert_close(ours[key], theirs[key], what=key)
     if training:

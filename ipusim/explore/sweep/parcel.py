@@ -70,10 +70,12 @@ class Parcel:
 
 
 def _definition(code: Family | Model | None) -> Iterator[bytes]:
-    """Of a Model, that includes the constants that passes may look at, but not its parameters."""
+    """Of a Model, that includes the constants that passes may look at."""
     if isinstance(code, Family):
         yield code.definition.encode()
     elif code:
-        yield f"{code.graph}{sorted(code.parameters)}{sorted(code.buffers)}{code.state}{code.loss}".encode()
-        known = (x.known() for x in code.graph.values.values() if x.name not in code.parameters)
-        yield from (array.tobytes() for array in known if array is not None)
+        graph = code.copy().graph
+        for name in code.parameters:  # a script may draw them afresh each time
+            graph.values[name].data = None
+        yield f"{graph}{sorted(code.parameters)}{sorted(code.buffers)}{code.state}{code.loss}".encode()
+        yield from (array.tobytes() for x in graph.values.values() if (array := x.known()) is not None)
