@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch.export import ExportedProgram
 
-from ipusim.dtypes import Array
+from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.ir import Data, Graph, Role, Stored, Value
 from ipusim.onnx_io.reader import LARGE_BYTES
@@ -46,6 +46,11 @@ class Weights:
         self.keys = {
             key: self._by_identity[id(x)].name for key, x in saved.items() if id(x) in self._by_identity
         }
+        # No checkpoint sets a table such as BERT's position ids, so a look-up by it can be a slice.
+        unsettled = {*self.keys.values(), *(x.name for path in changing if (x := self.by_path.get(path)))}
+        for x in self._tensors:
+            if x.name not in unsettled and not is_float(x.dtype):
+                x.role = Role.CONSTANT
 
     def constant(self, path: str, tensor: torch.Tensor) -> Value:
         """A plain attribute, or a tensor that `forward` makes from numbers."""
