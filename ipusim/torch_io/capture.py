@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import pickle
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from io import StringIO
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -25,6 +22,7 @@ from ipusim.errors import Error
 from ipusim.torch_io.arguments import Arguments, named_outputs
 from ipusim.torch_io.attributes import Attributes
 from ipusim.torch_io.autograd import GradientWatch
+from ipusim.torch_io.host_draws import Watch, without_draws
 from ipusim.torch_io.places import line_of_error
 from ipusim.torch_io.stand_ins import standing_in
 from ipusim.torch_io.tensors import has_values
@@ -75,13 +73,19 @@ def capture(
         raise Error("TorchScript cannot be captured; give the module that it was made from")
     if inputs is None:
         raise Error("a module needs inputs: one micro-batch, as a dict by forward's parameters or a tuple")
+    return without_draws(partial(_of_module, source, inputs, forward))
+
+
+def _of_module(
+    source: nn.Module, inputs: object, forward: Callable[..., Any] | None, no_draws: Watch
+) -> Capture:
     arguments = Arguments.of(forward or source.forward, inputs)
     attributes, watch = Attributes(source), GradientWatch(source)
     outputs: list[str] = []
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = arguments.taking(tensors)
-        with _no_draws_on_the_host(), attributes.watching(), watch.watching(), standing_in():
+        with no_draws(), attributes.watching(), watch.watching(), standing_in():
             results = named_outputs((forward or source)(*args, **kwargs))
         outputs[:] = results
         # `torch.export` trips over a constant that is returned as it is.
@@ -120,17 +124,6 @@ def _of_program(source: ExportedProgram, inputs: object) -> Capture:
     leaves = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in returned]
     outputs = named_outputs(program.call_spec.out_spec.unflatten(leaves))
     return Capture(source, program, Arguments.of_program(source, inputs), list(outputs), [], [])
-
-
-@contextmanager
-def _no_draws_on_the_host() -> Iterator[None]:
-    """One would be compiled in as a constant."""
-    pythons, numpys = random.getstate(), np.random.get_state()
-    yield
-    if random.getstate() != pythons or pickle.dumps(np.random.get_state()) != pickle.dumps(numpys):
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        raise Error("forward draws from `random` or NumPy, so every run would get the same; use torch.rand")
 
 
 @contextmanager

@@ -55,6 +55,8 @@ class Pretrained:
                     owner, _, attribute = name.rpartition(".")
                     setattr(module.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
                 module.initialize_weights()
+            if config.separate_head and (head := module.get_output_embeddings()) is not None:
+                head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
         except Exception as error:  # each architecture checks its config in its own way
             raise Error(f"its config describes no {self.architecture.__name__}: {_gist(error)}") from None
         return module  # type: ignore[no-any-return]
@@ -95,7 +97,14 @@ class Pretrained:
         if missing := listed(sorted(report["missing_keys"])):
             message = f"hf:{self.location} has no weights for {missing}, so they are initialised afresh"
             warnings.warn(message, SimulationWarning, stacklevel=1)
-        return dict(module.state_dict())
+        tensors = dict(module.state_dict())
+        for first, other in _ties(self.skeleton()):
+            if tensors[first].data_ptr() != tensors[other].data_ptr():
+                raise Error(
+                    f"the config of hf:{self.location} ties {other!r} to {first!r}, but their weights "
+                    f"differ; {BY_HAND}"
+                )
+        return tensors
 
 
 @contextmanager
@@ -144,11 +153,14 @@ def _read_config(location: str) -> Any:
         raise Error("its weights are quantised; name the model that they were made from")
     try:
         with quietly():
-            return transformers.AutoConfig.from_pretrained(
+            config = transformers.AutoConfig.from_pretrained(
                 location, trust_remote_code=False, return_dict=True
             )
     except Exception as error:
         raise Error(f"its config.json is not valid: {_gist(error)}") from None
+    # transformers ties the head of every T5, and unties it only on seeing other values in the weights.
+    config.separate_head = False in (entries.get("tie_word_embeddings"), entries.get("scale_decoder_outputs"))
+    return config
 
 
 def _architecture(config: Any) -> Any:
@@ -162,6 +174,13 @@ def _architecture(config: Any) -> Any:
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise _not_built_in(f"architecture {name!r}")
     return found
+
+
+def _ties(module: torch.nn.Module) -> Iterator[tuple[str, str]]:
+    firsts: dict[int, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if (first := firsts.setdefault(id(parameter), name)) != name:
+            yield first, name
 
 
 def _usual_problem(labels: int) -> str:

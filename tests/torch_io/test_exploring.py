@@ -1,5 +1,8 @@
 """A module in fit, sweep and check_numerics, and its costs beside those of its ONNX export."""
 
+import random
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -65,6 +68,19 @@ def test_the_numerics_are_checked_on_the_example():
         module, (torch.ones(4) * 12,), target=SMALL_CHIP, iterations=2
     ).overflows
     assert (overflow.op, overflow.count) == ("exp", 8)
+
+
+def test_only_the_capturing_threads_draws_are_refused():
+    """A Dask worker's event loop draws all the time."""
+
+    def beside_a_draw(_, x):
+        (other := threading.Thread(target=random.random)).start()
+        other.join()
+        return x + 1
+
+    assert ipusim.compile(Function(beside_a_draw), (X["input"],), target=SMALL_CHIP).profile().fits
+    with pytest.raises(ipusim.Error, match="draws from `random`"):
+        ipusim.compile(Function(lambda _, x: x * random.randint(1, 9)), (X["input"],))
 
 
 def convolutional():

@@ -133,6 +133,18 @@ def test_a_head_that_the_files_lack_is_new_and_says_so(folder_of, config_only, t
         assert model.weights()["classifier.weight"].any()
 
 
+def test_a_head_that_the_files_hold_apart_is_not_tied(folder_of, config_only, tmp_path):
+    name = "T5ForConditionalGeneration"
+    module = getattr(transformers, name).from_pretrained(folder_of(name))
+    module.lm_head.weight = torch.nn.Parameter(torch.randn_like(module.lm_head.weight))
+    module.save_pretrained(tmp_path)
+    with pytest.raises(ipusim.Error, match=r"ties 'lm_head\.weight' to 'shared\.weight'"):
+        open_model(config_only(name))._pretrained.weight("shared.weight")
+    model = compiled(config_only(name, tie_word_embeddings=False))  # as FLAN-T5's says
+    inputs = model.sample_inputs()
+    assert_close(model.run(inputs)["logits"], eager(type(module).from_pretrained(tmp_path), inputs).logits)
+
+
 def test_training_resumes_in_another_folder(folder_of, tmp_path, monkeypatch):
     monkeypatch.chdir(folder_of(BERT).parent)
     first = compiled(f"hf:{BERT}", optimizer=Adam())
