@@ -131,6 +131,15 @@ def test_every_tensor_of_a_writable_model_can_be_written():
     np.testing.assert_allclose(compiled.run({"x": START})["new"], np.tanh(START - START @ V), atol=1e-6)
 
 
+def test_a_pipeline_passes_on_a_writable_tensor_that_nothing_updates():
+    placed = {"split": ["head"], "pipeline": True, "iterations": 2}
+    compiled = ipusim.compile(recurrent(state={}, writable=True), target=SMALL, **placed)
+    compiled.write("h", -START)
+    x = compiled.sample_inputs()["x"]
+    expected = (np.tanh(x - START @ W) @ V * -START).sum((1, 2))
+    np.testing.assert_allclose(compiled.run({"x": x}, mode="tiles")["cost"].ravel(), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("state", "message"),
     [

@@ -23,7 +23,7 @@ class _Link(NamedTuple):
     """A node on the way from the old value to the new, and the input by which that way enters it."""
 
     node: Node
-    index: int
+    operand: int
 
 
 def update_state(graph: Graph) -> None:
@@ -130,7 +130,7 @@ def _chain(state: Value, new: Value) -> list[_Link] | None:
     chain = []
     while link := last[new]:
         chain.append(link)
-        new = link.node.inputs[link.index]
+        new = link.node.inputs[link.operand]
     return chain[::-1]
 
 
