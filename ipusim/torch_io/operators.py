@@ -94,6 +94,10 @@ class Operators:
             full = call.in_full()
             if (made := rule(b, *full.args, **full.kwargs)) is not NotImplemented:
                 return made
+        return self.unfolded(b, call)
+
+    def unfolded(self, b: TorchBuilder, call: Call) -> Any:
+        """By a decomposition or through ONNX."""
         if not isinstance(call.operator, OpOverload):
             raise Error(f"{getattr(call.operator, '__name__', call.operator)} is not supported")
         # A decomposition may lead back to the same call, which then gets the next account.

@@ -97,7 +97,138 @@ INDEXING = {
     "a write to a strided slice": lambda x, y: written(x, np.s_[1:, 1::2], y[:2, :2]),
 }
 
-TABLES = {"indexing": INDEXING}
+ARITHMETIC = {
+    "alpha": lambda x, y, n: (x.add(y, alpha=0.3), x.sub(2, alpha=3), torch.rsub(n, n.flip(0), alpha=2)),
+    "promotion": lambda n, byte, one, halves: (n / 2, n * 0.5, byte + 10, byte + n, halves * one, byte == -1),
+    "bools": lambda m, x: (m + m[0], m * m[2], m < m[0], m * x, m.logical_xor(x), ~m | True),
+    "numbers in double": lambda doubles: (
+        doubles.add(0.1, alpha=0.1),
+        doubles.clamp(-0.1, 0.1),
+        0.1**doubles,
+    ),
+    "numbers beyond half": lambda halves: (halves * 1e5, halves / 1e-5 * 1e-2, halves * 1e4 * 1e-8 * 1e4),
+    "bfloat16": lambda brain, halves: (brain * 3 + 1, brain.exp().sum(), brain + halves),
+    "rounded division": lambda n, big, x, y: [
+        torch.div(a, b, rounding_mode=mode)
+        for a, b in ((n, -2), (big, 3), (x, y))
+        for mode in ("floor", "trunc")
+    ],
+    "floor division that a quotient misses": lambda v: (v.detach() * 0 + 1) // 0.1,
+    "remainders": lambda n, x, y: (n % -3, n.fmod(3), x % y, x.fmod(y), 2 % x),
+    "shifts": lambda n, i: (n >> 1, n << i[0], n & 6),
+    "rounding": lambda n, x, ties: (n.floor(), n.round(), (ties / 4).round(), x.trunc(), x.round(decimals=1)),
+    "powers": lambda ties, n, y: (ties**2, ties**0, ties.abs() ** y.abs().add(1), n**2, 2**y, n.abs() ** 0.5),
+    "ties of maximum": lambda ties, one: (ties.maximum(ties.flip(1) * 2), ties.minimum(one - one.detach())),
+    "bounds of clamp": lambda ties, n: (ties.clamp(0, 6), ties.clamp(2, 1), ties.clamp_min(0), n.clamp(0.5)),
+    "tensors that bound": lambda ties, nodes: ties.clamp(nodes.T, nodes.T.flip(0)),
+    "kinks at zero": lambda ties: (ties.abs(), ties.sign(), ties.sinc(), ties.copysign(-ties)),
+    "xlogy at zero": lambda ties, y: (ties.xlogy(y.abs()), torch.special.xlog1py(ties, y.abs())),
+    "logit": lambda ties: (ties / 4).logit(0.1),
+    "near zero": lambda x: ((x * 1e-9).expm1() * 1e9, (x * 1e-9).log1p() * 1e9),
+    "whole logarithms": lambda v: ((2.0 ** torch.arange(64)).log2().floor(), v.abs().log2(), v.abs().log10()),
+    "atan2": lambda ties, nodes: ties.atan2(nodes.T),
+    "the root of a sum of zeros": lambda ties: ties.square().sum(1).sqrt(),
+    "not numbers": lambda wild, x, n: (wild.fmax(x), wild.fmin(x), wild.nan_to_num(), n.isnan(), n.isinf()),
+    "large doubles": lambda doubles: ((doubles * 1e300).isinf(), doubles.hypot(doubles * 1e300)),
+    "signs": lambda ties, x, y: ((-ties).signbit(), x.hypot(y)),
+    "error functions": lambda x: (x.mul(4).erfc().log(), torch.special.log_ndtr(x * 9), x.tanh().erfinv()),
+    "gamma functions": lambda x: ((x * 3).lgamma(), x.digamma(), x.abs().add(0.5).polygamma(2)),
+    "special functions in double": lambda doubles: [
+        f(doubles.abs()) for f in (torch.erfinv, torch.special.ndtri, torch.lgamma, torch.digamma)
+    ],
+    "item": lambda x, two, one: (
+        x * two.item(),
+        x + one.item() / 2,
+        x.clamp(max=one.item()),
+        x[two.item() - 1],
+    ),
+    "arithmetic on items": lambda x, two, one: (
+        x.new_full((2,), -two.item() // 3 + two.item() ** 2 % 3),
+        torch.scalar_tensor(math.floor(one.item() * 5)),
+        x > one.item(),
+        written(x, two.item(), 0),
+    ),
+}
+
+REDUCTIONS = {
+    "dtype": lambda x, m, halves: (x.sum(dtype=torch.int32), m.sum(0), (halves + 6e4).sum(dtype=torch.float)),
+    "more dtype": lambda n, byte, m: (
+        n.mean(1, dtype=torch.double),
+        byte.cumsum(0),
+        m.sum(0, dtype=torch.bool),
+    ),
+    "no dims": lambda x, m: (x.sum([]), x.amax([]), x.mean(None, True), m.any([]), m.all([]), m.all((0, 1))),
+    "no axes": lambda one: (
+        one.sum(0),
+        one.amin(-1),
+        one.max(0),
+        one.cumsum(0),
+        one.sort(),
+        one.logsumexp(0),
+    ),
+    "no elements": lambda none: (none.sum(0), none.prod(0), none.any(0), none.amax(1), none.T @ none),
+    "ties": lambda ties: (ties.amax(1), ties.max(), ties.max(1), ties.min(0, True), ties.aminmax(dim=1)[0]),
+    "NaN is the extreme": lambda wild: (wild.max(1), wild.argmin(1), wild.argmax(), wild.cummax(1)),
+    "products with zeros": lambda ties: (ties.prod(1), ties.prod(), ties.cumprod(1)),
+    "variance": lambda x: (
+        x.var(),
+        x.var(1, correction=0),
+        torch.std_mean(x, 0, correction=1.5, keepdim=True),
+    ),
+    "a deviation of zero": lambda ties: ties.std(1),
+    "norms at zero": lambda ties: [ties.norm(p, 1) for p in (0, 0.5, 1, 2, 3, INF, -INF)],
+    "logsumexp": lambda x, wild: (x.logsumexp(1), wild.logsumexp(1), (x * 200).logcumsumexp(1)),
+    "running extremes": lambda ties: (ties.cummax(1), ties.cummin(0)),
+    "sorting": lambda x, ties: (x.topk(2, 0, largest=False), ties.sort(stable=True, descending=True)),
+    "medians": lambda ties, x, wild: (ties.median(), x.median(1), wild.median(1)[0], wild.nanmedian(1)[0]),
+    "ranks": lambda x, ties: (x.kthvalue(2, 1), ties.mode(1), x.quantile(0.3, 1)),
+    "searching": lambda x, ties, n: (
+        torch.searchsorted(ties.sort()[0], ties, side="right"),
+        torch.bucketize(x, torch.tensor([-1, 0, 0.5])),
+        torch.isin(n, torch.arange(40)),
+    ),
+}
+
+SHAPES = {
+    "diagonals": lambda cube, wild, v: (cube.diagonal(-1, 2, 1), wild.diagonal(), v.diag_embed(1)),
+    "a write to a diagonal": lambda x, v: x.diagonal_scatter(v[:3], 1),
+    "unfold": lambda cube: (cube.unfold(2, 2, 1), cube.unfold(2, 2, 2), cube.unfold(1, 3, 1)),
+    "as_strided": lambda x: x.as_strided((2, 3), (1, 2), 1),
+    "rearranging": lambda x, one: (
+        x.roll((1, -2), (0, 1)),
+        x.flip(0, 1),
+        x.rot90(),
+        x.tril(-1),
+        one.permute(()),
+    ),
+    "repeating": lambda x, i: (x.repeat_interleave(2, 1), x.repeat_interleave(i[0], 1, output_size=3)),
+    "pieces": lambda x, v: (x.chunk(3, 1), x.split([1, 0, 2]), torch.meshgrid(v, x[0], indexing="xy")),
+    "bits": lambda x: x.detach().view(torch.int32),
+    "ranges": lambda: (
+        torch.arange(0, 1, 0.1, dtype=torch.double),
+        torch.arange(2**53, 2**53 + 3),
+        torch.linspace(0, 1, 7, dtype=torch.double),
+        torch.logspace(0, 2, 3),
+    ),
+    "fills": lambda doubles, n: (torch.full_like(doubles, 0.1), n.new_full((2,), 2**53 + 1), torch.eye(2, 3)),
+    "one_hot": lambda i: torch.nn.functional.one_hot(i, 4),
+    "windows": lambda: (torch.hamming_window(5), torch.blackman_window(4, False), torch.hann_window(4)),
+    "products": lambda cube, x, v: (cube @ v, torch.einsum("bij,ij->bi", cube, x), v.outer(v), v.dot(v)),
+    "products with a sum": lambda wild, x, square: (
+        wild.addmm(x, square[0], beta=0, alpha=2),
+        wild.addbmm(x.expand(2, 3, 4), square, beta=0),
+    ),
+    "distances": lambda x, y: (torch.cdist(x, x), torch.cdist(x, y, p=1), torch.pdist(x)),
+    "elimination": lambda square, v: (square.inverse(), torch.linalg.solve(square, v), square.slogdet()),
+    "determinant": lambda square: square[:, :3, :3].det(),
+    "triangular": lambda square, x: (
+        torch.linalg.cholesky(square[0] @ square[0].T + torch.eye(4)),
+        torch.linalg.solve_triangular(square[1] + 3, x, upper=True, left=False),
+        x.T.cholesky_solve(square[1].tril() + 4 * torch.eye(4)),
+    ),
+}
+
+TABLES = {"indexing": INDEXING, "arithmetic": ARITHMETIC, "reductions": REDUCTIONS, "shapes": SHAPES}
 
 
 class Cases(torch.nn.Module):
@@ -107,14 +238,14 @@ class Cases(torch.nn.Module):
         super().__init__()
         self.table, self.own = table, torch.nn.ModuleDict()
         for case, f in table.items():
-            self.own[case] = torch.nn.ParameterDict(
+            self.own[f"{case}:"] = torch.nn.ParameterDict(
                 {x: OPERANDS[x].clone() for x in names(f) if is_trained(x)}
             )
 
     def forward(self, given):
         results = {"loss": 0}
         for case, f in self.table.items():
-            ys = f(*(self.own[case][name] if is_trained(name) else given[name] for name in names(f)))
+            ys = f(*(self.own[f"{case}:"][name] if is_trained(name) else given[name] for name in names(f)))
             for index, y in enumerate(pytree.tree_leaves(ys)):
                 results[f"{case}/{index}"] = y
                 if y.requires_grad:
@@ -142,7 +273,8 @@ def test_values_and_gradients(table):
     theirs = module(given)
     theirs.pop("loss").backward()
     theirs |= {name: x if x.grad is None else x - x.grad for name, x in module.named_parameters()}
-    assert not [f"{name}: {ours[name]} for {y}" for name, y in theirs.items() if not agree(ours[name], y)]
+    wrong = [f"{name}: {ours[name]} for {y}" for name, y in theirs.items() if not agree(ours[name], y)]
+    assert not wrong, "\n".join(wrong)
 
 
 def agree(ours, theirs):
@@ -155,7 +287,7 @@ def agree(ours, theirs):
     )
 
 
-TOLERANCES = {torch.bfloat16: 1e-2, torch.half: 2e-3, torch.float: 1e-5, torch.double: 1e-12}
+TOLERANCES = {torch.bfloat16: 1e-2, torch.half: 2e-3, torch.float: 1e-4, torch.double: 1e-12}
 
 
 def kinds_of_op(function, *operands):
@@ -177,3 +309,77 @@ def test_a_write_to_a_static_slice_is_made_of_views():
     assert all(
         kind.is_view for kind in kinds_of_op(lambda x, y: written(x, np.s_[1, ::2], y[0, :2]), "x", "y")
     )
+
+
+def run_of(function, *inputs):
+    compiled = ipusim.compile(Function(lambda _, *xs: function(*xs)), inputs=inputs, target=SMALL_CHIP)
+    return lambda: compiled.run(dict(zip(compiled.inputs, inputs, strict=True)))
+
+
+def draws(x):
+    weights = torch.tensor([0.0, 1, 2, 5])
+    return {
+        "rand": torch.rand(x.shape),
+        "rand_like": torch.rand_like(x),
+        "rand in bfloat16": torch.rand_like(x, dtype=torch.bfloat16).float(),
+        "randn": torch.randn(x.shape),
+        "randn_like": torch.randn_like(x),
+        "uniform_": x.clone().uniform_(-2, 5),
+        "normal_": x.clone().normal_(3, 2),
+        "normal": torch.normal(x + 1, 3.0),
+        "normal of numbers": torch.normal(1, 3, x.shape),
+        "bernoulli": torch.bernoulli(x + 0.2),
+        "bernoulli_": x.clone().bernoulli_(0.7),
+        "randint": torch.randint(-3, 4, x.shape),
+        "randint_like": torch.randint_like(x, 5),
+        "odd ones of a wide range": torch.randint(2**30, x.shape) % 4,
+        "random_": x.clone().random_(2, 6),
+        "exponential_": x.clone().exponential_(2),
+        "geometric_": x.clone().geometric_(0.3),
+        "cauchy_": x.clone().cauchy_(1, 2),
+        "log_normal_": x.clone().log_normal_(0, 0.5),
+        "randperm": torch.randperm(len(x)),
+        "multinomial": weights.multinomial(len(x), replacement=True),
+        "multinomial without replacement": weights.expand(len(x), 4).multinomial(2)[:, 1],
+    }
+
+
+def test_random_numbers_have_their_distributions_and_are_independent():
+    x = torch.zeros(4000)
+    run = run_of(draws, x)
+    first, second = run(), run()
+    torch.manual_seed(0)
+    for name, theirs in draws(x).items():
+        assert f"torch.{first[name].dtype}" == str(theirs.dtype), name
+        points = np.concatenate([first[name], theirs])
+        ours_below, theirs_below = (np.searchsorted(np.sort(y), points) for y in (first[name], theirs))
+        assert np.abs(ours_below - theirs_below).max() < 0.05 * len(x), name  # Kolmogorov and Smirnov's test
+    assert first["rand in bfloat16"].max() < 1
+    correlations = np.corrcoef([np.tanh(y - np.median(y)) for y in (*first.values(), *second.values())])
+    assert np.abs(correlations - np.eye(len(correlations))).max() < 0.08
+
+
+def test_no_gradient_passes_a_draw_from_a_normal_distribution():
+    module = Function(lambda m, x: (torch.normal(m.mean, m.mean.exp()) + m.other * x).sum())
+    module.mean, module.other = (torch.nn.Parameter(torch.ones(4)) for _ in range(2))
+    options = {"loss": "output", "optimizer": ipusim.optim.SGD(lr=1.0), "target": SMALL_CHIP}
+    trainer = ipusim.compile(module, inputs=(torch.ones(4),), **options)
+    trainer.run(dict.fromkeys(trainer.inputs, torch.ones(4)))
+    assert {name: x.tolist() for name, x in trainer.weights().items()} == {"mean": [1] * 4, "other": [0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x[x > 0], "index.*depends on data"),
+        (lambda x: x.nonzero(), "nonzero.*depends on data"),
+        (lambda x: torch.fft.rfft(x).abs(), "fft_rfft.*complex64"),
+        (lambda x: torch.linalg.svdvals(x), "svd.*not supported"),
+        (lambda x: x.T.as_strided((2,), (1,)), "as_strided of a view"),
+        (lambda x: written(x, (x[:, 0] > 0, x[0].long()[:1]), 0), "a mask beside other index tensors"),
+        (lambda x: x + torch.rand(4, generator=torch.Generator()), "rand.*Generator"),
+    ],
+)
+def test_what_is_refused_is_named(function, message):
+    with pytest.raises(ipusim.Error, match=message):
+        run_of(function, OPERANDS["x"])

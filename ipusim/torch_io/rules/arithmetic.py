@@ -125,6 +125,9 @@ def _scaled(b: TorchBuilder, op: Op, x: Operand, y: Operand) -> Value:
 @translates(aten.clamp)
 def clamp(b: TorchBuilder, x: Value, low: Operand | None, high: Operand | None) -> Value:
     """ONNX's Clip from 0 to 6 is taken for ReLU6, which has no slope at its bounds."""
+    if isinstance(low, Value) and isinstance(high, Value) and is_float(low.dtype):
+        is_open = _compared(ops.Less(), b, low, high)  # PyTorch gives the lower bound no gradient otherwise
+        low = b(ops.Where(), is_open, low, b(ops.Detach(), low))
     for op, bound in ((ops.Max(), low), (ops.Min(), high)):
         x = x if bound is None else _binary(op, b, x, bound)
     return x
