@@ -16,7 +16,11 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import traceback
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    ShapeEnv,
+)
 
 from ipusim.errors import Error
 from ipusim.torch_io.arguments import Arguments, named_outputs
@@ -151,7 +155,7 @@ def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
             yield example
     except Error:
         raise
-    except GuardOnDataDependentSymNode as error:
+    except (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound) as error:
         raise Error(
             f"{line_of_error(error)}Python reads a tensor's value here, which only a run would know; "
             "decide with torch.where, torch.cond or torch.while_loop"

@@ -84,6 +84,8 @@ def _arguments(
             yield next(fed) if isinstance(example, torch.Tensor) else example
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
             yield weights.by_path.get(path) or weights.constant(path, constants[spec.target])
+        elif isinstance(constants.get(spec.target), torch.Generator):
+            raise Error("forward draws from a torch.Generator; leave it out, and give the option seed")
         else:
             raise Error(f"the program takes a {spec.kind.name.lower()}, which is not supported")
 

@@ -1,8 +1,9 @@
-"""Parts of `torch.nn` that `torch.export` cannot capture, or captures wrongly, in forms that it can."""
+"""Parts of PyTorch that `torch.export` cannot capture, or captures wrongly, in forms that it can."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import log, nan, pi
+from types import EllipsisType, NoneType
 from typing import Any
 from unittest.mock import patch
 
@@ -100,7 +101,35 @@ def _linear_cross_entropy(*args: Any, options: object = None, **kwargs: Any) -> 
     return functional.linear_cross_entropy(*args, **kwargs)
 
 
-_FUNCTIONS: dict[object, Callable[..., Tensor]] = {
+def _random(x: Tensor, *bounds: int | None, **options: Any) -> Tensor:
+    """The overload with two bounds is named `from`, which a graph's Python code cannot spell."""
+    bounds += tuple(options.pop(name) for name in ("from", "to") if name in options)
+    if len(bounds) < 2 or bounds[0] is None or bounds[1] is None:
+        return x.random_(*bounds, **options)
+    return x.copy_(torch.randint(bounds[0], bounds[1], x.shape, **options))
+
+
+def _set_item(x: Tensor, index: Any, new: Any) -> None:
+    """PyTorch reads a position that is a tensor without axes, as in `cache[:, position] = key`."""
+    parts = index if isinstance(index, tuple) else (index,)
+    is_position = [isinstance(i, Tensor) and not i.dim() and i.element_size() > 1 for i in parts]
+    others = [i for i, flag in zip(parts, is_position, strict=True) if not flag]
+    if not any(is_position) or any(type(i) not in (int, slice, NoneType, EllipsisType) for i in others):
+        x[index] = new
+        return
+    view = x[tuple(slice(None) if flag else i for i, flag in zip(parts, is_position, strict=True))]
+    kept = [i for i in parts if type(i) is not int]
+    widths = [view.dim() - len(kept) + 1 if i is ... else 1 for i in kept]
+    indices = [
+        i if isinstance(i, Tensor) else None for i, n in zip(kept, widths, strict=True) for _ in range(n)
+    ]
+    new = new.to(x.dtype) if isinstance(new, Tensor) else x.new_full((), new)
+    torch.ops.aten.index_put_(view, indices, new[(0,) * (new.dim() - view.dim() + sum(is_position))])
+
+
+_FUNCTIONS: dict[object, Callable[..., Tensor | None]] = {
+    Tensor.__setitem__: _set_item,
+    Tensor.random_: _random,
     functional.ctc_loss: ctc_loss,
     functional.gaussian_nll_loss: _gaussian_nll_loss,
     functional.instance_norm: _instance_norm,

@@ -94,12 +94,24 @@ INDEXING = {
     "advanced indexing": lambda cube, i: (cube[:, i], cube[i % 2, :, i], cube[..., None, -i[0]]),
     "put and take": lambda x, i, v, two: (x.put(i[0], v, accumulate=True), x.take(i), x.take(two)),
     "writes to slices": lambda x, v: [written(x, at, v[0]) for at in np.s_[1, -1:, 1:1, ::2, (0, -2)]],
+    "writes at a position without axes": lambda cube, two, v: (
+        written(cube, np.s_[:, two], v),
+        written(cube, np.s_[1, ..., -two], 5),
+        written(cube, np.s_[None, two - 1, 1:, two], v[None, None, :2]),
+    ),
     "a write to a strided slice": lambda x, y: written(x, np.s_[1:, 1::2], y[:2, :2]),
 }
 
 ARITHMETIC = {
     "alpha": lambda x, y, n: (x.add(y, alpha=0.3), x.sub(2, alpha=3), torch.rsub(n, n.flip(0), alpha=2)),
-    "promotion": lambda n, byte, one, halves: (n / 2, n * 0.5, byte + 10, byte + n, halves * one, byte == -1),
+    "promotion": lambda n, byte, one, halves: (
+        n / 2,
+        n * 0.5,
+        -byte + 10,
+        byte + n,
+        halves * one,
+        byte == -1,
+    ),
     "bools": lambda m, x: (m + m[0], m * m[2], m < m[0], m * x, m.logical_xor(x), ~m | True),
     "numbers in double": lambda doubles: (
         doubles.add(0.1, alpha=0.1),
@@ -114,7 +126,7 @@ ARITHMETIC = {
         for mode in ("floor", "trunc")
     ],
     "floor division that a quotient misses": lambda v: (v.detach() * 0 + 1) // 0.1,
-    "remainders": lambda n, x, y: (n % -3, n.fmod(3), x % y, x.fmod(y), 2 % x),
+    "remainders": lambda n, x, y: (n % -3, n.fmod(3), x % y, x.fmod(y), 20 % (n + 10)),
     "shifts": lambda n, i: (n >> 1, n << i[0], n & 6),
     "rounding": lambda n, x, ties: (n.floor(), n.round(), (ties / 4).round(), x.trunc(), x.round(decimals=1)),
     "powers": lambda ties, n, y: (ties**2, ties**0, ties.abs() ** y.abs().add(1), n**2, 2**y, n.abs() ** 0.5),
@@ -126,9 +138,17 @@ ARITHMETIC = {
     "logit": lambda ties: (ties / 4).logit(0.1),
     "near zero": lambda x: ((x * 1e-9).expm1() * 1e9, (x * 1e-9).log1p() * 1e9),
     "whole logarithms": lambda v: ((2.0 ** torch.arange(64)).log2().floor(), v.abs().log2(), v.abs().log10()),
+    "angles": lambda n, wild: (n.angle(), wild.angle()),
     "atan2": lambda ties, nodes: ties.atan2(nodes.T),
     "the root of a sum of zeros": lambda ties: ties.square().sum(1).sqrt(),
-    "not numbers": lambda wild, x, n: (wild.fmax(x), wild.fmin(x), wild.nan_to_num(), n.isnan(), n.isinf()),
+    "not numbers": lambda wild, x, n: (
+        wild.fmax(x),
+        wild.fmin(x),
+        wild.nan_to_num(),
+        wild.sign(),
+        n.isnan(),
+        n.isinf(),
+    ),
     "large doubles": lambda doubles: ((doubles * 1e300).isinf(), doubles.hypot(doubles * 1e300)),
     "signs": lambda ties, x, y: ((-ties).signbit(), x.hypot(y)),
     "error functions": lambda x: (x.mul(4).erfc().log(), torch.special.log_ndtr(x * 9), x.tanh().erfinv()),
@@ -146,12 +166,16 @@ ARITHMETIC = {
         x.new_full((2,), -two.item() // 3 + two.item() ** 2 % 3),
         torch.scalar_tensor(math.floor(one.item() * 5)),
         x > one.item(),
-        written(x, two.item(), 0),
+        x.index_fill(0, two[None], one.item()),
     ),
 }
 
 REDUCTIONS = {
-    "dtype": lambda x, m, halves: (x.sum(dtype=torch.int32), m.sum(0), (halves + 6e4).sum(dtype=torch.float)),
+    "dtype": lambda x, m, halves: (
+        x.detach().sum(dtype=torch.int32),
+        m.sum(0),
+        (halves + 6e4).sum(dtype=torch.float),
+    ),
     "more dtype": lambda n, byte, m: (
         n.mean(1, dtype=torch.double),
         byte.cumsum(0),
@@ -180,6 +204,7 @@ REDUCTIONS = {
     "logsumexp": lambda x, wild: (x.logsumexp(1), wild.logsumexp(1), (x * 200).logcumsumexp(1)),
     "running extremes": lambda ties: (ties.cummax(1), ties.cummin(0)),
     "sorting": lambda x, ties: (x.topk(2, 0, largest=False), ties.sort(stable=True, descending=True)),
+    "sorting bools": lambda m: m.sort(stable=True),
     "medians": lambda ties, x, wild: (ties.median(), x.median(1), wild.median(1)[0], wild.nanmedian(1)[0]),
     "ranks": lambda x, ties: (x.kthvalue(2, 1), ties.mode(1), x.quantile(0.3, 1)),
     "searching": lambda x, ties, n: (
@@ -208,6 +233,7 @@ SHAPES = {
         torch.arange(0, 1, 0.1, dtype=torch.double),
         torch.arange(2**53, 2**53 + 3),
         torch.linspace(0, 1, 7, dtype=torch.double),
+        torch.linspace(4.3, 1, 9, dtype=torch.int64),
         torch.logspace(0, 2, 3),
     ),
     "fills": lambda doubles, n: (torch.full_like(doubles, 0.1), n.new_full((2,), 2**53 + 1), torch.eye(2, 3)),
@@ -372,12 +398,13 @@ def test_no_gradient_passes_a_draw_from_a_normal_distribution():
     ("function", "message"),
     [
         (lambda x: x[x > 0], "index.*depends on data"),
+        (lambda x: x.narrow(1, x.argmax(), 2), "Python reads a tensor's value"),
         (lambda x: x.nonzero(), "nonzero.*depends on data"),
         (lambda x: torch.fft.rfft(x).abs(), "fft_rfft.*complex64"),
         (lambda x: torch.linalg.svdvals(x), "svd.*not supported"),
         (lambda x: x.T.as_strided((2,), (1,)), "as_strided of a view"),
         (lambda x: written(x, (x[:, 0] > 0, x[0].long()[:1]), 0), "a mask beside other index tensors"),
-        (lambda x: x + torch.rand(4, generator=torch.Generator()), "rand.*Generator"),
+        (lambda x: x + torch.rand(4, generator=torch.Generator()), "torch.Generator.*seed"),
     ],
 )
 def test_what_is_refused_is_named(function, message):

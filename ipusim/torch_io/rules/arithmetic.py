@@ -26,7 +26,7 @@ from ipusim.torch_io.rules.operands import Operand, as_value, common_dtype, with
 _UNARY: dict[Op | str, tuple[Any, ...]] = {
     "expm1": (aten.expm1,),
     "log1p": (aten.log1p,),
-    ops.Neg(): (operator.neg,),
+    ops.Neg(): (aten.neg, operator.neg),
     ops.Abs(): (operator.abs,),
     ops.Identity(): (operator.pos, torch.sym_float, torch.sym_int),
     "invert": (torch.sym_not,),
@@ -162,6 +162,12 @@ def _logarithm(b: TorchBuilder, x: Value, base: int) -> Value:
     return with_slope(b, y, lambda d, x: d / (x * math.log(base)), x)
 
 
+@translates(aten.sign)
+def sign(b: TorchBuilder, x: Value) -> Value:
+    """That of NaN is 0."""
+    return x if x.dtype == BOOL else b.map(lambda x: np.where(x == x, np.sign(x), 0), x)
+
+
 @translates(aten.isnan)
 def isnan(b: TorchBuilder, x: Value) -> Value:
     return b.apply("isnan", x) if is_float(x.dtype) else b.full(x.shape, False, BOOL)
@@ -194,3 +200,9 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
     scale = torch.maximum(x.abs(), y.abs()).detach()
     scale = torch.where((scale > 0) & (scale < math.inf), scale, 1)
     return torch.where(x.isinf() | y.isinf(), math.inf, ((x / scale) ** 2 + (y / scale) ** 2).sqrt() * scale)
+
+
+@translates(aten.angle)
+def angle(b: TorchBuilder, x: Value) -> Value:
+    """The translation rounds pi to an integer's dtype, and loses NaN."""
+    return b(ops.Detach(), b.map(lambda x: np.where(x < 0, math.pi, np.minimum(x, 0)), as_value(b, x)))

@@ -1,12 +1,15 @@
 """Tensors made from numbers. The translation to ONNX takes the numbers through float."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
-from ipusim.dtypes import DOUBLE, INT64, is_float
+from ipusim.dtypes import DOUBLE, INT64, Array, is_float
 from ipusim.ir import Value
-from ipusim.torch_io.registry import TorchBuilder, aten, translates
+from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, translates
 from ipusim.torch_io.rules.operands import Operand, as_value
 
 
@@ -31,3 +34,35 @@ def arange(b: TorchBuilder, *numbers: Operand, **placement: object) -> Value:
         return b.map(lambda start, i, step: start + i * step, *terms)
     first, by, count = exact.type(start), exact.type(step), b.result.size
     return b.table("range", b.result, lambda: first + by * np.arange(count))
+
+
+@decomposes(aten.linspace.default)
+def linspace(start: float, end: float, steps: int, *, dtype: torch.dtype | None, **placement: object) -> Any:
+    """For integers, PyTorch first drops the fractions of the ends. Its decomposition does not."""
+    if not dtype or dtype.is_floating_point or (start, end) == (int(start), int(end)):
+        return NotImplemented
+    return torch.linspace(int(start), int(end), steps, dtype=dtype)
+
+
+def _window(
+    shape: Callable[..., Array],
+    b: TorchBuilder,
+    length: int,
+    periodic: bool = True,
+    *rest: float,
+    **placement: object,
+) -> Value:
+    """`shape` is a function of an angle. The translation ignores `periodic`, and has another Hamming window."""
+    angles = partial(np.linspace, 0, 2 * np.pi, length, endpoint=not periodic)
+    return b.table("window", b.result, lambda: shape(angles(), *rest) if length > 1 else np.ones(1))
+
+
+_WINDOWS: dict[Any, Callable[..., Array]] = {
+    aten.bartlett_window: lambda t: 1 - abs(t / np.pi - 1),
+    aten.blackman_window: lambda t: 0.42 - 0.5 * np.cos(t) + 0.08 * np.cos(2 * t),
+    aten.hamming_window: lambda t, alpha=0.54, beta=0.46: alpha - beta * np.cos(t),
+    aten.hann_window: lambda t: 0.5 - 0.5 * np.cos(t),
+    aten.kaiser_window: lambda t, beta=12: np.i0(beta * np.sqrt(1 - (t / np.pi - 1) ** 2)) / np.i0(beta),
+}
+for _operator, _shape in _WINDOWS.items():
+    translates(_operator)(partial(_window, _shape))

@@ -1,4 +1,4 @@
-"""Distances, and the factorisations that unroll into one step for each row.
+"""Products, distances, and the factorisations that unroll into one step for each row.
 
 Where PyTorch would raise, for a matrix that is singular or not positive definite, the result is not finite.
 """
@@ -12,6 +12,12 @@ from ipusim.onnx_io.limits import check_nodes
 from ipusim.torch_io.registry import aten, decomposes
 
 _NODES_A_ROW = 40
+
+
+@decomposes(aten.addbmm)
+def add_products(x: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> Tensor:
+    """The translation reads x when beta is 0."""
+    return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 @decomposes(aten._cdist_forward)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipusim.dtypes import BOOL, INT64
 from ipusim.ir import Value
 from ipusim.onnx_io.converters import indexing
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, translates
@@ -13,8 +14,9 @@ from ipusim.torch_io.rules.operands import with_an_axis
 
 @translates(aten.topk)
 def top_k(b: TorchBuilder, x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Value]:
-    """The translation needs an axis."""
-    return indexing.top_k(b, with_an_axis(b, x), k, axis=dim, largest=largest)
+    """The translation needs an axis, and numbers."""
+    keys = b.cast(x, INT64) if x.dtype == BOOL else x
+    return indexing.top_k(b, with_an_axis(b, keys), k, axis=dim, largest=largest)
 
 
 @translates(aten.sort.default, aten.sort.stable)
@@ -81,14 +83,15 @@ def search(
     side: str | None,
     sorter: Tensor | None,
 ) -> Tensor:
-    """By bisection."""
+    """By bisection. Sorting puts NaN last."""
     x = x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.result_type(bounds, x))
     bounds, count = bounds if sorter is None else bounds.gather(-1, sorter), bounds.shape[-1]
     found = torch.zeros(x.shape, dtype=torch.int64)
     for level in reversed(range(count.bit_length())):
         further = (found + 2**level).clamp(max=count)
         bound = bounds.take(further - 1) if bounds.dim() == 1 else bounds.gather(-1, further - 1)
-        found = torch.where(bound > x if right or side == "right" else bound >= x, found, further)
+        is_beyond = bound > x if right or side == "right" else bound >= x
+        found = torch.where(is_beyond | (bound.isnan() & ~x.isnan()), found, further)
     return found
 
 
