@@ -76,7 +76,7 @@ class Program:
     def anchored(self, name: str) -> Tensor:
         if not self._results:
             raise Error("call the model before asking for an anchored tensor")
-        return self._results[_tensor(name)]
+        return self._results[self._tensor(name)]
 
     def timing(self) -> Timing:
         stages = stage_count(self.executable.graph) if self._is_pipelined else 1
@@ -106,6 +106,8 @@ class Program:
         pipeline = is_spread and options._execution_strategy.is_pipelined
         keywords = {"ipus": ipus, "pipeline": pipeline, "recompute": self._trains and pipeline and "pipeline"}
         keywords |= compile_keywords(options, ipus, self._trains)
+        if keywords["recompute"] == "pipeline" and not pipeline:  # a script may set it for any number of IPUs
+            keywords["recompute"] = False
         if trace.overlaps_io and not keywords["io_tiles"]:
             raise Error(
                 "overlapped inputs and outputs need I/O tiles; call options.TensorLocations.numIOTiles"
@@ -124,9 +126,15 @@ class Program:
             anchors = dict.fromkeys(anchors, "final")
         anchors |= dict.fromkeys([*translation.changed_inputs.values(), *translation.printed], "all")
         for name, mode, period in self._options.anchored_tensors.values():
-            if anchors.setdefault(_tensor(name), returned := self._returned(mode, period)) != returned:
+            if anchors.setdefault(self._tensor(name), returned := self._returned(mode, period)) != returned:
                 raise Error(f"the tensor {name!r} is anchored with two output modes; choose one")
         return anchors
+
+    def _tensor(self, anchored: str) -> str:
+        """The loss scale in use is the gradient that the backward pass starts from."""
+        if anchored == "finalLossScale" and self._trains:
+            return PREFIXES[Kind.GRADIENT] + self.model.graph.outputs[LOSS].name
+        return anchored
 
     def _returned(self, mode: OutputMode = OutputMode.Default, period: int = 1) -> Returned:
         if mode is OutputMode.Default:
@@ -181,11 +189,6 @@ def _naming_setters() -> Iterator[None]:
         if named := [f"{name} is {setter}" for name, setter in _SETTERS.items() if name in str(error)]:
             error.args = (f"{error}. In PopTorch's Options, {' and '.join(named)}",)
         raise
-
-
-def _tensor(anchored: str) -> str:
-    """The loss scale in use is the gradient that the backward pass starts from."""
-    return PREFIXES[Kind.GRADIENT] + LOSS if anchored == "finalLossScale" else anchored
 
 
 def _check_batches(tensors: Mapping[str, Tensor], options: Options) -> None:

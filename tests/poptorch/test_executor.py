@@ -271,3 +271,12 @@ def test_an_offline_model_only_compiles():
     assert inference.profile().fits
     with pytest.raises(poptorch.Error, match="offline"):
         inference(X)
+
+
+def test_bincount_has_as_many_bins_as_its_minlength():
+    x, weights = torch.tensor([0, 2, 2, 5]), numbers(4)
+    counts, sums = poptorch.inferenceModel(
+        lambda x, w: (x.bincount(minlength=4), x.bincount(w, 6)), options()
+    )(x, weights)
+    assert counts.tolist() == [1, 0, 2, 0]
+    assert_close(sums, x.bincount(weights))

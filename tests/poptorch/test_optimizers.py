@@ -8,8 +8,9 @@ from torch import nn
 import ipusim
 from ipusim import poptorch
 from ipusim.poptorch import optim
+from tests.poptorch import small
 
-X = torch.linspace(-1, 2, 32).reshape(8, 4).sin()
+X = small.numbers(8, 4)
 
 
 class Net(nn.Module):
@@ -20,10 +21,6 @@ class Net(nn.Module):
 
     def forward(self, x):
         return poptorch.identity_loss(self.second(self.first(x).tanh()).square(), "mean")
-
-
-def small():
-    return poptorch.Options().setTarget(ipusim.Target.load("gc200", tiles=16))
 
 
 def step_on_cpu(model, optimizer, factor=1, clip=None):
@@ -62,7 +59,7 @@ def test_groups_and_a_schedule_train_as_on_the_cpu(ours, added, theirs, settings
     optimizer = ours(grouped(model), lr=0.05, **settings, **added)
     reference = theirs(grouped(expected), lr=0.05, **settings)
     schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (optimizer, reference)]
-    trainer = poptorch.trainingModel(model, small(), optimizer)
+    trainer = poptorch.trainingModel(model, small.options(), optimizer)
     for _ in range(3):
         trainer(X)
         step_on_cpu(expected, reference)
@@ -86,8 +83,7 @@ def test_adamw_steps_on_the_cpu_as_torch_does():
     [("Mean", 1, torch.float), ("Sum", 4, torch.float), ("Mean", 1, torch.half)],
 )
 def test_accumulation_replicas_and_clipping(reduction, factor, accum_type):
-    options = small().replicationFactor(2)
-    options.Training.gradientAccumulation(2)
+    options = small.options(accumulation=2, replicas=2)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType[reduction])
     elsewhere = poptorch.TensorLocationSettings().useOnChipStorage(False).useReplicatedTensorSharding(True)
     options.TensorLocations.setOptimizerLocation(elsewhere)
@@ -111,7 +107,7 @@ def test_state_survives_destroy_a_file_and_a_rewind():
     optimizer, reference = optim.Adam(model.parameters(), 0.1), torch.optim.Adam(expected.parameters(), 0.1)
     for _ in range(3):
         step_on_cpu(expected, reference)
-    trainer = poptorch.trainingModel(model, small(), optimizer)
+    trainer = poptorch.trainingModel(model, small.options(), optimizer)
     assert optimizer.state_dict()["ipu_state"] is None
     trainer(X)
     trainer.destroy()
@@ -130,22 +126,23 @@ def test_state_survives_destroy_a_file_and_a_rewind():
     resumed.load_state_dict(weights)
     optimizer = optim.Adam(resumed.parameters(), lr=5)
     optimizer.load_state_dict(state)
-    poptorch.trainingModel(resumed, small(), copy.copy(optimizer))(X)
+    poptorch.trainingModel(resumed, small.options(), copy.copy(optimizer))(X)
     assert_same(resumed, expected)
     with pytest.raises(RuntimeError, match="no ipu_state"):
         optimizer.load_state_dict(reference.state_dict())
 
 
 def test_an_automatic_loss_scale_is_state():
-    options = small()
-    options.Training.setAutomaticLossScaling(True)
+    options = small.options()
+    options.anchorTensor("scale", "finalLossScale").Training.setAutomaticLossScaling(True)
+    options._Popart.set("autoRecomputation", 3)  # of a pipeline, which this is not
     model = Net().half()
     optimizer = optim.SGD(model.parameters(), 0.01, loss_scaling=2)
     trainer = poptorch.trainingModel(model, options, optimizer)
     for _ in range(3):
         trainer(X.half())
     state = optimizer.state_dict()
-    assert state["ipu_state"]["lossScaleUpdateFactor"] == 8
+    assert (trainer.getAnchoredTensor("scale"), state["ipu_state"]["lossScaleUpdateFactor"]) == (8, 8)
     trainer(X.half())
     optimizer.load_state_dict(state)
     optimizer.loss_scaling = 4
@@ -157,7 +154,7 @@ def test_only_variable_attributes_may_change():
     model = Net()
     optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.0, loss_scaling=2)
     optimizer.variable_attrs.markAsConstant("loss_scaling")
-    trainer = poptorch.trainingModel(model, small(), optimizer)
+    trainer = poptorch.trainingModel(model, small.options(), optimizer)
     trainer.compile(X)
     trainer.setOptimizer(optim.SGD(model.parameters(), 0.2, momentum=0.5, loss_scaling=2))
     for changed, name in [
@@ -185,7 +182,7 @@ def test_only_variable_attributes_may_change():
 def test_refusals(make, message):
     model = Net()
     with pytest.raises(poptorch.Error, match=message):
-        poptorch.trainingModel(model, small(), make(model.parameters()))(X)
+        poptorch.trainingModel(model, small.options(), make(model.parameters()))(X)
 
 
 def test_a_step_of_the_users_own_is_not_dropped_in_silence():
@@ -195,4 +192,4 @@ def test_a_step_of_the_users_own_is_not_dropped_in_silence():
 
     model = Net()
     with pytest.warns(ipusim.SimulationWarning, match="not that of Own"):
-        poptorch.trainingModel(model, small(), Own(model.parameters()))
+        poptorch.trainingModel(model, small.options(), Own(model.parameters()))
