@@ -132,22 +132,23 @@ def test_state_survives_destroy_a_file_and_a_rewind():
         optimizer.load_state_dict(reference.state_dict())
 
 
-def test_an_automatic_loss_scale_is_state():
+@pytest.mark.parametrize(("dtype", "suffix"), [(torch.half, "FLOAT16"), (torch.float, "FLOAT")])
+def test_an_automatic_loss_scale_is_state(dtype, suffix):
     options = small.options()
     options.anchorTensor("scale", "finalLossScale").Training.setAutomaticLossScaling(True)
     options._Popart.set("autoRecomputation", 3)  # of a pipeline, which this is not
-    model = Net().half()
+    model = Net().to(dtype)
     optimizer = optim.SGD(model.parameters(), 0.01, loss_scaling=2)
     trainer = poptorch.trainingModel(model, options, optimizer)
     for _ in range(3):
-        trainer(X.half())
+        trainer(X.to(dtype))
     state = optimizer.state_dict()
     assert (trainer.getAnchoredTensor("scale"), state["ipu_state"]["lossScaleUpdateFactor"]) == (8, 8)
-    trainer(X.half())
+    trainer(X.to(dtype))
     optimizer.load_state_dict(state)
     optimizer.loss_scaling = 4
     trainer.setOptimizer(optimizer)
-    assert optimizer.state_dict()["ipu_param"]["lossScaling_FLOAT16"] == 32
+    assert optimizer.state_dict()["ipu_param"][f"lossScaling_{suffix}"] == 32
 
 
 def test_only_variable_attributes_may_change():

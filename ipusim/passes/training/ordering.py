@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ipusim import ops
-from ipusim.ir import RUN_ORDER, Builder, Graph, Node, aliases
+from ipusim.ir import RUN_ORDER, Builder, Graph, Kind, Node, aliases
 
 
 def order_updates(graph: Graph) -> None:
@@ -21,9 +21,10 @@ def order_updates(graph: Graph) -> None:
 
 
 def snapshot_returned_weights(graph: Graph) -> None:
-    """An output that only views a weight would be sent after the update, as an anchor of the weight is."""
+    """An output that only views a weight or the loss scale would be sent after the update, as they are."""
     for name, y in graph.outputs.items():
-        if any(x.is_trained and x.name != name and y in aliases.views(x) for x in aliases.owners(y)):
+        updated = (x for x in aliases.owners(y) if x.is_trained or x.kind is Kind.LOSS_SCALE)
+        if any(x.name != name and y in aliases.views(x) for x in updated):
             beside = y.producer or min(y.consumers, key=lambda node: node.id)
             b = Builder(graph, added_by="UpdateOrdering").like(beside)
             graph.outputs[name] = b(ops.Snapshot("a weight is returned"), y, output=f"{y.name}/old")
