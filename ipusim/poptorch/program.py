@@ -65,7 +65,7 @@ class Program:
         self._form.check(arguments.form())
         inputs, given = self.executable.inputs, arguments.tensors
         results = self.executable.run(
-            {name: to_array(given[name]).reshape(x.shape) for name, x in inputs.items()}
+            {name: _fed(given[name]).reshape(x.shape) for name, x in inputs.items()}
         )
         self._print(results)
         self._results = {name: self._joined(name, y) for name, y in results.items()}
@@ -189,6 +189,12 @@ def _naming_setters() -> Iterator[None]:
         if named := [f"{name} is {setter}" for name, setter in _SETTERS.items() if name in str(error)]:
             error.args = (f"{error}. In PopTorch's Options, {' and '.join(named)}",)
         raise
+
+
+def _fed(x: Tensor) -> Array:
+    """A double loses its precision on the way in."""
+    array = to_array(x)
+    return array.astype(FLOAT) if array.dtype == DOUBLE else array
 
 
 def _check_batches(tensors: Mapping[str, Tensor], options: Options) -> None:

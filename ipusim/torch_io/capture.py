@@ -29,7 +29,6 @@ from ipusim.torch_io.autograd import GradientWatch
 from ipusim.torch_io.host_draws import Watch, without_draws
 from ipusim.torch_io.places import line_of_error
 from ipusim.torch_io.stand_ins import standing_in
-from ipusim.torch_io.tensors import has_values
 from ipusim.torch_io.tracing import first_line, quietly
 
 SETTING = "ipusim.setting."  # and a field of `Settings`, among a node's annotations
@@ -92,13 +91,13 @@ def _of_module(
         with no_draws(), attributes.watching(), watch.watching(), standing_in():
             results = named_outputs((forward or source)(*args, **kwargs))
         outputs[:] = results
-        # `torch.export` trips over a constant that is returned as it is.
-        return [y.clone() if has_values(y) else y for y in (*results.values(), *attributes.rebound.values())]
+        return [*results.values(), *attributes.rebound.values()]
 
     with _exporting() as examples, attributes.restored():
         attributes.replace_tensors(lambda x: examples(x) if x.is_meta else x)
         tensors = tuple(examples(x.detach()) for x in arguments.tensors.values())
-        program = torch.export.export(_Holder(source, flat), tensors, strict=False)
+        # Without any argument, `torch.export` puts the constants in the wrong place.
+        program = torch.export.export(_Holder(source, flat), tensors or (None,), strict=False)
     attributes.check_changes(program)
     return Capture(source, program, arguments, outputs, list(attributes.rebound), watch.obstacles)
 

@@ -96,11 +96,11 @@ def test_output_modes(mode, select):
 def test_wide_types_come_back_narrow_and_inputs_may_be_written():
     def function(x, wide):
         x[:, 0] += 1
-        return x.argmax(1), wide * 2
+        return x.argmax(1), (wide - X) * 1e9
 
     x, expected = X.clone(), X.clone()
-    indices, doubled = poptorch.inferenceModel(function, options(2))(x, X.double())
-    assert_close((indices, doubled), (function(expected, X)[0].int(), 2 * X))
+    indices, lost = poptorch.inferenceModel(function, options())(x, X.double() * (1 + 1e-9))
+    assert_close((indices, lost), (function(expected, X)[0].int(), 0 * X))
     assert_close(x, expected)
 
 

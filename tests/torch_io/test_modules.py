@@ -287,9 +287,9 @@ def test_without_the_extra_the_error_says_what_to_install():
     assert "pip install 'ipusim[torch]'" in stderr.splitlines()[-1]
 
 
-def test_constants_may_be_returned_as_they_are():
+def test_a_module_may_have_constants_and_no_inputs():
     first, second = torch.tensor([1, 2]), torch.tensor([3, 4])
-    assert_runs_alike(Function(lambda m, x: (first + second, first, second, second, x)), (torch.ones(2),))
+    assert_runs_alike(Function(lambda m: (first + second, first, second, second)), ())
 
 
 def test_a_distribution_does_not_check_its_arguments():
