@@ -92,7 +92,7 @@ INDEXING = {
     "rows at a mask": lambda x, m, v: (written(x, m[:, 0], v), written(x, np.s_[:, m[0]], x[:, :2] * 2)),
     "elements at a mask": lambda x, m, y: (written(x, m, y.flatten()[:5]), x.masked_scatter(m, y)),
     "advanced indexing": lambda cube, i: (cube[:, i], cube[i % 2, :, i], cube[..., None, -i[0]]),
-    "put and take": lambda x, i, v, two: (x.put(i[0], v, accumulate=True), x.take(i), x.take(two)),
+    "take": lambda x, i, two: (x.take(i), x.take(two)),
     "writes to slices": lambda x, v: [written(x, at, v[0]) for at in np.s_[1, -1:, 1:1, ::2, (0, -2)]],
     "writes at a position without axes": lambda cube, two, v: (
         written(cube, np.s_[:, two], v),
@@ -112,6 +112,13 @@ ARITHMETIC = {
         halves * one,
         byte == -1,
     ),
+    "choices that promote": lambda m, n, x, doubles, byte: (
+        torch.where(m, n, x),
+        torch.where(m, n, 0.5),
+        torch.where(m, doubles, 0.1),
+        doubles.masked_fill(m[0], 0.1),
+        byte < 300,
+    ),
     "bools": lambda m, x: (m + m[0], m * m[2], m < m[0], m * x, m.logical_xor(x), ~m | True),
     "numbers in double": lambda doubles: (
         doubles.add(0.1, alpha=0.1),
@@ -119,6 +126,7 @@ ARITHMETIC = {
         0.1**doubles,
     ),
     "numbers beyond half": lambda halves: (halves * 1e5, halves / 1e-5 * 1e-2, halves * 1e4 * 1e-8 * 1e4),
+    "infinities in half": lambda halves, m: halves.masked_fill(m[0], -INF).softmax(0),
     "bfloat16": lambda brain, halves: (brain * 3 + 1, brain.exp().sum(), brain + halves),
     "rounded division": lambda n, big, x, y: [
         torch.div(a, b, rounding_mode=mode)
@@ -149,10 +157,10 @@ ARITHMETIC = {
         n.isnan(),
         n.isinf(),
     ),
-    "large doubles": lambda doubles: ((doubles * 1e300).isinf(), doubles.hypot(doubles * 1e300)),
-    "signs": lambda ties, x, y: ((-ties).signbit(), x.hypot(y)),
+    "large doubles": lambda doubles: (doubles * 1e300).isinf(),
+    "signs": lambda ties: (-ties).signbit(),
     "error functions": lambda x: (x.mul(4).erfc().log(), torch.special.log_ndtr(x * 9), x.tanh().erfinv()),
-    "gamma functions": lambda x: ((x * 3).lgamma(), x.digamma(), x.abs().add(0.5).polygamma(2)),
+    "gamma functions": lambda x: ((x * 3).lgamma(), x.digamma()),
     "special functions in double": lambda doubles: [
         f(doubles.abs()) for f in (torch.erfinv, torch.special.ndtri, torch.lgamma, torch.digamma)
     ],
@@ -205,8 +213,8 @@ REDUCTIONS = {
     "running extremes": lambda ties: (ties.cummax(1), ties.cummin(0)),
     "sorting": lambda x, ties: (x.topk(2, 0, largest=False), ties.sort(stable=True, descending=True)),
     "sorting bools": lambda m: m.sort(stable=True),
-    "medians": lambda ties, x, wild: (ties.median(), x.median(1), wild.median(1)[0], wild.nanmedian(1)[0]),
-    "ranks": lambda x, ties: (x.kthvalue(2, 1), ties.mode(1), x.quantile(0.3, 1)),
+    "medians": lambda ties, x, wild: (ties.median(), x.median(1), wild.median(1)[0]),
+    "ranks": lambda x, ties: (x.kthvalue(2, 1), x.quantile(0.3, 1)),
     "searching": lambda x, ties, n: (
         torch.searchsorted(ties.sort()[0], ties, side="right"),
         torch.bucketize(x, torch.tensor([-1, 0, 0.5])),
@@ -228,6 +236,8 @@ SHAPES = {
     ),
     "repeating": lambda x, i: (x.repeat_interleave(2, 1), x.repeat_interleave(i[0], 1, output_size=3)),
     "pieces": lambda x, v: (x.chunk(3, 1), x.split([1, 0, 2]), torch.meshgrid(v, x[0], indexing="xy")),
+    "rolls": lambda x: (x.roll(7), x.roll(-9, 1), x.roll(3, 0)),
+    "joins that promote": lambda x, n, m: (torch.stack([n, x, m], -1), torch.cat([n, m])),
     "bits": lambda x: x.detach().view(torch.int32),
     "ranges": lambda: (
         torch.arange(0, 1, 0.1, dtype=torch.double),
@@ -250,7 +260,6 @@ SHAPES = {
     "triangular": lambda square, x: (
         torch.linalg.cholesky(square[0] @ square[0].T + torch.eye(4)),
         torch.linalg.solve_triangular(square[1] + 3, x, upper=True, left=False),
-        x.T.cholesky_solve(square[1].tril() + 4 * torch.eye(4)),
     ),
 }
 

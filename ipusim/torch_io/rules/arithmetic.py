@@ -155,7 +155,7 @@ def _logarithm(b: TorchBuilder, x: Value, base: int) -> Value:
     def logarithm(x: Any) -> Any:
         y = np.log(x) / math.log(base)
         whole = np.rint(y)
-        return np.where(base**whole == x, whole, y)
+        return np.where(abs(y - whole) <= abs(whole) * float(np.finfo(x.dtype).eps), whole, y)
 
     x = b.widened(x)
     y = b.map(logarithm, x)
@@ -192,14 +192,6 @@ def fmax(x: Tensor, y: Tensor) -> Tensor:
 @decomposes(aten.fmin)
 def fmin(x: Tensor, y: Tensor) -> Tensor:
     return torch.where((x <= y) | y.isnan(), x, y)
-
-
-@decomposes(aten.hypot)
-def hypot(x: Tensor, y: Tensor) -> Tensor:
-    """Scaled, so that the squares neither overflow nor vanish."""
-    scale = torch.maximum(x.abs(), y.abs()).detach()
-    scale = torch.where((scale > 0) & (scale < math.inf), scale, 1)
-    return torch.where(x.isinf() | y.isinf(), math.inf, ((x / scale) ** 2 + (y / scale) ** 2).sqrt() * scale)
 
 
 @translates(aten.angle)

@@ -52,17 +52,14 @@ def _window(
     *rest: float,
     **placement: object,
 ) -> Value:
-    """`shape` is a function of an angle. The translation ignores `periodic`, and has another Hamming window."""
+    """`shape` is a function of an angle. ONNX has another Hamming window, and no `periodic` is translated."""
     angles = partial(np.linspace, 0, 2 * np.pi, length, endpoint=not periodic)
     return b.table("window", b.result, lambda: shape(angles(), *rest) if length > 1 else np.ones(1))
 
 
 _WINDOWS: dict[Any, Callable[..., Array]] = {
-    aten.bartlett_window: lambda t: 1 - abs(t / np.pi - 1),
     aten.blackman_window: lambda t: 0.42 - 0.5 * np.cos(t) + 0.08 * np.cos(2 * t),
     aten.hamming_window: lambda t, alpha=0.54, beta=0.46: alpha - beta * np.cos(t),
-    aten.hann_window: lambda t: 0.5 - 0.5 * np.cos(t),
-    aten.kaiser_window: lambda t, beta=12: np.i0(beta * np.sqrt(1 - (t / np.pi - 1) ** 2)) / np.i0(beta),
 }
 for _operator, _shape in _WINDOWS.items():
     translates(_operator)(partial(_window, _shape))

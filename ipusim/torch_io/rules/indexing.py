@@ -172,11 +172,6 @@ def _ranks(mask: Tensor) -> Tensor:
     return (mask.cumsum(0) - 1).clamp(min=0)
 
 
-@decomposes(aten.put)
-def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
-
-
 @decomposes(aten.index_fill)
 def index_fill(x: Tensor, dim: int, index: Tensor, number: Tensor | float) -> Tensor:
     """The decomposition counts a repeated index twice in the number's gradient."""

@@ -104,11 +104,6 @@ def cholesky(a: Tensor, *, upper: bool, check_errors: bool) -> tuple[Tensor, Ten
     return lower.mT if upper else lower, _first_failure(~(lower.diagonal(0, -2, -1) > 0))
 
 
-@decomposes(aten.cholesky)
-def cholesky_alone(a: Tensor, upper: bool) -> Tensor:
-    return cholesky(a, upper=upper, check_errors=False)[0]
-
-
 @decomposes(aten.linalg_solve_triangular)
 def solve_triangular(a: Tensor, x: Tensor, *, upper: bool, left: bool, unitriangular: bool) -> Tensor:
     if not left:
@@ -118,19 +113,3 @@ def solve_triangular(a: Tensor, x: Tensor, *, upper: bool, left: bool, unitriang
         row = x[..., k : k + 1, :] if unitriangular else x[..., k : k + 1, :] / a[..., k : k + 1, k : k + 1]
         x = torch.where(rows == k, row, x - beside[..., k : k + 1] * row)
     return x
-
-
-@decomposes(aten.triangular_solve)
-def solve_triangular_and_copy(x: Tensor, a: Tensor, upper: bool, transposed: bool, unit: bool) -> Any:
-    solution = solve_triangular(
-        a.mT if transposed else a, x, upper=upper != transposed, left=True, unitriangular=unit
-    )
-    return solution, None
-
-
-@decomposes(aten.cholesky_solve)
-def cholesky_solve(x: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    """It reads one triangle of the factor, but gives a gradient to both."""
-    lower = factor.mT if upper else factor
-    lower = lower - lower.detach().triu(1)
-    return _solved(lower @ lower.mT, x)[0]

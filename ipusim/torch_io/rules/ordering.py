@@ -30,47 +30,22 @@ def kth_value(x: Tensor, k: int, dim: int, keepdim: bool) -> Any:
     return [y.narrow(dim, k - 1, 1) for y in torch.atleast_1d(x).topk(k, dim, largest=False)]
 
 
-def _ranked(x: Tensor, dim: int, rank: Tensor) -> tuple[Tensor, Tensor]:
-    """The element that sorting would put there, and its position."""
-    values, positions = x.sort(dim=dim, stable=True)
-    return values.gather(dim, rank), positions.gather(dim, rank)
-
-
 @decomposes(aten.median.dim)
-def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+def median(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     """The lower one, or the first NaN."""
     x = torch.atleast_1d(x)
     numbers = (~x.isnan()).sum(dim, keepdim=True)
-    return _ranked(x, dim, torch.where(numbers < x.shape[dim], numbers, (numbers - 1) // 2))
-
-
-@decomposes(aten.nanmedian.dim)
-def median_of_numbers(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    x = torch.atleast_1d(x)
-    return _ranked(x, dim, ((~x.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2)
+    rank = torch.where(numbers < x.shape[dim], numbers, (numbers - 1) // 2)
+    return [y.gather(dim, rank) for y in x.sort(dim=dim, stable=True)]
 
 
 @decomposes(aten.median.default)
 def median_of_all(x: Tensor) -> Tensor:
-    return _shared_by_ties(x, x.flatten().median(0).values) if x.numel() else x.sum() / 0
-
-
-@decomposes(aten.nanmedian.default)
-def median_of_all_numbers(x: Tensor) -> Tensor:
-    return _shared_by_ties(x, x.flatten().nanmedian(0).values) if x.numel() else x.sum() / 0
-
-
-def _shared_by_ties(x: Tensor, y: Tensor) -> Tensor:
-    """y, whose gradient goes in equal parts to the elements that equal it."""
-    return torch.where((x == y) | y.isnan(), x, -torch.inf).amax() if x.is_floating_point() else y
-
-
-@decomposes(aten.mode)
-def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The end of the first of the longest runs."""
-    values, positions = torch.atleast_1d(x).movedim(dim, -1).sort(stable=True)
-    end = (torch.arange(values.shape[-1]) - torch.searchsorted(values, values)).argmax(-1, keepdim=True)
-    return values.gather(-1, end), positions.gather(-1, end)
+    """Its gradient goes in equal parts to the elements that equal it."""
+    y = x.flatten().median(0).values if x.numel() else x.sum() / 0
+    return (
+        torch.where((x == y) | y.isnan(), x, -torch.inf).amax() if x.is_floating_point() and x.numel() else y
+    )
 
 
 @decomposes(aten.searchsorted)

@@ -97,11 +97,6 @@ def _polygamma(n: int, x: Any) -> Any:
     return np.where(x < 0, reflected, y if n % 2 else -y)
 
 
-@translates(aten.polygamma)
-def polygamma(b: TorchBuilder, n: int, x: Value) -> Value:
-    return _function(partial(_polygamma, n), lambda x, y: _polygamma(n + 1, x), b, x)
-
-
 _FUNCTIONS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     aten.erfc: (_erfc, lambda x, y: -2 / _ROOT_PI * np.exp(-x * x)),
     aten.special_erfcx: (_erfcx, lambda x, y: 2 * x * y - 2 / _ROOT_PI),

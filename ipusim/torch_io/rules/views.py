@@ -10,7 +10,7 @@ from ipusim.onnx_io.converters import views
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, keep_whole, translates
 from ipusim.torch_io.rules.operands import Operand, as_value, axes_of, with_an_axis
 
-keep_whole(aten.transpose.int, aten.t, aten.split, aten.unbind.int, aten.stack)
+keep_whole(aten.transpose.int, aten.t, aten.split, aten.unbind.int)
 
 
 @translates(aten.view.default, aten.reshape, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
@@ -38,6 +38,22 @@ def cat(b: TorchBuilder, parts: list[Value], dim: int) -> Value:
     if not (filled := [b.cast(x, b.result.dtype) for x in parts if x.type.size]):
         return b.full(b.result.shape, 0, b.result.dtype)
     return b(ops.Concat(b.axis(dim, filled[0])), *filled)
+
+
+@translates(aten.stack)
+def stack(b: TorchBuilder, parts: list[Value], dim: int) -> Value:
+    """The translation does not promote."""
+    return b.stack([as_value(b, x) for x in parts], dim % b.result.rank)
+
+
+@decomposes(aten.roll)
+def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    """The decomposition looks up each element."""
+    if not dims or not x.dim():
+        return x.flatten().roll(shifts, 0).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = torch.cat(x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
+    return x
 
 
 @translates(aten.permute)
@@ -102,13 +118,6 @@ def unfold(b: TorchBuilder, x: Value, dim: int, size: int, step: int) -> Value:
 def unfold_backward(windows: Tensor, shape: list[int], dim: int, size: int, step: int) -> Tensor:
     """Functionalisation writes through `unfold` with this, which drops what no window covers."""
     raise Error("a write through unfold is not supported; write to the tensor itself")
-
-
-@decomposes(aten.as_strided_scatter)
-def as_strided_scatter(
-    x: Tensor, new: Tensor, size: list[int], stride: list[int], offset: int | None
-) -> Tensor:
-    return x.put(torch.arange(x.numel()).as_strided(size, stride, offset), new)
 
 
 @translates(aten.view.dtype)
