@@ -30,7 +30,7 @@ _UNARY: dict[Op | str, tuple[Any, ...]] = {
     ops.Abs(): (operator.abs,),
     ops.Identity(): (operator.pos, torch.sym_float, torch.sym_int),
     "invert": (torch.sym_not,),
-    "sqrt": (torch._sym_sqrt,),
+    "sqrt": (torch._sym_sqrt,),  # type: ignore[attr-defined]
 }
 _ROUNDINGS = {
     "floor": (aten.floor, math.floor),

@@ -12,6 +12,7 @@ from ipusim.onnx_io.registry import Subgraph
 from ipusim.ops import scopes
 from ipusim.torch_io.operators import Body
 from ipusim.torch_io.registry import TorchBuilder, aten, translates
+from ipusim.torch_io.rules.gradients import detach
 
 _HIGHER = torch.ops.higher_order
 
@@ -51,8 +52,8 @@ def map_(b: TorchBuilder, body: Body, rows: Sequence[Value], fixed: Sequence[Any
 
 @translates(aten._local_scalar_dense, aten.item)
 def item(b: TorchBuilder, x: Value) -> Value:
-    """The number stays on the device."""
-    return b.reshape(x, ())
+    """The number stays on the device, and has no gradient."""
+    return detach(b, b.reshape(x, ()))
 
 
 def _value(b: TorchBuilder, x: Value | int) -> Value:

@@ -57,9 +57,9 @@ def _window(
     return b.table("window", b.result, lambda: shape(angles(), *rest) if length > 1 else np.ones(1))
 
 
-_WINDOWS: dict[Any, Callable[..., Array]] = {
-    aten.blackman_window: lambda t: 0.42 - 0.5 * np.cos(t) + 0.08 * np.cos(2 * t),
-    aten.hamming_window: lambda t, alpha=0.54, beta=0.46: alpha - beta * np.cos(t),
-}
-for _operator, _shape in _WINDOWS.items():
-    translates(_operator)(partial(_window, _shape))
+def _hamming(angles: Array, alpha: float = 0.54, beta: float = 0.46) -> Any:
+    return alpha - beta * np.cos(angles)
+
+
+translates(aten.hamming_window)(partial(_window, _hamming))
+translates(aten.blackman_window)(partial(_window, lambda t: 0.42 - 0.5 * np.cos(t) + 0.08 * np.cos(2 * t)))

@@ -85,7 +85,7 @@ def diagonal(x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
 def diagonal_scatter(x: Tensor, new: Tensor, offset: int, rows: int, columns: int) -> Tensor:
     flat, kept = _diagonal(x, offset, rows, columns)
     y = flat.slice_scatter(new, -1, kept.start, kept.stop, kept.step)
-    return y.unflatten(-1, (x.shape[rows], x.shape[columns])).movedim((-2, -1), (rows, columns))
+    return y.view(*y.shape[:-1], x.shape[rows], x.shape[columns]).movedim((-2, -1), (rows, columns))
 
 
 def _diagonal(x: Tensor, offset: int, rows: int, columns: int) -> tuple[Tensor, slice]:
