@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ipusim import optim as rules
 from ipusim.compiler import Executable
+from ipusim.dtypes import INT64, UINT32, Array
 from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import Kind, Role
 from ipusim.ops.rules import normal_range
@@ -94,7 +95,7 @@ class DeviceOptimizer:
             return self._kept
 
         def read(*kinds: Kind) -> dict[str, Tensor]:
-            return {name: to_tensor(executable.read(name)) for name in self._names(*kinds)}
+            return {name: _portable(executable.read(name)) for name in self._names(*kinds)}
 
         state = read(Kind.STATE)
         for scale in read(Kind.LOSS_SCALE).values() if self._is_automatic else ():
@@ -190,6 +191,11 @@ class DeviceOptimizer:
             current = executable.read(name)
             wanted = scale * float(current) if relative else scale
             executable.write(name, np.clip(wanted, *normal_range(current.dtype)))
+
+
+def _portable(array: Array) -> Tensor:
+    """The count of random draws is a uint32, which torch cannot unpickle."""
+    return to_tensor(array.astype(INT64) if array.dtype == UINT32 else array)
 
 
 def _needs_running_mean(reading: Reading) -> bool:

@@ -52,6 +52,9 @@ class Reading:
         for name in ("amsgrad", "maximize", "differentiable"):
             if any(group.get(name) for group in optimizer.param_groups):
                 raise Error(f"{self._class.__name__}({name}=True) is not supported")
+        for name in _DEFAULTS:
+            if any(name in group for group in optimizer.param_groups):
+                raise Error(f"{name} holds for all parameters; set it on the optimiser, not in a group")
 
     def __getitem__(self, name: str) -> Any:
         """One of the attributes that PopTorch adds. Torch's optimisers have the defaults."""

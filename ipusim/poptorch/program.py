@@ -35,6 +35,8 @@ _SETTERS = {
     "iterations": "deviceIterations",
     "io_tiles": "TensorLocations.numIOTiles",
     "memory_proportion": "setAvailableMemoryProportion",
+    "separate_accumulator": "the opposite of SGD's use_combined_accum",
+    "shard_state": "useReplicatedTensorSharding",
 }
 
 

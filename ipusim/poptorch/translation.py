@@ -99,8 +99,9 @@ def _with_own_errors() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if isinstance(error.__cause__, AssertionError | TypeError | ValueError):
-            raise error.__cause__ from None
+        if isinstance(cause := error.__cause__, AssertionError | TypeError | ValueError):
+            cause.args = tuple(x.replace("FakeTensor", "Tensor") if type(x) is str else x for x in cause.args)
+            raise cause from None
         raise
 
 

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -151,6 +152,17 @@ def test_an_automatic_loss_scale_is_state(dtype, suffix):
     assert optimizer.state_dict()["ipu_param"][f"lossScaling_{suffix}"] == 32
 
 
+def test_a_pickled_optimiser_goes_on_with_the_random_numbers():
+    model = small.Net(lambda m, x: m.net(nn.functional.dropout(x)), net=Net())
+    optimizer = optim.Adam(model.parameters(), 0.1)
+    trainer = poptorch.trainingModel(model, small.options(), optimizer)
+    trainer(X)
+    twin = small.Net(model.function, net=Net())
+    twin.net, resumed = pickle.loads(pickle.dumps((model.net, optimizer)))
+    assert poptorch.trainingModel(twin, small.options(), resumed)(X) == trainer(X)
+    assert_same(twin, model)
+
+
 def test_only_variable_attributes_may_change():
     model = Net()
     optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.0, loss_scaling=2)
@@ -177,6 +189,7 @@ def test_only_variable_attributes_may_change():
         (lambda weights: optim.Adam(weights, los_scaling=2), "did you mean 'loss_scaling'"),
         (lambda weights: optim.Adam(weights, accum_type=torch.int8), "accum_type"),
         (lambda weights: optim.SGD(weights, velocity_scaling=2), "use_combined_accum"),
+        (lambda weights: optim.SGD([{"params": weights, "loss_scaling": 2}]), "not in a group"),
         (lambda weights: optim.SGD(Net().parameters()), "none of the model's parameters"),
     ],
 )
