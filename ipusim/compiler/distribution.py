@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -66,8 +67,10 @@ def place(graph: Graph, options: Options, target: Target) -> None:
     elif options.split:
         facts.placement = Placement(tuple(options.split), stage_ipus)
     elif facts.ipus > 1:
-        costs = estimator(options, target)
-        facts.placement = balance(graph, facts.positions, costs, facts.ipus, stage_ipus, options.pipeline)
+        costs, most = estimator(options, target), _most_stages(options)
+        facts.placement = balance(
+            graph, facts.positions, costs, facts.ipus, stage_ipus, options.pipeline, most
+        )
     if facts.placement:
         placement.place_by_split(graph, facts.placement, facts.positions)
     if is_placed := bool(facts.placement or facts.by_attributes):
@@ -112,18 +115,28 @@ def copy_between_ipus(graph: Graph, options: Options) -> None:
         order_updates(graph)
 
 
+def _in_flight(options: Options) -> int:
+    """The micro-batches that can be in a pipeline together."""
+    is_stale = options.stale_weights and options.accumulation == 1 and not inspects_gradients(options)
+    return options.accumulation if options.optimizer and not is_stale else options.iterations
+
+
+def _most_stages(options: Options) -> float:
+    """Of the forward pass. In training, all but the last have a backward stage too."""
+    if not options.pipeline:
+        return math.inf
+    return (_in_flight(options) + 1) // 2 if options.optimizer else _in_flight(options)
+
+
 def _check_depth(graph: Graph, options: Options) -> None:
-    stages = stage_count(graph)
+    if _in_flight(options) >= (stages := stage_count(graph)):
+        return
     if not options.optimizer:
-        if options.iterations < stages:
-            raise Error(
-                f"a pipeline of {stages} stages needs at least {stages} batches in flight, but "
-                f"iterations is {options.iterations}; give iterations={stages} or more"
-            )
-        return
+        raise Error(
+            f"a pipeline of {stages} stages needs at least {stages} batches in flight, but "
+            f"iterations is {options.iterations}; give iterations={stages} or more"
+        )
     may_be_stale = options.accumulation == 1 and not inspects_gradients(options)
-    if (options.iterations if may_be_stale and options.stale_weights else options.accumulation) >= stages:
-        return
     forward, otherwise = min(last_forward_stage(graph) + 1, stages), "use fewer stages"
     if may_be_stale:
         otherwise = f"let weights change in flight, with stale_weights and iterations={stages} or more"

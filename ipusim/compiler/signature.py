@@ -141,7 +141,7 @@ class Signature:
             remedy = (
                 f"its first axes are for {leading}"
                 if leading
-                else "compile with other dims or shapes for that"
+                else "for that shape, compile with other inputs, dims or shapes"
             )
             raise Error(
                 f"the input {name!r} must have the shape {list(wanted.shape)}, "

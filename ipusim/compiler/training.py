@@ -11,7 +11,7 @@ from ipusim.compiler.distribution import recompute_mode
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, Array, DType, is_float
-from ipusim.errors import Error, listed
+from ipusim.errors import Error, listed, unknown
 from ipusim.ir import PREFIXES, Builder, Data, Graph, Kind, Role, Value
 from ipusim.ops.views import zeros
 from ipusim.optim.losses import Loss
@@ -44,7 +44,9 @@ def add_loss(graph: Graph, model: Model, options: Options) -> None:
     if isinstance(given, Loss):
         judged, loss = given.predicted(graph), given.add_to(graph, options.accumulation * options.replicas)
     else:
-        judged = loss = graph.outputs.get(given) or graph.value(given)
+        if given not in graph.outputs and given not in graph.values:
+            raise unknown("tensor", given, {**graph.outputs, **graph.values})
+        judged = loss = graph.outputs.get(given) or graph.values[given]
     if loss.type.size != 1 or not is_float(loss.dtype):
         raise Error(
             f"the loss must be a floating-point scalar, but {given!r} is {loss.type}; reduce it in the "

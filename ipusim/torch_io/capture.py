@@ -157,7 +157,7 @@ def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     except (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound) as error:
         raise Error(
             f"{line_of_error(error)}Python reads a tensor's value here, which only a run would know; "
-            "decide with torch.where, torch.cond or torch.while_loop"
+            "decide with torch.where, torch.cond or torch.while_loop, and index with a tensor in place of a slice"
         ) from error
     except Exception as error:  # the module's own, or PyTorch's
         raise not_captured(error) from error

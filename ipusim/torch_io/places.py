@@ -39,7 +39,7 @@ def line_of(node: fx.Node) -> str:
 def line_of_error(error: BaseException) -> str:
     """To lead a message."""
     frames = traceback.extract_tb(error.__traceback__)
-    line = _innermost((x.filename, x.lineno) for x in frames if "contextlib" not in x.filename)
+    line = _innermost((x.filename, x.lineno) for x in frames if x.line and "contextlib" not in x.filename)
     return f"{line}: " if line else ""
 
 

@@ -190,6 +190,28 @@ def test_options_know_modules_and_tied_weights_by_their_names():
     assert [x.settings.ipu for x in products] == [0, 0, 1, 1]
 
 
+def test_the_automatic_split_suits_the_accumulation():
+    module = Function(
+        lambda m, x: m.head(m.cell(m.cell(m.first(x)))), first=network(), cell=network(), head=network()
+    )
+    module.eval().head[3].weight = module.cell[0].weight
+    trainer = ipusim.compile(module, (X,), **TRAINING, ipus=2, pipeline=True, accumulation=3)
+    assert trainer.placement.stage_ipus == (0, 1)
+
+
+def test_a_counter_that_every_stage_reads_is_stepped_by_the_first():
+    def forward(m, x):
+        y = m.b(m.a(x + m.position)) * m.position
+        m.position += 1
+        return y
+
+    module = Function(forward, a=network(), b=network(), position=nn.Buffer(torch.tensor(1))).eval()
+    compiled = ipusim.compile(module, (X,), target=SMALL_CHIP, split=["b"], pipeline=True, iterations=3)
+    for _ in range(2):
+        expected = torch.stack([module(X) for _ in range(3)])
+        assert_close(compiled.run({"xs.0": X.expand(3, 5, 4)})["output"], expected)
+
+
 def test_samples_repeat_the_integers_that_the_module_was_given():
     ids = torch.tensor([7, 9])
     compiled = ipusim.compile(Function(lambda m, x, ids: x[ids - 7]), (X, ids), iterations=3)

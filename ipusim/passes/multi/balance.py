@@ -28,8 +28,9 @@ def balance(
     ipus: int,
     stage_ipus: Sequence[int] = (),
     pipelined: bool = False,
+    most_stages: float = np.inf,
 ) -> Placement:
-    """The automatic split."""
+    """The automatic split. It has more than `most_stages` only if there is no other."""
     chain = Chain(graph, positions, pipelined=pipelined)
     orders = [tuple(stage_ipus)] if stage_ipus else chain.orders(ipus)
     if len(orders[0]) > len(chain):
@@ -45,7 +46,7 @@ def balance(
             f"no split over {ipus} IPUs keeps each of the tied weights {tied} on one IPU, as a pipeline "
             "needs; give split and stage_ipus, or turn pipeline off"
         )
-    return chain.placement(splits[0])
+    return chain.placement(min(splits, key=lambda split: len(split.stage_ipus) > most_stages))
 
 
 def balanced_splits(costs: Costs, orders: Iterable[tuple[int, ...]], saved: float = 0) -> list[Split]:

@@ -2,7 +2,7 @@
 
 from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Graph, Node
+from ipusim.ir import Graph, Node, Role
 from ipusim.passes.multi.placement import put
 from ipusim.passes.multi.stages import stage_of
 
@@ -21,6 +21,9 @@ def assign_in_first_reading_stage(graph: Graph) -> None:
             _move(node, _first_reader(node))
     for node in assigns:
         state, new = node.inputs
+        for maker in _makers_from_itself(node):  # as a counter's, which any stage can step
+            if stage_of(maker) > stage_of(node):
+                _move(maker, node)
         if new.producer and stage_of(new.producer) > stage_of(node):
             reader = _first_reader(node)
             raise Error(
@@ -36,6 +39,18 @@ def _gather_averages(assign: Node) -> None:
     while last and node and isinstance(node.op, ops.RunningAverage) and len(node.output.consumers) == 1:
         _move(node, last)
         node = node.inputs[0].producer
+
+
+def _makers_from_itself(assign: Node) -> set[Node]:
+    """The nodes that make the next value, if they read only constants and the state."""
+    makers, stack = set(), [assign.inputs[1]]
+    while stack:
+        if (x := stack.pop()).producer and x.producer not in makers:
+            makers.add(x.producer)
+            stack += x.producer.inputs
+        elif not x.producer and x.role is not Role.CONSTANT and x is not assign.inputs[0]:
+            return set()
+    return makers
 
 
 def _first_reader(assign: Node) -> Node:
