@@ -52,7 +52,7 @@ class Device(TorchFunctionMode):
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
         with capture.settings(**(trace.position or trace.placer.start)._asdict()):
-            if func in _OVER_CLASSES and not args[1].is_floating_point():  # the IPU's labels are int32
+            if func in _OVER_CLASSES and getattr(args[1], "dtype", None) is torch.int32:  # the IPU's labels
                 args[1] = args[1].long()
             if dtype := _common_dtype(func, name, operands):
                 args, kwargs = _cast([args, kwargs], dtype)

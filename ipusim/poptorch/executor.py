@@ -23,9 +23,8 @@ from ipusim.poptorch.optimizer_device import DeviceOptimizer
 from ipusim.poptorch.options import Options
 from ipusim.poptorch.program import Program
 from ipusim.poptorch.refused import EXECUTOR_MEMBERS, refusal
-from ipusim.poptorch.weights import Weights, bring_up_to_date
+from ipusim.poptorch.weights import Weights
 from ipusim.profile import Profile
-from ipusim.torch_io.weights import named_tensors
 
 Latency: TypeAlias = tuple[float, float, float]
 """The least, the most and the mean, in seconds. A prediction is the same for every micro-batch."""
@@ -82,8 +81,8 @@ class PoplarExecutor:
             self.attachToDevice()
         weights.follow_training()
         outputs = program.run(arguments)
-        if self._optimizer:
-            weights.leave_host_behind()
+        if self._optimizer:  # at once, since torch can read a tensor in ways that no hook sees
+            weights.to_host(are_trained=True)
         return outputs
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -98,9 +97,8 @@ class PoplarExecutor:
         return self._loaded is not None
 
     def destroy(self) -> None:
-        """Bring the trained weights home and drop the program. The next call compiles afresh."""
+        """Drop the program. The next call compiles afresh."""
         if self._optimizer:
-            bring_up_to_date(named_tensors(self.model).values())
             self._optimizer.release()
             if _trainer(self.model) is self:
                 del vars(self.model)["destroy"]
@@ -115,7 +113,6 @@ class PoplarExecutor:
             raise Error(
                 "the model is attached already" if self._is_attached else "an offline target has no device"
             )
-        bring_up_to_date(named_tensors(self.model).values())
         weights.to_device()
         self._is_attached = True
 
@@ -123,7 +120,8 @@ class PoplarExecutor:
         weights = self._weights
         if not self._is_attached:
             raise Error("the model is not attached to a device")
-        weights.to_host()
+        if not self._optimizer:  # whose weights are at home already
+            weights.to_host()
         self._is_attached = False
 
     def copyWeightsToHost(self) -> None:
@@ -221,14 +219,13 @@ class PoplarExecutor:
     def _compile(self, arguments: Arguments) -> tuple[Program, Weights]:
         if self._optimizer and _trainer(self.model) is not self:
             self._claim_model()
-        bring_up_to_date(named_tensors(self.model).values())
         module = copy.copy(self.model)
         module.training = self._mode
         with hooks.compiling():
             program = Program(module, arguments, self.options, self._optimizer)
         if self._optimizer:
             self._optimizer.attach(program.executable)
-        weights = Weights(self.model, program.model, program.executable, lambda: self.copyWeightsToHost())
+        weights = Weights(self.model, program.model, program.executable)
         self._loaded = program, weights
         self._is_attached = self.options.connection_type is ConnectionType.Always
         if folder := self.options.profile_dir or _report_folder():

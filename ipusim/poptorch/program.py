@@ -35,6 +35,9 @@ _SETTERS = {
     "iterations": "deviceIterations",
     "io_tiles": "TensorLocations.numIOTiles",
     "memory_proportion": "setAvailableMemoryProportion",
+    "pipeline off": "ShardedExecution",
+    "stage_ipus": "the ipu_id of each block, under AutoStage.AutoIncrement",
+    "stale_weights": "not available",
     "separate_accumulator": "the opposite of SGD's use_combined_accum",
     "shard_state": "useReplicatedTensorSharding",
 }
@@ -189,7 +192,7 @@ def _naming_setters() -> Iterator[None]:
         yield
     except Error as error:
         if named := [f"{name} is {setter}" for name, setter in _SETTERS.items() if name in str(error)]:
-            error.args = (f"{error}. In PopTorch's Options, {' and '.join(named)}",)
+            error.args = (f"{error}. In PopTorch, {'; '.join(named)}",)
         raise
 
 

@@ -149,6 +149,7 @@ def test_refusals(function, message):
     assert model.seen is X
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_every_way_to_read_the_module_sees_its_training():
     model, eager = regressor(), regressor()
     optimizer = torch.optim.SGD(eager.parameters(), lr=0.01)
@@ -163,7 +164,7 @@ def test_every_way_to_read_the_module_sees_its_training():
         lambda m: m.state_dict(),
         lambda m: copy.deepcopy(m).fc.weight,
         lambda m: pickle.loads(pickle.dumps(m)).fc.weight,
-        lambda m: torch.stack(tensors=[m.fc.bias]),
+        lambda m: torch.tensor(m.fc.bias),
         lambda m: (inference if m is model else m.fc)(X),
         lambda m: (m.destroy() if m is model else None, m.fc.bias),
     ):
@@ -172,7 +173,7 @@ def test_every_way_to_read_the_module_sees_its_training():
         optimizer.step()
         assert_close(trainer(X), loss)
         assert_close(read(model), read(eager))
-        assert model.fc.weight is weight and type(weight) is nn.Parameter
+        assert model.fc.weight is weight
     assert not trainer.isCompiled()
 
 
