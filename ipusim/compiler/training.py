@@ -12,7 +12,7 @@ from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT, Array, DType, is_float
 from ipusim.errors import Error, listed, unknown
-from ipusim.ir import PREFIXES, Builder, Data, Graph, Kind, Role, Value
+from ipusim.ir import PREFIXES, Builder, Data, Graph, Kind, Role, Tag, Value
 from ipusim.ops.views import zeros
 from ipusim.optim.losses import Loss
 from ipusim.passes.globs import matches
@@ -84,6 +84,10 @@ def autodiff(graph: Graph, model: Model, options: Options) -> None:
     if options.optimizer:
         checkpoints.restore_unrounded(graph)
         gradients = _gradients(graph, options)
+        if gradients and model.module:
+            gradients |= {
+                x: _zero_gradient(graph, x) for x in _trained(graph) if x.consumers and x not in gradients
+            }
         for x in _trained(graph):
             x.is_trained = x in gradients
         if not (weights := _trained(graph)) and model.strict:
@@ -142,6 +146,14 @@ def _keep(x: Value) -> None:
 
 def _trained(graph: Graph) -> list[Value]:
     return [x for x in graph.values.values() if x.is_trained]
+
+
+def _zero_gradient(graph: Graph, weight: Value) -> Value:
+    """What PyTorch gives a weight behind `round` or `sign`, so that its optimisers still decay it."""
+    reader = next(iter(weight.consumers))
+    gradient = zeros(backward_builder(graph, reader, f"{reader.name}_grad"), weight.type)
+    graph.rename(gradient, Tag(Kind.GRADIENT, weight))
+    return gradient
 
 
 def _probe_anchored_gradients(graph: Graph, options: Options) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,31 +16,52 @@ from torch.utils import _pytree as pytree
 
 from ipusim.errors import Error, SimulationWarning, listed
 
-_MACHINERY = {*vars(nn.Module()), "_flat_weights"}  # the last is a recurrent layer's view of its parameters
+# How far to look into what a module holds, which may be a whole data set.
+_DEEPEST = 4
+_LONGEST = 10_000
+
+_ABSENT = object()
+
+
+class _Container:
+    """A dict, list or set, with what it holds now. An object is there as its `vars`."""
+
+    def __init__(self, path: str, live: Any) -> None:
+        self.path, self._live = path, live
+        self.before = self._entries()
+
+    def changes(self) -> Iterator[tuple[str, Any, Any]]:
+        """The path, the old value and the new."""
+        now = self._entries()
+        for key in self.before | now:
+            if (old := self.before.get(key, _ABSENT)) is not (new := now.get(key, _ABSENT)):
+                yield f"{self.path}.{key}".lstrip("."), old, new
+
+    def restore(self) -> None:
+        if any(self.changes()):
+            self._live.clear()
+            refill = self._live.update if isinstance(self._live, dict | set) else self._live.extend
+            refill(self.before if isinstance(self._live, dict) else self.before.values())
+
+    def _entries(self) -> dict[Any, Any]:
+        return dict(self._live if isinstance(self._live, dict) else enumerate(self._live))
 
 
 class Attributes:
     def __init__(self, module: nn.Module) -> None:
         self._parts = dict(module.named_modules())
-        self._before = {path: dict(vars(part)) for path, part in self._parts.items()}
         self._changed: dict[str, list[Any]] = {}  # the old leaves, by path
         self.rebound: dict[str, torch.Tensor] = {}
         """The new tensors that `forward` has assigned to buffers."""
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """With the contents of its lists and dicts, which hold its tensors and hooks."""
-        held = [
-            x for each in self._before.values() for x in each.values() if isinstance(x, dict | list | set)
-        ]
-        contents = list(map(copy, held))
+        containers = [*self._tables("_parameters"), *self._tables("_buffers"), *self._plain()]
         try:
             yield
         finally:
-            for path, part in self._parts.items():
-                _refill(vars(part), self._before[path])
-            for container, old in zip(held, contents, strict=True):
-                _refill(container, old)
+            for each in containers:
+                each.restore()
 
     def replace_tensors(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Tied ones stay tied."""
@@ -48,9 +70,8 @@ class Attributes:
             for table in (part._parameters, part._buffers, vars(part)):
                 for name, x in table.items():
                     if nn.parameter.is_lazy(x):
-                        raise Error(
-                            f"{name!r} of a lazy {type(part).__name__} has no shape; call the module once"
-                        )
+                        kind = type(part).__name__
+                        raise Error(f"{name!r} of a lazy {kind} has no shape; call the module once")
                     if isinstance(x, torch.Tensor):
                         if id(x) not in stand_ins:
                             stand_ins[id(x)] = stand_in(x)
@@ -59,25 +80,29 @@ class Attributes:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Round `forward` itself, since `torch.export` undoes some changes and overlooks others."""
-        parameters, buffers, plain = self._table("_parameters"), self._table("_buffers"), self._plain()
+        parameters, buffers, plain = self._tables("_parameters"), self._tables("_buffers"), self._plain()
         yield
-        if paths := _replaced(parameters, self._table("_parameters")):
-            raise Error(f"forward replaces the parameter {paths[0]!r}, which is not supported")
-        now = self._table("_buffers")
-        for path in _replaced(buffers, now):
-            if buffers[path] is None:
-                self._changed[path] = [None]
-            elif isinstance(now.get(path), torch.Tensor):
-                self.rebound[path] = now[path]
+        for path, _, _ in _changes(parameters):
+            raise Error(f"forward replaces the parameter {path!r}, which is not supported")
+        for path, old, new in _changes(buffers):
+            if not torch.is_tensor(old):
+                self._changed[path] = []
+            elif torch.is_tensor(new):
+                self.rebound[path] = new
             else:
                 raise Error(f"forward removes the buffer {path!r}, which is not supported")
-        now = self._plain()
-        self._changed |= {path: x for path, x in plain.items() if not _are_same(x, now.get(path, []))}
+        for path, old, new in _changes(plain):
+            olds, news = pytree.tree_leaves(old), pytree.tree_leaves(new)
+            has_tensors = any(map(torch.is_tensor, [*olds, *news]))
+            is_flag = old is _ABSENT and isinstance(new, bool)  # with which a library marks its own work
+            is_count = isinstance(new, int | float) and new != old and not is_flag
+            if has_tensors or is_count:
+                self._changed[path] = olds
 
     def check_changes(self, program: ExportedProgram) -> None:
         """A plain attribute cannot carry anything from one run to the next."""
         read = {id(x) for x in program.constants.values()}
-        advice = "to keep a value between runs, register it as a buffer"
+        advice = "to keep a value between runs, register it as a buffer when the module is made"
         for path, old in self._changed.items():
             if not read.isdisjoint(map(id, old)):
                 raise Error(f"forward reads the plain attribute {path!r}, and then replaces it; {advice}")
@@ -87,38 +112,30 @@ class Attributes:
             message = f"forward sets {listed(others, 3)}, but every run is compiled as the first; {advice}"
             warnings.warn(message, SimulationWarning, stacklevel=1)
 
-    def _table(self, name: str) -> dict[str, Any]:
-        tables = ((path, getattr(part, name)) for path, part in self._parts.items())
-        return {f"{path}.{key}".lstrip("."): x for path, table in tables for key, x in table.items()}
+    def _tables(self, name: str) -> list[_Container]:
+        return [_Container(path, getattr(part, name)) for path, part in self._parts.items()]
 
-    def _plain(self) -> dict[str, list[Any]]:
-        """Each that is a number or None, or holds tensors; as its leaves."""
-        own = {
-            path: x
-            for path, x in self._table("__dict__").items()
-            if path.rpartition(".")[2] not in _MACHINERY
-        }
-        return {
-            path: leaves
-            for path, x in own.items()
-            if any(map(torch.is_tensor, leaves := pytree.tree_leaves(x))) or isinstance(x, int | float | None)
-        }
-
-
-def _replaced(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    return [path for path, x in before.items() if after.get(path) is not x]
+    def _plain(self) -> list[_Container]:
+        """Each part's `vars`, and the containers and objects that it holds."""
+        level = self._tables("__dict__")
+        seen = {id(table) for part in self._parts.values() for table in (part._parameters, part._buffers)}
+        found = list(level)
+        for _ in range(_DEEPEST):
+            outer, level = level, []
+            for holder in outer:
+                for key, x in holder.before.items():
+                    if (live := _contents(x)) is not None and id(live) not in seen and len(live) <= _LONGEST:
+                        seen.add(id(live))
+                        level.append(_Container(f"{holder.path}.{key}", live))
+            found += level
+        return found
 
 
-def _are_same(old: list[Any], new: list[Any]) -> bool:
-    def identities(leaves: list[Any]) -> list[Any]:
-        return [x if isinstance(x, int | float) else id(x) for x in leaves]
+def _contents(x: object) -> Any:
+    if isinstance(x, dict | list | set | deque):
+        return x
+    return None if callable(x) or isinstance(x, torch.Tensor | ModuleType) else getattr(x, "__dict__", None)
 
-    return identities(old) == identities(new)
 
-
-def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
-        container[:] = contents
-    elif isinstance(container, set) or [*map(id, container.values())] != [*map(id, contents.values())]:
-        container.clear()
-        container.update(contents)
+def _changes(containers: list[_Container]) -> Iterator[tuple[str, Any, Any]]:
+    return (change for each in containers for change in each.changes())

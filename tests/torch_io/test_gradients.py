@@ -108,6 +108,7 @@ KEPT = {
     "detach": lambda m, x: m.a(x) * m.b(x).detach(),
     "data": lambda m, x: m.a(x) * m.b.weight.data.sum() + m.b(x).data,
     "straight through": lambda m, x: (y := m.a(x)) + (y.round() - y).detach(),
+    "a gradient of zero": lambda m, x: m.a(x) + m.b(x).round(),
     "no_grad": under(torch.no_grad),
     "inference_mode": under(torch.inference_mode),
     "a cast that does nothing": looked_at,

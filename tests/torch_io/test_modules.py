@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -292,12 +293,13 @@ def test_python_state_is_warned_of_and_put_back():
     def forward(m, x):
         m.calls += 1
         m.seen.append(x)
+        m.helper.cache["last"] = m.new = x
         return x * m.calls
 
-    module = Function(forward, calls=0, seen=[])
-    with pytest.warns(ipusim.SimulationWarning, match="forward sets 'calls'"):
+    module = Function(forward, calls=0, seen=[], helper=SimpleNamespace(cache={}))
+    with pytest.warns(ipusim.SimulationWarning, match="forward sets 'calls', 'new', 'seen.0' and 1 more"):
         ipusim.compile(module, (X,))
-    assert (module.calls, module.seen) == (0, [])
+    assert (module.calls, module.seen, module.helper.cache, hasattr(module, "new")) == (0, [], {}, False)
 
 
 def test_without_the_extra_the_error_says_what_to_install():
