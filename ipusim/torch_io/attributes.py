@@ -63,6 +63,14 @@ class Attributes:
             for each in containers:
                 each.restore()
 
+    @contextmanager
+    def rebinding_undone(self) -> Iterator[None]:
+        old = {path: self._parts[""].get_buffer(path) for path in self.rebound}
+        yield
+        for path, x in old.items():
+            owner, _, name = path.rpartition(".")
+            self._parts[owner]._buffers[name] = x
+
     def replace_tensors(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Tied ones stay tied."""
         stand_ins: dict[int, torch.Tensor] = {}
@@ -99,17 +107,20 @@ class Attributes:
             if has_tensors or is_count:
                 self._changed[path] = olds
 
-    def check_changes(self, program: ExportedProgram) -> None:
+    def check_changes(self, program: ExportedProgram, is_harmless: Callable[[], bool]) -> None:
         """A plain attribute cannot carry anything from one run to the next."""
         read = {id(x) for x in program.constants.values()}
         advice = "to keep a value between runs, register it as a buffer when the module is made"
         for path, old in self._changed.items():
             if not read.isdisjoint(map(id, old)):
                 raise Error(f"forward reads the plain attribute {path!r}, and then replaces it; {advice}")
-        if others := [
-            repr(path) for path, old in self._changed.items() if not any(map(torch.is_tensor, old))
-        ]:
-            message = f"forward sets {listed(others, 3)}, but every run is compiled as the first; {advice}"
+        others = [repr(path) for path, old in self._changed.items() if not any(map(torch.is_tensor, old))]
+        if others and not is_harmless():
+            raise Error(
+                f"forward sets {listed(others, 3)}, which changes what its next call computes; {advice}"
+            )
+        if counts := [repr(path) for path, old in self._changed.items() if _is_number(*old[:1])]:
+            message = f"forward changes {listed(counts, 3)}, but every run is compiled as the first; {advice}"
             warnings.warn(message, SimulationWarning, stacklevel=1)
 
     def _tables(self, name: str) -> list[_Container]:
@@ -129,6 +140,11 @@ class Attributes:
                         level.append(_Container(f"{holder.path}.{key}", live))
             found += level
         return found
+
+
+def _is_number(x: object = None) -> bool:
+    """It may be a counter, which matters only after many calls."""
+    return isinstance(x, int | float) and not isinstance(x, bool)
 
 
 def _contents(x: object) -> Any:

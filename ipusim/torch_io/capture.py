@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from io import StringIO
@@ -28,6 +28,7 @@ from ipusim.torch_io.attributes import Attributes
 from ipusim.torch_io.autograd import GradientWatch
 from ipusim.torch_io.host_draws import Watch, without_draws
 from ipusim.torch_io.places import line_of_error
+from ipusim.torch_io.second_call import EARLIER, computes_alike
 from ipusim.torch_io.stand_ins import standing_in
 from ipusim.torch_io.tracing import first_line, quietly
 
@@ -86,19 +87,36 @@ def _of_module(
     attributes, watch = Attributes(source), GradientWatch(source)
     outputs: list[str] = []
 
-    def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def call(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         args, kwargs = arguments.taking(tensors)
+        return named_outputs((forward or source)(*args, **kwargs))
+
+    def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         with no_draws(), attributes.watching(), watch.watching(), standing_in():
-            results = named_outputs((forward or source)(*args, **kwargs))
+            results = call(tensors)
         outputs[:] = results
         return [*results.values(), *attributes.rebound.values()]
 
-    with _exporting() as examples, attributes.restored():
-        attributes.replace_tensors(lambda x: examples(x) if x.is_meta else x)
-        tensors = tuple(examples(x.detach()) for x in arguments.tensors.values())
-        # Without any argument, `torch.export` puts the constants in the wrong place.
-        program = torch.export.export(_Holder(source, flat), tensors or (None,), strict=False)
-    attributes.check_changes(program)
+    def twice(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        with GradientWatch(source).watching(), standing_in():
+            with traceback.annotate({EARLIER: True}), attributes.rebinding_undone():
+                call(tensors[len(arguments.tensors) :])
+            return [*call(tensors).values(), *(source.get_buffer(path) for path in attributes.rebound)]
+
+    def exported(function: Callable[..., list[torch.Tensor]], calls: int = 1) -> ExportedProgram:
+        with _exporting() as examples, attributes.restored():
+            attributes.replace_tensors(lambda x: examples(x) if x.is_meta else x)
+            tensors = tuple(examples(x.detach()) for x in [*arguments.tensors.values()] * calls)
+            # Without any argument, `torch.export` puts the constants in the wrong place.
+            return torch.export.export(_Holder(source, function), tensors or (None,), strict=False)
+
+    def is_harmless() -> bool:
+        with suppress(Error):  # if only the second call fails, it differs
+            return computes_alike(program, exported(twice, calls=2))
+        return False
+
+    program = exported(flat)
+    attributes.check_changes(program, is_harmless)
     return Capture(source, program, arguments, outputs, list(attributes.rebound), watch.obstacles)
 
 
@@ -157,7 +175,7 @@ def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     except (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound) as error:
         raise Error(
             f"{line_of_error(error)}Python reads a tensor's value here, which only a run would know; "
-            "decide with torch.where, torch.cond or torch.while_loop, and index with a tensor in place of a slice"
+            "decide with torch.where, torch.cond or torch.while_loop, and slice with a tensor of indices"
         ) from error
     except Exception as error:  # the module's own, or PyTorch's
         raise not_captured(error) from error

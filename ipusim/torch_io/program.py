@@ -69,7 +69,7 @@ def translated(captured: Capture, load: Loader | None = None) -> Translated:
         b.graph.outputs[state[old.name]] = new
     untrainable = "; ".join(dict.fromkeys([*captured.untrainable, *obstacles, *weights.finish()]))
     parameters, buffers = weights.named(Stored.PARAMETER), weights.named(Stored.BUFFER)
-    link = Link(captured.arguments, weights.own, weights.keys)
+    link = Link(captured.arguments, weights.own, weights.keys, captured.source, weights.paths)
     return Translated(b.graph, parameters, buffers, state, nodes.places, link, untrainable)
 
 

@@ -40,6 +40,7 @@ class Weights:
             self._add(path, x, Stored.PARAMETER if is_trained else Stored.BUFFER)
         self.own = {x.name: tensor for x, tensor in self._tensors.items()}
         """The module's parameters and buffers."""
+        self.paths = {path: x.name for path, x in self.by_path.items()}
         saved = (
             source.state_dict if isinstance(source, ExportedProgram) else source.state_dict(keep_vars=True)
         )

@@ -90,6 +90,14 @@ def test_compiling_and_training_leave_the_module_until_it_is_updated():
     assert module[1].num_batches_tracked == 1 and not torch.equal(module[3].weight, before[3].weight)
 
 
+def test_the_module_is_updated_even_if_it_has_other_tensors_by_then():
+    trainer = ipusim.compile(module := network(), (X,), **TRAINING)
+    trainer.run({"input": X, "targets": X})
+    module.load_state_dict(network().state_dict(), assign=True)
+    trainer.update_module()
+    np.testing.assert_equal({k: x.numpy() for k, x in module.state_dict().items()}, trainer.weights())
+
+
 def test_later_changes_to_the_module_do_not_reach_the_model():
     module = nn.Linear(4, 2000)  # large enough to be read only by the run
     expected, compiled = module(X), ipusim.compile(module, X)
@@ -289,17 +297,62 @@ def test_refusals_name_the_cause(module, inputs, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_python_state_is_warned_of_and_put_back():
-    def forward(m, x):
-        m.calls += 1
-        m.seen.append(x)
-        m.helper.cache["last"] = m.new = x
-        return x * m.calls
+def hidden_state(m, x):
+    m.helper.cache["h"] = h = m.helper.cache.get("h", x) * 0.5
+    return h
 
-    module = Function(forward, calls=0, seen=[], helper=SimpleNamespace(cache={}))
-    with pytest.warns(ipusim.SimulationWarning, match="forward sets 'calls', 'new', 'seen.0' and 1 more"):
+
+def first_input(m, x):
+    m.seen.append(x)
+    return m.seen[0] + x
+
+
+def made_once_and_written(m, x):
+    if not hasattr(m, "new"):
+        m.new = torch.zeros(5, 4)
+    m.new[0] += x[0]
+    return m.new * x
+
+
+def scaled_by_calls(m, x):
+    m.calls += 1
+    return x * m.calls
+
+
+def made_once(m, x):
+    if not hasattr(m, "new"):
+        m.new = torch.arange(4.0).sin()
+    m.total = m.total + x
+    m.seen.append(y := m.network(x * m.new + m.total))
+    return y
+
+
+def with_python_state(function):
+    helper = SimpleNamespace(cache={})
+    return Function(function, calls=0, seen=[], helper=helper, network=network(), total=nn.Buffer(X.clone()))
+
+
+@pytest.mark.parametrize("function", [hidden_state, first_input, made_once_and_written, scaled_by_calls])
+def test_python_state_that_the_next_call_reads_is_refused_and_put_back(function):
+    module = with_python_state(function)
+    with pytest.raises(ipusim.Error, match="changes what its next call computes"):
         ipusim.compile(module, (X,))
     assert (module.calls, module.seen, module.helper.cache, hasattr(module, "new")) == (0, [], {}, False)
+
+
+@pytest.mark.filterwarnings("error::ipusim.SimulationWarning")
+def test_a_table_made_once_and_a_kept_result_are_harmless():
+    assert_runs_alike(with_python_state(made_once), (X,), runs=3)
+
+
+def test_a_python_counter_is_warned_of():
+    def forward(m, x):
+        m.calls += 1
+        return x if m.calls < 100 else -x
+
+    module = with_python_state(forward)
+    with pytest.warns(ipusim.SimulationWarning, match="forward changes 'calls'"):
+        ipusim.compile(module, (X,))
 
 
 def test_without_the_extra_the_error_says_what_to_install():
