@@ -111,11 +111,11 @@ class _HuggingFace(Family):
         return self._captured[key]
 
     def _capture(self, dims: Mapping[str, int], training: bool, labelled: bool) -> Model:
-        from ipusim.torch_io.hugging_face import quietly
+        from ipusim.torch_io.hugging_face import silenced
 
         sampler = partial(self._inputs.sample, dims, labelled)
         inputs = sampler(np.random.default_rng(0)) | self._inputs.constants
-        with quietly():
+        with silenced():
             model = from_module(self._module.train(training), inputs, self._pretrained.weight)
         return replace(model, name=self.name, loss=_OWN_LOSS if labelled else None, sampler=sampler)
 

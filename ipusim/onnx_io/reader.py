@@ -169,5 +169,5 @@ def _diagnosis(beginning: bytes) -> str:
     if beginning.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the model; fetch the model with `git lfs pull`"
     if beginning.startswith((b"PK\x03\x04", b"\x80")):
-        return "this looks like a PyTorch checkpoint or an archive; export the model with torch.onnx.export"
+        return "this looks like a PyTorch checkpoint or an archive; give the module to ipusim.compile"
     return "this is not an ONNX model, or it is cut short"

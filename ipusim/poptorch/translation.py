@@ -36,9 +36,9 @@ class Translation:
     def __init__(
         self, module: nn.Module, arguments: Arguments, micro_batches: int, strategy: Strategy, trains: bool
     ) -> None:
-        placer = Placer(strategy)
-        self.trace = Trace(trains, placer, placer.start)
-        self._module, self._arguments = module, arguments
+        self._module, self._arguments, self._strategy, self._trains = module, arguments, strategy, trains
+        self.trace: Trace
+        """Of the latest call of `forward`. A capture may make several, which are alike."""
         self.returned: Any = None
         """What `forward` gave. Each of its tensors is the output that has its path under OUTPUT."""
         self.changed_inputs: dict[str, str] = {}
@@ -48,8 +48,10 @@ class Translation:
         first = {
             name: x[: len(x) // micro_batches] if x.dim() else x for name, x in arguments.tensors.items()
         }
-        with self.trace.running(), _with_own_errors():
-            model = from_module(capture(module, first, self._forward))
+        with _with_own_errors():
+            captured = capture(module, first, self._forward)
+            with self.trace.running():
+                model = from_module(captured)
         model.graph.outputs.pop("", None)
         check_regions_are_closed(model.graph)
         if trains:
@@ -61,9 +63,11 @@ class Translation:
         )
 
     def _forward(self, /, **inputs: Tensor) -> dict[str, Tensor]:
+        placer = Placer(self._strategy)
+        self.trace = Trace(self._trains, placer, placer.start)
         own = {name: x.clone() for name, x in inputs.items()}
         versions = {name: x._version for name, x in own.items()}
-        with _buffers_kept(self._module), Device(self.trace):
+        with self.trace.running(), _buffers_kept(self._module), Device(self.trace):
             returned = self._arguments.passed_to(self._module, own)
         self.returned = _without_objects(returned)
         self.changed_inputs = {

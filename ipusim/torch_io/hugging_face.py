@@ -48,7 +48,7 @@ class Pretrained:
         # Left open, this is decided from the labels, and by some models from their values.
         config.problem_type = config.problem_type or _usual_problem(config.num_labels)
         try:
-            with quietly(), torch.random.fork_rng(devices=()):
+            with silenced(), torch.random.fork_rng(devices=()):
                 with torch.device("meta"), meta_device_safe_creation_ops():
                     module = self.architecture._from_config(config, **self._settings)
                 for name, buffer in list(module.named_non_persistent_buffers()):
@@ -72,7 +72,7 @@ class Pretrained:
     @cached_property
     def _checkpoint(self) -> Mapping[str, torch.Tensor]:
         try:
-            with quietly(), torch.random.fork_rng(devices=()):
+            with silenced(), torch.random.fork_rng(devices=()):
                 torch.manual_seed(0)  # so that what the files lack is the same each time
                 module, report = self.architecture.from_pretrained(
                     self.location,
@@ -108,7 +108,7 @@ class Pretrained:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Without transformers' log and progress bars. The hub's client still shows its downloads."""
     verbosity = logging.get_verbosity()
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
@@ -139,7 +139,7 @@ def _read_config(location: str) -> Any:
     elif location.startswith((".", "/", "~")) or location.count("/") > 1:
         raise Error("there is no such folder")
     try:
-        with quietly():
+        with silenced():
             entries, _ = transformers.PreTrainedConfig.get_config_dict(location)
     except Exception as error:
         where = "" if Path(location).is_dir() else "it is no folder here, and on the hub "
@@ -152,7 +152,7 @@ def _read_config(location: str) -> Any:
     if entries.get("quantization_config"):
         raise Error("its weights are quantised; name the model that they were made from")
     try:
-        with quietly():
+        with silenced():
             config = transformers.AutoConfig.from_pretrained(
                 location, trust_remote_code=False, return_dict=True
             )

@@ -281,3 +281,13 @@ def test_bincount_has_as_many_bins_as_its_minlength():
     )(x, weights)
     assert counts.tolist() == [1, 0, 2, 0]
     assert_close(sums, x.bincount(weights))
+
+
+def test_a_model_that_keeps_a_result_for_display_trains():
+    def forward(m, x):
+        m.seen = m.fc(x)
+        return F.mse_loss(m.seen, x[:, :2])
+
+    module = Net(forward, fc=nn.Linear(3, 2))
+    trainer = poptorch.trainingModel(module, options())
+    assert trainer(X) > trainer(X) and not hasattr(module, "seen")
