@@ -44,11 +44,12 @@ def _by_states() -> Iterator[None]:
 def _by_calls() -> Iterator[None]:
     """It sees this thread alone, but slows every call."""
 
+    drew, previous = False, sys.getprofile()
+
     def called(frame: object, event: str, function: object) -> None:
         nonlocal drew
         drew = drew or (event == "c_call" and getattr(function, "__self__", None) is random._inst)
 
-    drew, previous = False, sys.getprofile()
     sys.setprofile(called)
     try:
         yield

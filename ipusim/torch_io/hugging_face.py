@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,7 @@ def silenced() -> Iterator[None]:
     """Without transformers' log and progress bars. The hub's client still shows its downloads."""
     verbosity = logging.get_verbosity()
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     try:
         yield
     finally:
@@ -168,7 +169,7 @@ def _architecture(config: Any) -> Any:
     if not config.architectures:
         if type(config) not in transformers.MODEL_MAPPING:
             raise Error("its config.json must name a class in `architectures`")
-        found = transformers.MODEL_MAPPING[type(config)]
+        found: Any = transformers.MODEL_MAPPING[type(config)]
         return found[0] if isinstance(found, tuple) else found
     found = getattr(transformers, name := str(config.architectures[0]), None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):

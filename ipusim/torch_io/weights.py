@@ -48,10 +48,10 @@ class Weights:
             key: self._by_identity[id(x)].name for key, x in saved.items() if id(x) in self._by_identity
         }
         # No checkpoint sets a table such as BERT's position ids, so a look-up by it can be a slice.
-        unsettled = {*self.keys.values(), *(x.name for path in changing if (x := self.by_path.get(path)))}
-        for x in self._tensors:
-            if x.name not in unsettled and not is_float(x.dtype):
-                x.role = Role.CONSTANT
+        unsettled = {*self.keys.values(), *(y.name for path, y in self.by_path.items() if path in changing)}
+        for table in self._tensors:
+            if table.name not in unsettled and not is_float(table.dtype):
+                table.role = Role.CONSTANT
 
     def constant(self, path: str, tensor: torch.Tensor) -> Value:
         """A plain attribute, or a tensor that `forward` makes from numbers."""
