@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.modules import adaptive, batchnorm, transformer
 from torch.overrides import TorchFunctionMode
 
+from ipusim.errors import Error
 from ipusim.torch_io.rules.ctc import ctc_loss
 from ipusim.torch_io.rules.losses import multi_margin, multilabel_margin
 
@@ -127,7 +128,15 @@ def _set_item(x: Tensor, index: Any, new: Any) -> None:
     torch.ops.aten.index_put_(view, indices, new[(0,) * (new.dim() - view.dim() + sum(is_position))])
 
 
+def _pack(*args: object) -> Tensor:
+    raise Error(
+        "pack_padded_sequence is not supported, since an IPU's shapes are static; "
+        "give the layer the padded batch, and mask its outputs"
+    )
+
+
 _FUNCTIONS: dict[object, Callable[..., Tensor | None]] = {
+    torch._pack_padded_sequence: _pack,
     Tensor.__setitem__: _set_item,
     Tensor.random_: _random,
     functional.ctc_loss: ctc_loss,

@@ -121,7 +121,6 @@ def linear_layers():
     yield Case(nn.ConvTranspose1d(4, 2, 3, 3, 1, 2, groups=2, dilation=2), randn(4, 5))
     yield Case(nn.ConvTranspose2d(2, 3, 3, 2), randn(1, 2, 3, 3), output_size=(8, 7))
     yield Case(F.conv_transpose3d, randn(1, 2, 2, 2, 2), randn(2, 1, 2, 2, 2), None, [2], [0], [1])
-    yield Case(F.conv_tbc, randn(5, 2, 3), randn(3, 3, 4), randn(4), 1)
     yield Case(nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), randn(2, 4))
     yield Case(nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2), dim=1), randn(2, 4))
     yield Case(perturbed(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4))), randn(2, 3))
@@ -183,6 +182,7 @@ def norms():
     for each, training in product(settings, (True, False)):
         yield Case(perturbed(nn.BatchNorm2d(4, 0.1, **each)).train(training), x)
     yield Case(nn.BatchNorm1d(3), x[0, :, 0])
+    yield Case(nn.BatchNorm1d(3).eval(), x[0, :, 0])
     yield Case(nn.BatchNorm3d(4), x.unsqueeze(2))
     for affine, tracks, training in product((True, False), repeat=3):
         yield Case(perturbed(nn.InstanceNorm2d(4, 0.1, 0.3, affine, tracks)).train(training), x)
@@ -274,7 +274,8 @@ def interpolations():
         yield Case(F.interpolate, x, scale_factor=(0.4, 1.5), mode=mode, antialias=True)
     yield Case(F.interpolate, x, (4, 7), mode="bicubic", antialias=True, align_corners=True)
     yield Case(F.interpolate, x, scale_factor=1.7, mode="bilinear", recompute_scale_factor=True)
-    yield Case(nn.UpsamplingNearest2d(scale_factor=2), x)
+    yield Case(nn.UpsamplingNearest2d(scale_factor=(1.1, 2.1)), x)
+    yield Case(nn.UpsamplingNearest2d(scale_factor=(14, 2.1)), input=x)
 
 
 def grids():
@@ -409,6 +410,28 @@ def test_half_modules_give_halves():
     assert_all_alike(cases, tolerance=2e-2)
 
 
+@pytest.mark.parametrize("hidden", [None, -inf, torch.finfo().min])
+def test_masks_hold_in_half_precision(hidden):
+    x, allowed = randn(2, 4, 8), torch.ones(4, 4).tril(-1).bool()
+    module = Function(lambda m, x, mask: F.scaled_dot_product_attention(x, x, x, mask))
+    inputs = x, allowed if hidden is None else torch.where(allowed, 0, hidden)
+    compiled = ipusim.compile(module, inputs=inputs, target=SMALL_CHIP, precision="half")
+    y = compiled.run(dict(zip(compiled.inputs, inputs, strict=True)))["output"]
+    np.testing.assert_allclose(y, module(*inputs), atol=1e-2)
+
+
+def test_a_saturated_sigmoid_trains_in_half_precision():
+    logits = nn.Parameter(tensor([200.0, 200, -200, -200, 0.5]))
+    module = Function(lambda m, y: F.binary_cross_entropy(m.logits.sigmoid(), y), logits=logits)
+    inputs, optimizer = (tensor([1.0, 0, 1, 0, 1]),), ipusim.optim.SGD(lr=1.0)
+    options = {"target": SMALL_CHIP, "precision": "half", "loss": "output", "optimizer": optimizer}
+    trainer = ipusim.compile(module, inputs=inputs, **options)
+    loss = trainer.run(dict(zip(trainer.inputs, inputs, strict=True)))["loss"]
+    (expected := module(*inputs)).backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-2)
+    np.testing.assert_allclose(trainer.weights()["logits"], logits.detach() - logits.grad, atol=1e-2)
+
+
 def test_layers_reach_the_ipus_routines_whole():
     def forward(m, x, labels):
         x = m.rms(m.layer(m.group(m.batch(m.conv(m.embedding(labels) + x)))))
@@ -484,21 +507,15 @@ def test_an_exported_instance_norm_has_lost_its_statistics():
         ipusim.compile(program, target=SMALL_CHIP)
 
 
-@pytest.mark.parametrize(
-    ("module", "x", "message"),
-    [
-        (
-            nn.EmbeddingBag(4, 2, scale_grad_by_freq=True),
-            tensor([[1, 1]]),
-            "scale_grad_by_freq is not supported",
-        ),
-        (
-            nn.Upsample(3, mode="bilinear"),
-            torch.ones(1, 1, 2, 2).byte(),
-            "interpolating uint8 is not supported",
-        ),
-    ],
-)
-def test_refusals_name_their_cause(module, x, message):
-    with pytest.raises(ipusim.Error, match=message):
+REFUSALS = {
+    "scale_grad_by_freq": (nn.EmbeddingBag(4, 2, scale_grad_by_freq=True), tensor([[1, 1]])),
+    "interpolating uint8": (nn.Upsample(3, mode="bilinear"), torch.ones(1, 1, 2, 2).byte()),
+    "pack_padded_sequence": (Function(lambda m, x: nn.utils.rnn.pack_padded_sequence(x, [2])), randn(2, 1)),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_refusals_name_their_cause(cause):
+    module, x = REFUSALS[cause]
+    with pytest.raises(ipusim.Error, match=f"{cause} is not supported"):
         ipusim.compile(module, inputs=(x,), target=SMALL_CHIP)

@@ -39,7 +39,8 @@ def _statistics(node: Node) -> list[Value]:
         case Node(op=ops.Mul(), inputs=[mean, Value(producer=Node(op=ops.Div(), inputs=[_, root]) as ratio)]):
             match root.producer:
                 case Node(op=ops.Sqrt(), inputs=[Value(producer=Node(op=ops.Add(), inputs=[variance, _]))]):
-                    if node.origin.sources and node.origin.sources == ratio.origin.sources:
+                    is_one_node = node.origin.sources and node.origin.sources == ratio.origin.sources
+                    if is_one_node and mean.shape == root.shape:  # the input is scaled by the same ratio
                         return [_before_cast(mean), _before_cast(variance)]
     return []
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -50,11 +49,6 @@ def convolution(
     if transposed:
         return windows.conv_transpose(b, x, w, bias, group=groups, output_padding=each(extras), **window)
     return windows.conv(b, x, w, bias, group=groups, **window)
-
-
-@decomposes(aten.conv_tbc)
-def conv_over_time(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    return torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=padding).permute(2, 0, 1)
 
 
 @decomposes(aten.col2im)

@@ -9,7 +9,9 @@ from torch import Tensor
 from ipusim import ops
 from ipusim.dtypes import is_float
 from ipusim.ir import Value
+from ipusim.kernels.activations import widen
 from ipusim.onnx_io.converters import losses
+from ipusim.ops.rules import normal_range
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, translates
 from ipusim.torch_io.rules.operands import with_slope
 
@@ -49,10 +51,13 @@ def binary_cross_entropy(
     """The decomposition's gradient is NaN where p is 0 or 1. PyTorch's is bounded, as is the loss."""
 
     def loss(p: Any, target: Any) -> Any:
-        return (target - 1) * np.maximum(np.log1p(-p), -100) - target * np.maximum(np.log(p), -100)
+        # In half, the IPU makes NaN of an infinity.
+        of_no, of_yes = np.where(p == 1, -100, np.log1p(-p)), np.where(p == 0, -100, np.log(p))
+        return (target - 1) * of_no - target * np.maximum(of_yes, -100)
 
     def slope(d: Any, p: Any, target: Any) -> Any:
-        return d * (p - target) / np.maximum(p * (1 - p), 1e-12)
+        steep = widen(d * (p - target)) / np.maximum(widen(p * (1 - p)), 1e-12)
+        return np.clip(steep, -(largest := normal_range(d.dtype)[1]), largest).astype(d.dtype)
 
     p, target = b.widened(p), b.widened(b.reshape(target, p.shape))
     through_p = with_slope(b, b.full(p.shape, 0, p.dtype), slope, p, target)

@@ -17,6 +17,9 @@ from ipusim.onnx_io.converters.resize import Axis, Filter, blended, cubic, linea
 from ipusim.onnx_io.converters.sampling import sampled
 from ipusim.torch_io.registry import TorchBuilder, aten, translates
 
+# Up to this height and width together, PyTorch's kernel ignores a factor that keeps or doubles an extent.
+_SMALL_IMAGE = 128
+
 
 def _steps(b: TorchBuilder, x: Value, factors: tuple[Any, ...]) -> list[tuple[int, int, int, float]]:
     """For each axis, shrinking ones first: its number, extent and new size, and the input for each result.
@@ -30,7 +33,9 @@ def _steps(b: TorchBuilder, x: Value, factors: tuple[Any, ...]) -> list[tuple[in
 
 
 def nearest(shift: float, b: TorchBuilder, x: Value, size: object, *factors: Any) -> Value:
+    is_small_image = not shift and x.type.rank == 4 and sum(b.result.shape[2:]) <= _SMALL_IMAGE
     for axis, extent, count, step in _steps(b, x, factors):
+        step = extent / count if is_small_image and count in (extent, 2 * extent) else step
         sources = ((np.arange(count) + shift) * FLOAT.type(step)).astype(FLOAT)
         x = take(b, x, axis, np.minimum(np.floor(sources), extent - 1))
     return x
