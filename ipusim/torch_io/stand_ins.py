@@ -86,8 +86,8 @@ def _gaussian_nll_loss(
     var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
     fixed = var.detach()
     floored = torch.where(fixed < 0, nan, fixed.clamp(min=eps)) + (var - fixed)  # the floor passes gradients
-    losses = (floored.log() + (input - target) ** 2 / floored + full * log(2 * pi)) / 2
-    return losses if reduction == "none" else {"mean": torch.mean, "sum": torch.sum}[reduction](losses)
+    losses: Tensor = (floored.log() + (input - target) ** 2 / floored + full * log(2 * pi)) / 2
+    return {"none": losses, "mean": losses.mean(), "sum": losses.sum()}[reduction]
 
 
 def _adaptive_softmax_loss(self: Any, input_: Tensor, target_: Tensor) -> Any:

@@ -55,7 +55,7 @@ def assert_all_alike(cases, tolerance=1e-4):
     options = {"target": SMALL_CHIP, "loss": "loss", "optimizer": ipusim.optim.SGD(lr=1.0)}
     trainer = ipusim.compile(module, inputs=(unit,), **options)
     ours = trainer.run({"unit": unit}) | trainer.weights()
-    theirs = module(unit)
+    theirs = {name: y.clone() for name, y in module(unit).items()}  # an idle dropout returns its parameter
     theirs.pop("loss").backward()
     torch.optim.SGD(module.parameters(), lr=1.0).step()
     faults = []

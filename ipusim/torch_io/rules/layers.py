@@ -26,7 +26,7 @@ def per_axis(numbers: int | Sequence[int], rank: int) -> list[int]:
 @decomposes(aten.bilinear)
 def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = functional.linear(y, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    product = (rows * x.unsqueeze(-2)).sum(-1)
+    product: Tensor = (rows * x.unsqueeze(-2)).sum(-1)
     return product if bias is None else product + bias
 
 

@@ -94,10 +94,10 @@ def cosine_similarity(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
 
     def unit(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
-        return x / (norm.detach().clamp(min=eps) + (norm - norm.detach()))
+        return torch.div(x, norm.detach().clamp(min=eps) + (norm - norm.detach()))
 
     x, y = (each.to(torch.result_type(x, y)) for each in torch.broadcast_tensors(x, y))
-    return (unit(x) * unit(y)).sum(dim)
+    return torch.sum(unit(x) * unit(y), dim)
 
 
 def _reduced(terms: Tensor, reduction: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Pooling. The translation ignores `divisor_override`, and has no adaptive pools."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -124,7 +124,7 @@ def _largest(b: TorchBuilder, x: Value, taps: Sequence[Value]) -> list[Value]:
     return [b(ops.GatherInRows(), each, best) for each in (seen, places)]
 
 
-_RULES = {
+_RULES: dict[str, Callable[..., Any]] = {
     "max_pool{}d": max_pool,
     "max_pool{}d_with_indices": max_pool,
     "avg_pool{}d": average_pool,

@@ -44,7 +44,7 @@ def nearest(shift: float, b: TorchBuilder, x: Value, size: object, *factors: Any
 def filtered(blend: Filter, b: TorchBuilder, x: Value, size: object, corners: bool, *factors: Any) -> Value:
     if not is_float(x.dtype):
         raise Error(f"interpolating {x.dtype} is not supported, but for the nearest; cast it to float first")
-    real = np.float64 if x.dtype == DOUBLE else np.float32
+    real: Any = np.float64 if x.dtype == DOUBLE else np.float32
     for axis, extent, count, step in _steps(b, x, factors):
         if corners:
             step = (extent - 1) / (count - 1) if count > 1 else 0
