@@ -15,8 +15,8 @@ from ipusim.poptorch import structures
 _FIXED = "A model is compiled once, for its first arguments; call destroy() to compile it for others"
 
 
-class Arguments:
-    """Bound to `forward`'s parameters. A default that holds tensors is an input like any other."""
+class Call:
+    """Its arguments, bound to `forward`'s parameters. A default that holds tensors is an input too."""
 
     def __init__(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:

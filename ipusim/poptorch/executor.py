@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ipusim.errors import Error, unknown
 from ipusim.poptorch import hooks, optim
-from ipusim.poptorch.arguments import Arguments
+from ipusim.poptorch.arguments import Call
 from ipusim.poptorch.blocks import Function, module_repr
 from ipusim.poptorch.enums import ConnectionType, OutputMode
 from ipusim.poptorch.optimizer_device import DeviceOptimizer
@@ -213,10 +213,10 @@ class PoplarExecutor:
             raise Error("Model has not been compiled or has been destroyed.")
         return self._loaded
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return Arguments(inspect.signature(self.model.forward), args, kwargs)
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(inspect.signature(self.model.forward), args, kwargs)
 
-    def _compile(self, arguments: Arguments) -> tuple[Program, Weights]:
+    def _compile(self, arguments: Call) -> tuple[Program, Weights]:
         if self._optimizer and _trainer(self.model) is not self:
             self._claim_model()
         module = copy.copy(self.model)

@@ -20,7 +20,7 @@ from ipusim.opx.anchors import Returned
 from ipusim.passes.multi.pipeline import stage_count
 from ipusim.passes.multi.placement import computes
 from ipusim.poptorch import structures
-from ipusim.poptorch.arguments import Arguments
+from ipusim.poptorch.arguments import Call
 from ipusim.poptorch.enums import OutputMode
 from ipusim.poptorch.keywords import compile_keywords, traps
 from ipusim.poptorch.optimizer_device import DeviceOptimizer
@@ -45,7 +45,7 @@ _SETTERS = {
 
 class Program:
     def __init__(
-        self, module: nn.Module, arguments: Arguments, options: Options, optimizer: DeviceOptimizer | None
+        self, module: nn.Module, arguments: Call, options: Options, optimizer: DeviceOptimizer | None
     ) -> None:
         _check_batches(arguments.tensors, options)
         self._options, self._trains, self._form = options, bool(optimizer), arguments.form()
@@ -66,7 +66,7 @@ class Program:
         self.executable.program.traps = traps(options)
         self._results: dict[str, Tensor] = {}  # of the last run
 
-    def run(self, arguments: Arguments) -> Any:
+    def run(self, arguments: Call) -> Any:
         self._form.check(arguments.form())
         inputs, given = self.executable.inputs, arguments.tensors
         results = self.executable.run(
@@ -117,9 +117,11 @@ class Program:
             raise Error(
                 "overlapped inputs and outputs need I/O tiles; call options.TensorLocations.numIOTiles"
             )
+        anchors = self._anchors()
+        if self._trains and pipeline:  # it turns at the loss, so that must not be pruned
+            anchors.setdefault(LOSS, "final")
         return keywords | {
-            "anchors": ({LOSS: "final"} if self._trains and pipeline else {})
-            | self._anchors(),  # it turns there
+            "anchors": anchors,
             "checkpoints": list(map(glob.escape, trace.checkpoints)) if keywords["recompute"] else [],
             "serialize": {glob.escape(name): pieces for name, pieces in trace.serialize.items()},
         }

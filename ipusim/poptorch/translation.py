@@ -20,7 +20,7 @@ from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import PREFIXES, Builder, Graph, Kind, Node, Value
 from ipusim.passes.multi.placement import put
 from ipusim.poptorch import structures
-from ipusim.poptorch.arguments import Arguments
+from ipusim.poptorch.arguments import Call
 from ipusim.poptorch.control import check_regions_are_closed
 from ipusim.poptorch.device import Device
 from ipusim.poptorch.strategies import Placer, Strategy
@@ -34,7 +34,7 @@ class Translation:
     """`micro_batches` is how many the arguments hold, along the first axis of each tensor."""
 
     def __init__(
-        self, module: nn.Module, arguments: Arguments, micro_batches: int, strategy: Strategy, trains: bool
+        self, module: nn.Module, arguments: Call, micro_batches: int, strategy: Strategy, trains: bool
     ) -> None:
         self._module, self._arguments, self._strategy, self._trains = module, arguments, strategy, trains
         self.trace: Trace
@@ -50,6 +50,8 @@ class Translation:
         }
         with _with_own_errors():
             captured = capture(module, first, self._forward)
+            for name in captured.rebound:
+                raise Error(f"forward replaces the buffer {name!r}; write it in place, with copy_")
             with self.trace.running():
                 model = from_module(captured)
         model.graph.outputs.pop("", None)
@@ -67,7 +69,7 @@ class Translation:
         self.trace = Trace(self._trains, placer, placer.start)
         own = {name: x.clone() for name, x in inputs.items()}
         versions = {name: x._version for name, x in own.items()}
-        with self.trace.running(), _buffers_kept(self._module), Device(self.trace):
+        with self.trace.running(), Device(self.trace):
             returned = self._arguments.passed_to(self._module, own)
         self.returned = _without_objects(returned)
         self.changed_inputs = {
@@ -107,17 +109,6 @@ def _with_own_errors() -> Iterator[None]:
             cause.args = tuple(x.replace("FakeTensor", "Tensor") if type(x) is str else x for x in cause.args)
             raise cause from None
         raise
-
-
-@contextmanager
-def _buffers_kept(module: nn.Module) -> Iterator[None]:
-    before = [(path, part._buffers, dict(part._buffers)) for path, part in module.named_modules()]
-    yield
-    for path, now, old in before:
-        if lost := [name for name, x in old.items() if x is not None and now.get(name) is not x]:
-            verb, name = "replaces" if lost[0] in now else "deletes", f"{path}.{lost[0]}".lstrip(".")
-            now.update(old)
-            raise Error(f"forward {verb} the buffer {name!r}; write it in place, with copy_")
 
 
 def _choose_loss(graph: Graph, count: int) -> None:
