@@ -5,6 +5,7 @@ A model without a file is code. Its checkpoint is an ONNX file without nodes, wi
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -36,6 +37,8 @@ def open_model(source: Given, inputs: object = None) -> Opened:
         return source
     if isinstance(source, str) and (family := family_named(source)):
         return family
+    if isinstance(source, str | os.PathLike) and os.path.isfile(os.path.join(source, "config.json")):
+        raise Error(f"{source} is the folder of a Hugging Face model; write hf:{source}")
     if (file := opened(source)).proto.producer_name != _PRODUCER:
         return file
     if not (family := family_named(name := file.proto.graph.name)):

@@ -106,3 +106,9 @@ def test_a_compilation_goes_on_from_where_it_stopped():
 def test_refusals(attempt, message):
     with pytest.raises(ipusim.Error, match=message):
         attempt()
+
+
+def test_a_hugging_face_folder_needs_its_prefix(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ipusim.Error, match="write hf:"):
+        ipusim.compile(tmp_path)
