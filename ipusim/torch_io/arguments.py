@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -109,5 +109,5 @@ def _leaves(tree: dict[Any, Any], whole: Mapping[str, object] = {}) -> Iterator[
     for key, branch in tree.items():
         paths = [((), branch)] if key in whole else pytree.tree_flatten_with_path(branch)[0]
         for path, leaf in paths:
-            steps = (dataclasses.astuple(step)[0] for step in path)
+            steps = (dataclasses.astuple(cast(Any, step))[0] for step in path)
             yield ".".join(map(str, [key, *steps])), leaf
