@@ -49,6 +49,12 @@ class Reading:
         if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(self._class.step):
             message = f"the device runs {self._class.__name__}'s step, not that of {type(optimizer).__name__}"
             warnings.warn(message, SimulationWarning, stacklevel=1)
+        if any(optimizer.state.values()):
+            message = (
+                "the device does not take the state that this optimiser has from the CPU; "
+                "to resume training, load the state_dict of a poptorch.optim optimiser"
+            )
+            warnings.warn(message, SimulationWarning, stacklevel=1)
         for name in ("amsgrad", "maximize", "differentiable"):
             if any(group.get(name) for group in optimizer.param_groups):
                 raise Error(f"{self._class.__name__}({name}=True) is not supported")

@@ -207,3 +207,10 @@ def test_a_step_of_the_users_own_is_not_dropped_in_silence():
     model = Net()
     with pytest.warns(ipusim.SimulationWarning, match="not that of Own"):
         poptorch.trainingModel(model, small.options(), Own(model.parameters()))
+
+
+def test_state_from_the_cpu_is_not_dropped_in_silence():
+    model = Net()
+    step_on_cpu(model, optimizer := torch.optim.Adam(model.parameters()))
+    with pytest.warns(ipusim.SimulationWarning, match="state that this optimiser has from the CPU"):
+        poptorch.trainingModel(model, small.options(), optimizer)
