@@ -134,6 +134,15 @@ class Options:
             "for each IPU",
         ),
     ] = 0.6
+    offload_weights: Annotated[
+        bool,
+        Option(
+            _MEMORY,
+            Switch(),
+            "Keep the [weights in streaming memory](memory.md#weights-in-streaming-memory), and load them "
+            "layer by layer",
+        ),
+    ] = False
     offload_state: Annotated[
         bool, Option(_MEMORY, Switch(), "Keep the optimiser's state in streaming memory", for_training=True)
     ] = False
