@@ -78,6 +78,16 @@ class Whole(Kind):
         super().check(name, value)
 
 
+class WholeChoice(Whole):
+    def __init__(self, *choices: int) -> None:
+        super().__init__(min(choices), max(choices))
+        self._choices = choices
+        self.metavar, self.expected = "|".join(map(str, choices)), " or ".join(map(str, choices))
+
+    def accepts(self, value: Any) -> bool:
+        return super().accepts(value) and value in self._choices
+
+
 class IpuNumbers(Kind):
     expected, metavar = "a list of IPU numbers, from 0", "N,N,..."
 

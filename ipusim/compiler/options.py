@@ -143,6 +143,15 @@ class Options:
             "layer by layer",
         ),
     ] = False
+    weight_bits: Annotated[
+        int | None,
+        Option(
+            _MEMORY,
+            kinds.WholeChoice(8, 4),
+            "Store the weights of matmuls [quantised in groups](half.md#quantised-weights)",
+            unset="as in the model",
+        ),
+    ] = None
     offload_state: Annotated[
         bool, Option(_MEMORY, Switch(), "Keep the optimiser's state in streaming memory", for_training=True)
     ] = False

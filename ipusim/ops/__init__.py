@@ -71,6 +71,7 @@ from ipusim.ops.normalize import (
     SoftmaxGrad,
 )
 from ipusim.ops.optimizer import ScaledVarUpdate, SGD0VarUpdate, SGD1VarUpdate, SGD2VarUpdate
+from ipusim.ops.quantized import QuantizedMatMul
 from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey, ShapedDropout
 from ipusim.ops.reduce import Reduce, ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, SquaredNorm
 from ipusim.ops.regions import If, Loop, Row, Scan, While
@@ -163,6 +164,7 @@ __all__ = [
     "Pool",
     "Pow",
     "RMSNormalization",
+    "QuantizedMatMul",
     "RandomKey",
     "Reciprocal",
     "Reduce",
