@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ipusim import ops
 from ipusim.errors import Error
 from ipusim.examples.layers import Example, Layers
+from ipusim.examples.text import HIDDEN
 from ipusim.examples.transformers import (
-    HIDDEN,
     Config,
     bert_attention,
     bert_embedding,

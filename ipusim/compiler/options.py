@@ -41,7 +41,8 @@ class Options:
             _MODEL,
             ByName("NAME=N", int),
             "The values of symbolic dimensions. The examples and `hf:` models have "
-            "`batch` (1) and, for text, `sequence` (128)",
+            "`batch` (1) and, for text, `sequence` (128). `example:llama2-7b` also has `layers`, `hidden`, "
+            "`heads`, `kv_heads` (as many as `heads`), `intermediate` and `vocabulary`",
             flag_name="dim",
         ),
     ] = field(default_factory=dict)

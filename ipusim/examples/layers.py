@@ -66,6 +66,18 @@ class Layers:
 
         return self.graph.add_value(name, Type(FLOAT, shape), Role.CONSTANT, Data(draw, deferred=True))
 
+    def steps(self, type: Type, step: int = 1) -> Value:
+        """The constant 0, step, 2 * step, ..."""
+        data = Data(lambda: step * np.arange(type.size, dtype=type.dtype).reshape(type.shape))
+        return self.graph.add_value(self.path, type, Role.CONSTANT, data)
+
+    def rows(self, x: Value, positions: Value) -> Value:
+        """Of each sequence in [batch, sequence, width], those at its own positions."""
+        batch, sequence, width = x.shape
+        starts = (self / "starts").steps(Type(INT32, (batch, 1)), sequence)
+        flat = self(ops.Reshape((batch * sequence, width)), x)
+        return self(ops.Gather(0), flat, self(ops.Add(), positions, starts))
+
     def linear(self, x: Value, features: int, deviation: float = 0.02) -> Value:
         product = self(ops.MatMul(), x, self.weight("weight", (x.shape[-1], features), deviation))
         return self(ops.Add(), product, self.weight("bias", (features,), 0.02))

@@ -1,14 +1,16 @@
 """BERT and GPT-2."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT, INT32, Array
+from ipusim.dtypes import INT32, Array
 from ipusim.errors import Error
 from ipusim.examples.layers import Example, Layers
-from ipusim.ir import Data, Role, Type, Value
+from ipusim.examples.text import HIDDEN, Text, next_tokens
+from ipusim.ir import Value
 
 
 class Config(NamedTuple):
@@ -28,7 +30,6 @@ BERT_LARGE = BERT_BASE._replace(layers=24, width=1024, heads=16)
 GPT2 = Config(layers=12, width=768, heads=12, vocabulary=50257, positions=1024, epsilon=1e-5)
 
 _MASKED_SHARE = 0.15  # of the positions, in BERT's training
-HIDDEN = -10000.0  # added to a score; it leaves a weight of exactly 0, and fits half
 
 
 def bert(net: Layers, batch: int, sequence: int, config: Config) -> Example:
@@ -92,51 +93,33 @@ def masked_token_loss(net: Layers, x: Value, table: Value, masked: int, config: 
 
 def rows_at(net: Layers, x: Value, name: str, count: int) -> Value:
     """From each sequence, `count` positions, which a new input of this name chooses."""
-    batch, sequence, width = x.shape
+    batch, sequence, _ = x.shape
 
     def sample_positions(random: np.random.Generator) -> Array:
         return np.sort(random.random((batch, sequence)).argsort()[:, :count])
 
-    positions = net.input(name, INT32, (batch, count), sample_positions)
-    starts = _table(net / "starts", Type(INT32, (batch, 1)), sequence)
-    return net(
-        ops.Gather(0), net(ops.Reshape((batch * sequence, width)), x), net(ops.Add(), positions, starts)
-    )
+    return net.rows(x, net.input(name, INT32, (batch, count), sample_positions))
 
 
 def gpt2(net: Layers, batch: int, sequence: int, config: Config) -> Example:
-    if net.training and sequence < 2:
-        raise Error("predicting the next token takes a sequence of at least 2")
-    ids = net.indices("input_ids", (batch, sequence), config.vocabulary)
-    x, table = _embed(net / "embedding", ids, config)
-    x = (net / "embedding").dropout(x, config.dropout)
+    return next_tokens(net, batch, sequence, config.vocabulary, partial(gpt2_logits, config=config))
 
-    masking = net / "mask"
-    queries = _table(masking / "queries", Type(INT32, (sequence, 1)))
-    future = masking(ops.Less(), queries, _table(masking / "keys", Type(INT32, (sequence,))))
-    bias = masking(ops.Where(), future, masking.builder.constant(HIDDEN, FLOAT), 0.0)
+
+def gpt2_logits(net: Layers, text: Text, config: Config) -> Value:
+    x, table = _embed(net / "embedding", text.ids, config, text.positions)
+    x = (net / "embedding").dropout(x, config.dropout)
+    bias = text.bias(net / "mask")
     for index in range(config.layers):
         layer = net / f"decoder/layer{index}"
         mixing, mlp = layer / "attention", layer / "feed_forward"
         normal = (mixing / "norm").layer_norm(x, config.epsilon)
-        x = _residual(mixing, x, attention(mixing, normal, normal, bias, config), config)
+        x = _residual(mixing, x, attention(mixing, normal, normal, bias, config, text), config)
         normal = (mlp / "norm").layer_norm(x, config.epsilon)
         x = _residual(mlp, x, feed_forward(mlp, normal, 4 * config.width), config)
 
     head = net / "prediction"
-    predicting = range(sequence - 1) if net.training else range(sequence - 1, sequence)
-    x = (head / "norm").layer_norm(head(ops.Slice.along(x.shape, 1, predicting), x), config.epsilon)
-    logits = _project(head / "logits", x, table)
-    if net.training:
-        following = head(ops.Slice.along(ids.shape, 1, range(1, sequence)), ids)
-        return net.returning(loss=net.cross_entropy(logits, following))
-    return net.returning(logits=head(ops.Reshape((batch, config.vocabulary)), logits))
-
-
-def _table(net: Layers, type: Type, step: int = 1) -> Value:
-    """The constant 0, step, 2 * step, ..."""
-    data = Data(lambda: step * np.arange(type.size, dtype=type.dtype).reshape(type.shape))
-    return net.graph.add_value(net.path, type, Role.CONSTANT, data)
+    x = (head / "norm").layer_norm(text.predicting(head, x), config.epsilon)
+    return _project(head / "logits", x, table)
 
 
 def _embed(net: Layers, ids: Value, config: Config, positions: Value | None = None) -> tuple[Value, Value]:
@@ -157,7 +140,9 @@ def _project(net: Layers, x: Value, table: Value) -> Value:
     return net(ops.MatMul(), x, net(ops.Transpose((1, 0)), table))
 
 
-def attention(net: Layers, x: Value, seen: Value, bias: Value | None, config: Config) -> Value:
+def attention(
+    net: Layers, x: Value, seen: Value, bias: Value | None, config: Config, text: Text | None = None
+) -> Value:
     """The queries come from x, and the keys and values from `seen`."""
     width, depth = config.width, config.width // config.heads
     joined = (net / "projection").linear(x, 3 * width) if config.joins_projections and x is seen else None
@@ -169,6 +154,8 @@ def attention(net: Layers, x: Value, seen: Value, bias: Value | None, config: Co
 
     query, key = heads("query", 0, x, (0, 2, 1, 3)), heads("key", 1, seen, (0, 2, 3, 1))
     value = heads("value", 2, seen, (0, 2, 1, 3))
+    if text:
+        key, value = text.with_earlier(net / "key", key, 3), text.with_earlier(net / "value", value, 2)
     scoring, context = net / "scores", net / "context"
     scores = scoring(ops.Mul(), scoring(ops.MatMul(), query, key), depth**-0.5)
     scores = scores if bias is None else scoring(ops.Add(), scores, bias)

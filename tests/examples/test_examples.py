@@ -31,6 +31,7 @@ def run(example):
         ("bert-base", True, 109_514_298),
         ("bert-large", False, 334_094_338),
         ("gpt2", False, 124_439_808),
+        ("llama2-7b", False, 6_738_415_616),
         ("resnet50", True, 25_557_032),
     ],
 )
@@ -77,6 +78,8 @@ def test_weights_are_seeded():
         ("mlp", {"sequence": 4}, "unknown dimension"),
         ("mlp", {"batch": 0}, "at least 1"),
         ("gpt2", {"sequence": 1025}, "1024 positions"),
+        ("llama2-7b", {"hidden": 96}, "an even width"),
+        ("llama2-7b", {"kv_heads": 5}, "a multiple of kv_heads"),
     ],
 )
 def test_bad_requests_are_refused(name, dims, message):
