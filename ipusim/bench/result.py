@@ -88,7 +88,7 @@ def _phases(g: Graph, profile: Profile) -> list[tuple[str, Cycles]]:
     """Of a kernel that is a collective."""
     if not isinstance(step := next(leaves(g.program), None), Collective):
         return []
-    traffic, copying = collective_traffic(step, g.target, g.ipus, g.replicas), profile.cycles.exchange
+    traffic, copying = collective_traffic(step, g.target, g.system), profile.cycles.exchange
     return [("each member copies its own shard", Cycles(exchange=copying))] * bool(copying) + [
         (str(x), Cycles(x.adding_cycles.max(), sync=x.sync_cycles, link=x.link_cycles))
         for x in traffic.phases

@@ -24,13 +24,13 @@ class BoundCollective:
     def __init__(
         self, step: Collective, memories: Sequence[Memory], graph: Graph, numerics: Numerics
     ) -> None:
-        """`memories` are those of the group's replicas, or that of the one whose IPUs it is."""
+        """`memories` are those of the group's replicas or shards, or that of the one whose IPUs it is."""
         self._step, self._numerics = step, numerics
         self._members = [(memory, wholes, own) for memory in memories for wholes, own in step.by_member()]
         tiled = [Member(x, *tensors) for x, *tensors in self._members if isinstance(x, TileMemory)]
         self._rounds = None
         if tiled and any(x.size for x in step.wholes):
-            phases = collective_traffic(step, graph.target, graph.ipus, graph.replicas).phases
+            phases = collective_traffic(step, graph.target, graph.system).phases
             self._rounds = Rounds(step, tiled, phases, graph.target.tiles)
 
     def run(self, seed: int, traps: bool) -> None:
@@ -49,7 +49,9 @@ class BoundCollective:
             scale = 1 / sum(weights)
             if max(weights) > 1:
                 stacked = stacked * np.array(weights, np.promote_types(total.dtype, FLOAT))[:, None]
-        bind_reduce("add", total, stacked, self._numerics, scale=scale)(seed)
+        bind_reduce(
+            "maximum" if self._step.op == "max" else "add", total, stacked, self._numerics, scale=scale
+        )(seed)
         if traps:
             check_results([total], [stacked])
         return total[0, ...]

@@ -10,7 +10,7 @@ from ipusim.tile.tensor import Tensor
 
 
 class Memory(Protocol):
-    """One replica's variables."""
+    """The variables of one shard of one replica."""
 
     def bind(self, step: Execute | Copy, site: Site) -> Launch: ...
     def read(self, tensor: Tensor) -> Array: ...

@@ -10,6 +10,7 @@ from ipusim.ir.registry import op, registered_ops
 from ipusim.ir.settings import RUN_ORDER, Context, Settings
 from ipusim.ir.types import ShapeError, Type
 from ipusim.ir.verify import verify
+from ipusim.sharding import Sharding
 
 __all__ = [
     "PREFIXES",
@@ -24,6 +25,7 @@ __all__ = [
     "Role",
     "Settings",
     "ShapeError",
+    "Sharding",
     "Span",
     "Stored",
     "Tag",

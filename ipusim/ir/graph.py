@@ -22,6 +22,7 @@ from ipusim.ir.settings import Settings
 from ipusim.ir.text import attribute, changed_fields
 from ipusim.ir.types import Type
 from ipusim.origin import Origin
+from ipusim.sharding import Sharding
 
 FactsT = TypeVar("FactsT")
 _LARGEST_SHOWN = 8  # elements of a constant
@@ -113,6 +114,7 @@ class Value:
     mapped_like: Value | None = None  # of optimiser state: its weight
     is_remote: bool = False  # a variable in streaming memory
     whole_shape: Shape | None = None  # of a variable that is one replica's shard; its data is the whole
+    sharding: Sharding | None = None  # of a stored value that is one shard's part; its data is the whole
 
     @property
     def dtype(self) -> DType:
@@ -132,8 +134,8 @@ class Value:
         return self.tag.of if self.tag else None
 
     def known(self) -> Array | None:
-        """The contents, if this is a constant that the compiler may look at."""
-        return self.data.peek() if self.role is Role.CONSTANT and self.data else None
+        """The contents, if this is a constant that the compiler may look at, and that all shards share."""
+        return self.data.peek() if self.role is Role.CONSTANT and self.data and not self.sharding else None
 
     def scalar(self) -> float | None:
         """The number, if this is a known constant of one element."""

@@ -6,6 +6,7 @@ from ipusim.ops.call import Call
 from ipusim.ops.collective import (
     AcrossIpus,
     AcrossReplicas,
+    AcrossShards,
     AllGather,
     AllReduce,
     Collective,
@@ -14,6 +15,11 @@ from ipusim.ops.collective import (
     ReplicatedAllReduce,
     ReplicatedAllReduceInplace,
     ReplicatedReduceScatter,
+    ShardAllGather,
+    ShardAllReduce,
+    ShardIndex,
+    ShardReduceScatter,
+    ShardSlice,
 )
 from ipusim.ops.combos import Combo
 from ipusim.ops.elementwise import (
@@ -105,6 +111,7 @@ __all__ = [
     "AccumulatorZero",
     "AcrossIpus",
     "AcrossReplicas",
+    "AcrossShards",
     "Add",
     "AllGather",
     "AllReduce",
@@ -194,6 +201,11 @@ __all__ = [
     "ScatterAdd",
     "ScatterInRows",
     "ShapedDropout",
+    "ShardAllGather",
+    "ShardAllReduce",
+    "ShardIndex",
+    "ShardReduceScatter",
+    "ShardSlice",
     "Sigmoid",
     "Slice",
     "Snapshot",

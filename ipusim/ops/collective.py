@@ -1,4 +1,4 @@
-"""Ops that a group takes together: several replicas, or several IPUs of one replica.
+"""Ops that a group takes together: several replicas, the shards of a layer, or several IPUs of one replica.
 
                      member 0    member 1
     operand          [a, b]      [c, d]
@@ -11,13 +11,13 @@ The loss is a sum over the members. So an all-reduce is its own gradient, and th
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from ipusim.dtypes import Array
+from ipusim.dtypes import INT32, Array
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
-from ipusim.ops.elementwise import Mul
+from ipusim.ops.elementwise import Mul, mapped
 from ipusim.ops.rules import check_axes, check_float, widened
 from ipusim.ops.views import zeros
 
@@ -99,6 +99,107 @@ class ReplicatedAllGather(AcrossReplicas):
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
         return [b(ReplicatedReduceScatter(self.replicas, False, self.axis, stride=self.stride), dy)]
+
+
+@op
+class ShardIndex(Op):
+    """The number of this shard."""
+
+    def infer(self) -> Type:
+        return Type(INT32, ())
+
+    def reference(self) -> Array:
+        """For the first."""
+        return np.zeros((), INT32)
+
+
+@op
+class AcrossShards(Collective):
+    """The members are all the neighbouring IPUs that the node's own stands for."""
+
+    shards: int
+
+    def check_group(self) -> None:
+        if self.shards < 1:
+            raise ShapeError(f"there is no group of {self.shards} shards")
+
+
+@op
+class ShardAllReduce(AcrossShards):
+    """Every shard gets the sum of the shards' inputs, or the largest of them."""
+
+    reusable: ClassVar[int | None] = 0
+    how: Literal["add", "max"] = "add"
+
+    def infer(self, x: Type) -> Type:
+        self.check_group()
+        if self.how not in ("add", "max"):
+            raise ShapeError(f"shards are reduced by 'add' or 'max', not by {self.how!r}")
+        return _summable(x, mean=False)
+
+    def reference(self, x: Array) -> Array:
+        """For shards that all hold x."""
+        return _total([x] * self.shards, mean=False) if self.how == "add" else x
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
+        total = b(ShardAllReduce(self.shards), dy)
+        if self.how == "add":
+            return [total]
+        won = mapped(b, lambda x, y: (x == y).astype(dy.dtype), node.inputs[0], node.output)
+        return [
+            mapped(b, lambda dy, won, ties: dy * won / ties, total, won, b(ShardAllReduce(self.shards), won))
+        ]
+
+
+@op
+class ShardReduceScatter(AcrossShards):
+    """Shard i gets slice i, along the axis, of the sum."""
+
+    axis: int = 0
+
+    def infer(self, x: Type) -> Type:
+        self.check_group()
+        return _scattered(_summable(x, mean=False), self.shards, self.axis)
+
+    def reference(self, x: Array) -> Array:
+        """For the first of shards that all hold x."""
+        return np.split(_total([x] * self.shards, mean=False), self.shards, self.axis)[0]
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
+        return [b(ShardAllGather(self.shards, self.axis), dy)]
+
+
+@op
+class ShardAllGather(AcrossShards):
+    """Every shard gets the shards' inputs, joined along the axis."""
+
+    axis: int = 0
+
+    def infer(self, x: Type) -> Type:
+        self.check_group()
+        return _gathered(x, self.shards, self.axis)
+
+    def reference(self, x: Array) -> Array:
+        """For shards that all hold x."""
+        return np.concatenate([x] * self.shards, self.axis)
+
+    def grad(self, b: Builder, node: Node, dy: Value) -> list[Value]:
+        return [b(ShardReduceScatter(self.shards, self.axis), dy)]
+
+
+@op
+class ShardSlice(AcrossShards):
+    """Shard i keeps slice i, along the axis, of its own input. Nothing crosses a link."""
+
+    axis: int = 0
+
+    def infer(self, x: Type) -> Type:
+        self.check_group()
+        return _scattered(x, self.shards, self.axis)
+
+    def reference(self, x: Array) -> Array:
+        """For the first shard."""
+        return np.split(x, self.shards, self.axis)[0]
 
 
 @op

@@ -7,6 +7,7 @@ each tile of a whole tensor holds the same part of every member's slice. What li
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from typing import Literal, TypeAlias
 
 from ipusim import ops, tile
 from ipusim.errors import Error
@@ -18,12 +19,22 @@ from ipusim.tile import Layout, Tensor
 from ipusim.tile.groups import Group
 from ipusim.tile.mapping import shifted
 from ipusim.tile.program import Collective
+from ipusim.tilelib.shard_index import shard_index
+
+_AllReduce: TypeAlias = ops.ReplicatedAllReduce | ops.ShardAllReduce | ops.AllReduce
+_Scatter: TypeAlias = (
+    ops.ReplicatedReduceScatter | ops.ShardReduceScatter | ops.ShardSlice | ops.ReduceScatter
+)
+_AllGather: TypeAlias = ops.ReplicatedAllGather | ops.ShardAllGather | ops.AllGather
 
 
-@opx(ops.ReplicatedAllReduce, ops.AllReduce)
-def all_reduce(
-    g: Lowering, node: Node, op: ops.ReplicatedAllReduce | ops.AllReduce, *xs: Tensor
-) -> list[Tensor]:
+@opx(ops.ShardIndex)
+def own_index(g: Lowering, node: Node, op: ops.ShardIndex) -> Tensor:
+    return shard_index(g, node.name)
+
+
+@opx(ops.ReplicatedAllReduce, ops.ShardAllReduce, ops.AllReduce)
+def all_reduce(g: Lowering, node: Node, op: _AllReduce, *xs: Tensor) -> list[Tensor]:
     members = _Members(g, node, op)
     if node.overwrites is not None and xs[0].is_writable:
         sums = list(xs)
@@ -31,27 +42,25 @@ def all_reduce(
         sums = members.copies(
             xs, members.layout_like(xs[0]), "the all-reduce must leave its operand as it was"
         )
-    g.append(tile.AllReduce(sums, "mean" if op.mean else "add", members.group))
+    how = op.how if isinstance(op, ops.ShardAllReduce) else _adding(op)
+    g.append(tile.AllReduce(sums, how, members.group))
     return sums
 
 
-@opx(ops.ReplicatedReduceScatter, ops.ReduceScatter)
-def reduce_scatter(
-    g: Lowering, node: Node, op: ops.ReplicatedReduceScatter | ops.ReduceScatter, *xs: Tensor
-) -> list[Tensor]:
+@opx(ops.ReplicatedReduceScatter, ops.ShardReduceScatter, ops.ShardSlice, ops.ReduceScatter)
+def reduce_scatter(g: Lowering, node: Node, op: _Scatter, *xs: Tensor) -> list[Tensor]:
     members, y = _Members(g, node, op), node.output
     with g.on_ipu(members.ipus[0]):
         layout = g.balanced(y.shape, y.dtype)
     wholes = members.aligned([members.slices(x, op.axis) for x in xs], members.stacked(layout))
     shards = members.variables(xs[0], layout)
-    g.append(tile.ReduceScatter(wholes, shards, "mean" if op.mean else "add", members.group))
+    how: Literal["add", "mean", "local"] = "local" if isinstance(op, ops.ShardSlice) else _adding(op)
+    g.append(tile.ReduceScatter(wholes, shards, how, members.group))
     return shards
 
 
-@opx(ops.ReplicatedAllGather, ops.AllGather)
-def all_gather(
-    g: Lowering, node: Node, op: ops.ReplicatedAllGather | ops.AllGather, *xs: Tensor
-) -> list[Tensor]:
+@opx(ops.ReplicatedAllGather, ops.ShardAllGather, ops.AllGather)
+def all_gather(g: Lowering, node: Node, op: _AllGather, *xs: Tensor) -> list[Tensor]:
     members = _Members(g, node, op)
     layout = members.layout_like(xs[0])
     shards, wholes = members.aligned(xs, layout), members.variables(xs[0], members.stacked(layout))
@@ -60,8 +69,12 @@ def all_gather(
     return [x.transpose(order).reshape(node.output.shape) for x in wholes]
 
 
+def _adding(op: _AllReduce | _Scatter) -> Literal["add", "mean"]:
+    return "mean" if not isinstance(op, ops.AcrossShards) and op.mean else "add"
+
+
 class _Members:
-    """Those in this replica, each with its operand. A layout is given as it lies on the first."""
+    """Those that the graph describes, each with its operand. A layout is given as it lies on the first."""
 
     def __init__(self, g: Lowering, node: Node, op: ops.Collective) -> None:
         self._g, self._name = g, node.name
@@ -70,6 +83,10 @@ class _Members:
             if node.settings.stage is not None:
                 raise Error(f"{node} spans IPUs, but a stage of a pipeline is on one; leave pipeline off")
             self.ipus, self._size, self.group = op.ipus, len(op.ipus), tile.Ipus(len(op.ipus))
+        elif isinstance(op, ops.AcrossShards):
+            if op.shards != g.shards:
+                raise Error(f"{node} is for {op.shards} shards, but tensor_parallel is {g.shards}")
+            self.ipus, self._size, self.group = (node.settings.ipu or 0,), op.shards, tile.Shards()
         else:
             assert isinstance(op, ops.AcrossReplicas)
             self.ipus, self._size = (node.settings.ipu or 0,), op.replicas

@@ -76,8 +76,11 @@ class Lowering(tile.Graph):
         defaults: Defaults,
         io_tiles: int = 0,
         prefetch: bool = False,
+        shards: int = 1,
     ) -> None:
-        super().__init__(target, ipus=ipus, replicas=replicas, io_tiles=io_tiles, prefetch=prefetch)
+        super().__init__(
+            target, ipus=ipus, replicas=replicas, shards=shards, io_tiles=io_tiles, prefetch=prefetch
+        )
         self.defaults = defaults
         self.tensors: dict[Value, Tensor] = {}
         self.variable_numbers: dict[Value, int] = {}
@@ -283,6 +286,8 @@ class Lowering(tile.Graph):
             self.state.update(tensor.variables())
         if value.whole_shape is not None:
             self.sharded |= dict.fromkeys(tensor.variables(), value.whole_shape)
+        if value.sharding:
+            self.shard(tensor, value.sharding)
         return tensor
 
 

@@ -56,7 +56,8 @@ class _Recipe(NamedTuple):
 def fold_constants(graph: Graph) -> None:
     """Replace what depends only on constants, unless the result would take more memory than they do."""
     prune(graph)
-    recipes = {x: _recipe(x) for x in graph.with_role(Role.CONSTANT) if not _is_overwritten(x)}
+    constants = graph.with_role(Role.CONSTANT)
+    recipes = {x: _recipe(x) for x in constants if not (x.sharding or _is_overwritten(x))}
     for node in graph.sorted():
         if not (node.inputs and all(x in recipes for x in node.inputs) and is_pure(node)):
             continue

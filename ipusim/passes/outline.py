@@ -20,7 +20,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import Ints
-from ipusim.ir import Graph, Node, Span, Value, aliases
+from ipusim.ir import Graph, Node, Op, Span, Value, aliases
 
 _LEAST_CALLS = 3  # in a layer; with fewer, passing its arguments takes as much code as the calls would
 _ODD = 2  # appearances at most: a node, and its recomputation
@@ -68,7 +68,7 @@ def _kinds(nodes: Sequence[Node]) -> dict[Node, int]:
     kinds = {}
     attributes: dict[int, object] = {}  # by the op's id; the updates of all weights share a few
     for node in nodes:
-        if isinstance(node.op, ops.IpuCopy | ops.Collective) or node.op.regions():
+        if _stays_outside(node.op):
             continue
         if id(node.op) not in attributes:
             attributes[id(node.op)] = _exact(node.op)
@@ -79,6 +79,12 @@ def _kinds(nodes: Sequence[Node]) -> dict[Node, int]:
         except TypeError:  # a user's op may hold an array, which has no hash
             continue
     return kinds
+
+
+def _stays_outside(op: Op) -> bool:
+    """A collective over shards is part of every layer, and on one of the graph's IPUs. Others are not."""
+    is_apart = isinstance(op, ops.IpuCopy | ops.Collective) and not isinstance(op, ops.AcrossShards)
+    return is_apart or bool(op.regions())
 
 
 def _exact(attribute: object) -> object:

@@ -12,6 +12,7 @@ import numpy as np
 from ipusim.target import Target
 from ipusim.target.links import Load, channel, host_seconds, transfer_seconds
 from ipusim.tile.pertile import PerTile
+from ipusim.tile.system import System
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work
 
@@ -41,12 +42,12 @@ def guessed_constants(target: Target, cycles: Cycles) -> dict[str, str]:
 
 
 @lru_cache(4096)
-def step_cycles(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
+def step_cycles(work: Work, target: Target, system: System) -> Cycles:
     return added(
         Cycles(compute=work.compute_cycles.max(), exchange=_on_tile(work, target)),
-        _exchange(work.inbound, target, ipus * replicas),
-        _exchange(work.outbound, target, ipus * replicas),
-        _off_chip(work, target, ipus, replicas),
+        _exchange(work.inbound, target, system),
+        _exchange(work.outbound, target, system),
+        _off_chip(work, target, system),
         _collective(work),
     )
 
@@ -61,7 +62,7 @@ def _on_tile(work: Work, target: Target) -> int:
     return target.copy_setup_cycles + cycles if cycles else 0
 
 
-def _exchange(traffic: Sequence[Traffic], target: Target, system_ipus: int) -> Cycles:
+def _exchange(traffic: Sequence[Traffic], target: Target, system: System) -> Cycles:
     if not traffic:
         return Cycles()
     if reordering := PerTile.sum(each.reordering_cycles for each in traffic).max():
@@ -90,7 +91,13 @@ def _exchange(traffic: Sequence[Traffic], target: Target, system_ipus: int) -> C
         PerTile.sum(each.sent.link_bytes for each in traffic).max(),
         PerTile.sum(each.received.link_bytes for each in traffic).max(),
     )
-    link = _over_links(target, system_ipus, loads, port_bytes, distance)
+    # All shards copy at once, each to its like. Replicas share no rail, so the first stands for them all.
+    real = {
+        (system.real(source, 0, shard), system.real(destination, 0, shard)): load
+        for (source, destination), load in loads.items()
+        for shard in range(system.shards)
+    }
+    link = _over_links(target, system.size, real, port_bytes, distance)
     return Cycles(exchange=reordering + busy, sync=target.external_sync_cycles, link=link)
 
 
@@ -102,18 +109,17 @@ def _over_links(
     return target.cycles(latency) + max(target.cycles(flowing), port, least)
 
 
-def host_loads(held: PerTile, target: Target, ipus: int, replicas: int) -> dict[int, float]:
-    """The bytes of each IPU of the system. Every replica transfers at the same moment."""
-    own = _per_ipu(held, target)
-    return {replica * ipus + ipu: size for ipu, size in own.items() for replica in range(replicas)}
+def host_loads(held: PerTile, target: Target, system: System) -> dict[int, float]:
+    """The bytes of each IPU of the system. Every replica and shard transfers at the same moment."""
+    return {real: size for ipu, size in _per_ipu(held, target).items() for real in system.all_real(ipu)}
 
 
-def _off_chip(work: Work, target: Target, ipus: int, replicas: int) -> Cycles:
+def _off_chip(work: Work, target: Target, system: System) -> Cycles:
     """The latency, and then the slower of the wire and the fullest tile's port."""
     if not (held := work.host_bytes):
         return Cycles()
     latency = target.cycles(channel(target, work.is_remote).latency_seconds)
-    wire = target.cycles(host_seconds(target, host_loads(held, target, ipus, replicas), work.is_remote))
+    wire = target.cycles(host_seconds(target, host_loads(held, target, system), work.is_remote))
     port = math.ceil(held.max() / target.exchange_bytes_per_cycle)
     return Cycles(sync=target.sync_cycles, host=latency + max(wire, port))
 

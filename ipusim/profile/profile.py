@@ -54,7 +54,7 @@ class Profile(Figures):
             partial(record_execution, memory, main, notes),
             partial(record_memory, memory, notes),
             partial(record_placement, memory),
-            lambda: measured_error(graph.target, notes.setup(), graph.ipus * graph.replicas),
+            lambda: measured_error(graph.target, notes.setup(), graph.system.size),
         )
         peak_bytes, code_bytes = (x.reshape(graph.ipus, -1) for x in (memory.peak_bytes, memory.code_bytes))
         verdict = graph.target, peak_bytes, code_bytes, MEMORY_ERROR

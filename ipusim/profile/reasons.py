@@ -18,6 +18,7 @@ from ipusim.tile.compute import Access, Operand
 from ipusim.tile.frame import Frame
 from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.program import Copy, CopyArguments, Execute, Step, Test, accesses
+from ipusim.tile.system import ONE_IPU
 from ipusim.tile.tensor import Tensor, Variable
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work, traffic_of, work_of
@@ -194,5 +195,5 @@ def _between_tiles(work: Work, target: Target) -> int:
 
 
 def _moving_cycles(traffic: list[Traffic], target: Target) -> int:
-    cycles = step_cycles(Work(tuple(traffic)), target, 1, 1)
+    cycles = step_cycles(Work(tuple(traffic)), target, ONE_IPU)
     return cycles.exchange + cycles.link

@@ -88,7 +88,7 @@ class _Timer:
                     parts.append((Block.of(trip.name, [*trip.parts, (test, 1)], trip.kind), trips))
             case Sync():
                 graph, work = self._graph, self._work[program]
-                cycles = barrier(graph.target, graph.ipus * graph.replicas)
+                cycles = barrier(graph.target, graph.system.size)
                 parts.append((TimedStep(program, frame, origin, work, list(range(graph.ipus)), cycles), 1))
             case _:
                 work = self._work[program]
@@ -101,7 +101,7 @@ class _Timer:
         graph, work = self._graph, self._work[step]
         if frame.shift and work.host_bytes:
             work = replace(work, host_bytes=work.host_bytes.shifted(frame.shift))
-        return self._ipus(step, frame), step_cycles(work, graph.target, graph.ipus, graph.replicas)
+        return self._ipus(step, frame), step_cycles(work, graph.target, graph.system)
 
     def _test(self, test: Test, frame: Frame, origin: Origin, *bodies: Block) -> TimedStep:
         """Every IPU that has work in a body must learn the predicate."""

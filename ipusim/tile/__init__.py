@@ -1,8 +1,9 @@
 """Variables on tiles, and programs over them: the part that Poplar plays. It knows nothing of ops."""
 
+from ipusim.sharding import Sharding
 from ipusim.tile.compute import Access, ComputeSet, Vertex
 from ipusim.tile.graph import Graph
-from ipusim.tile.groups import Ipus, Replicas
+from ipusim.tile.groups import Ipus, Replicas, Shards
 from ipusim.tile.layout import Layout
 from ipusim.tile.program import (
     AllGather,
@@ -46,6 +47,8 @@ __all__ = [
     "Repeat",
     "Replicas",
     "Sequence",
+    "Sharding",
+    "Shards",
     "Stream",
     "StreamIn",
     "StreamOut",

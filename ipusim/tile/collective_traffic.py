@@ -1,9 +1,10 @@
-"""What a collective asks of each tile of the first replica: its plan, and the bytes and buffers of that."""
+"""What a collective asks of each tile of the first replica and shard: its plan, bytes and buffers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from ipusim.dtypes import device_bytes
 from ipusim.errors import Error
 from ipusim.target import Target
 from ipusim.tile.collective_plan import Kind, Members, Phase, plan
-from ipusim.tile.groups import Group, Replicas
+from ipusim.tile.groups import Group, Replicas, Shards
 from ipusim.tile.layout import Layout
 from ipusim.tile.mapping import shifted
 from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.program import Collective
 from ipusim.tile.shares import Shares, share
+from ipusim.tile.system import System
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +35,12 @@ class CollectiveTraffic:
         return "; ".join(map(str, self.phases))
 
 
-def collective_traffic(step: Collective, target: Target, ipus: int, replicas: int) -> CollectiveTraffic:
+def collective_traffic(step: Collective, target: Target, system: System) -> CollectiveTraffic:
     """For a step whose tensors are mapped."""
     wholes, shards = (tuple(x.layout for x in each) for each in (step.wholes, step.shards))
     kind, item_bytes = None if step.op == "local" else step.kind, device_bytes(step.wholes[0].dtype)
     try:
-        return _traffic(kind, step.group, wholes, shards, item_bytes, target, ipus, replicas)
+        return _traffic(kind, step.group, wholes, shards, item_bytes, target, system)
     except Error as error:
         raise Error(f"in the {step.kind} of {step.wholes[0]}: {error}") from None
 
@@ -51,15 +53,14 @@ def _traffic(
     shards: tuple[Layout, ...],
     item_bytes: int,
     target: Target,
-    ipus: int,
-    replicas: int,
+    system: System,
 ) -> CollectiveTraffic:
-    members, shifts = _members(group, wholes, target, ipus, replicas)
+    members, shifts = _members(group, wholes, target, system)
     size, shares = len(members[0]), Shares(wholes[:: len(shifts)], item_bytes)
     for whole, shard in zip(wholes, shards, strict=False):
         if shard.elements + share(whole.elements, 0, size) * -1:
             raise Error(f"on each tile, a shard must hold one of {size} shares of what the whole has there")
-    phases = plan(kind, shares, members, ipus * replicas, target) if kind else []
+    phases = plan(kind, shares, members, system.size, target) if kind else []
     ports = [[_ports(phase, member, shares, target) for phase in phases] for member in range(len(shifts))]
     sent, received = (
         PerTile.sum(
@@ -84,16 +85,21 @@ def _traffic(
 
 
 def _members(
-    group: Group, wholes: tuple[Layout, ...], target: Target, ipus: int, replicas: int
+    group: Group, wholes: tuple[Layout, ...], target: Target, system: System
 ) -> tuple[Members, list[int]]:
     """Also the tiles from the first member to each that is in its replica.
 
-    Every replica runs the same program, so its group of IPUs is on the links at the same time. A replica's
-    IPUs update their weights side by side, so each is taken to be in a like group of replicas.
+    Every replica and shard runs the same program, so its group is on the links at the same time. A replica's
+    IPUs work side by side, so each is taken to be in a like group of replicas or of shards.
     """
+    ipus, replicas, shards = map(range, system)
     if isinstance(group, Replicas):
-        groups = group.groups(replicas)
-        return tuple(tuple(x * ipus + ipu for x in each) for each in groups for ipu in range(ipus)), [0]
+        teams = product(group.groups(system.replicas), ipus, shards)
+        return tuple(tuple(system.real(ipu, x, shard) for x in each) for each, ipu, shard in teams), [0]
+    if isinstance(group, Shards):
+        return tuple(tuple(system.real(ipu, x, each) for each in shards) for x in replicas for ipu in ipus), [
+            0
+        ]
     runs = [wholes[first : first + group.size] for first in range(0, len(wholes), group.size)]
     if not (runs := [run for run in runs if run[0].elements]):
         return (tuple(range(group.size)),), [0] * group.size
@@ -104,7 +110,7 @@ def _members(
         alike = all(x is shifted(run[0], shift) for x, shift in zip(run, shifts, strict=True))
         if not (on_one and alike and len(set(homes)) == group.size):
             raise Error(f"each of its {group} must hold one tensor whole, on the same tiles as the others")
-    return tuple(tuple(replica * ipus + home for home in homes) for replica in range(replicas)), shifts
+    return tuple(zip(*map(system.all_real, homes), strict=True)), shifts
 
 
 def _ports(phase: Phase, member: int, shares: Shares, target: Target) -> tuple[PerTile, PerTile]:

@@ -51,6 +51,7 @@ class Site:
     shapes: tuple[Shape, ...] = ()  # of the whole operands
     corners: tuple[Shape, ...] = ()  # the index, in the whole operand, of the block's first element
     sharded: bool = False  # the operands are this replica's parts of larger tensors
+    shard: int = 0  # no rounding or random number depends on it, so that what all shards hold stays equal
 
     @property
     def position(self) -> Position:

@@ -18,12 +18,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from ipusim.dtypes import Array, DType, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.origin import Origin
+from ipusim.sharding import Sharding
 from ipusim.target import Target
 from ipusim.tile import mapping
 from ipusim.tile.compute import Codelet, ComputeSet, Operand
 from ipusim.tile.frame import Frame
 from ipusim.tile.layout import EVERYWHERE, UNMAPPED, Layout
 from ipusim.tile.program import Execute, Program, Sequence, Stream
+from ipusim.tile.system import System
 from ipusim.tile.tensor import Tensor, Variable, view_of
 
 MOST_IPUS = 4096  # in all replicas together
@@ -32,6 +34,8 @@ NO_ORIGIN = Origin("", "Program")  # of whatever is outside every named sequence
 
 class Graph:
     """One replica's variables and programs. Tiles are numbered on through its IPUs, as in Poplar.
+
+    With `shards`, each of its IPUs stands for so many real ones, which all run its code: see `tile.system`.
 
     `append`, and every function of the tile library, adds to the innermost open `sequence`, or else to
     `program`, which is what a run executes.
@@ -43,15 +47,19 @@ class Graph:
         *,
         ipus: int = 1,
         replicas: int = 1,
+        shards: int = 1,
         io_tiles: int = 0,
         prefetch: bool = False,
     ) -> None:
-        if not all(isinstance(count, Integral) for count in (ipus, replicas, io_tiles)):
-            raise Error(f"ipus, replicas and io_tiles are whole numbers, unlike {(ipus, replicas, io_tiles)}")
-        if min(ipus, replicas) < 1 or ipus * replicas > MOST_IPUS:
-            raise Error(f"{replicas} replicas of {ipus} IPUs: each must be 1 or more, and {MOST_IPUS} in all")
+        counts = ipus, replicas, shards, io_tiles
+        if not all(isinstance(count, Integral) for count in counts):
+            raise Error(f"ipus, replicas, shards and io_tiles are whole numbers, unlike {counts}")
+        self.system = System(ipus, replicas, shards)
+        if min(self.system) < 1 or self.system.size > MOST_IPUS:
+            each = f"{ipus} IPUs" + f" times {shards} shards" * (shards != 1)
+            raise Error(f"{replicas} replicas of {each}: each must be 1 or more, and {MOST_IPUS} in all")
         self.target = Target.load(target)
-        self.ipus, self.replicas = ipus, replicas
+        self.ipus, self.replicas, self.shards = self.system
         if not 0 <= io_tiles < self.target.tiles:
             raise Error(
                 f"io_tiles must leave some of the {self.target.tiles} tiles to compute, unlike {io_tiles}"
@@ -69,6 +77,8 @@ class Graph:
         """The variables of which each replica has its own shard, each with the shape of the whole."""
         self.divided_like: dict[Variable, Tensor] = {}
         """For those of them that persist, the tensor whose tiles say which elements are in which shard."""
+        self.shardings: dict[Variable, Sharding] = {}
+        """The variables that are one tensor-parallel shard's part of a whole: see `shard`."""
         self.state: set[Variable] = set()
         """The variables that a model hands on to its next micro-batch. No call copies them."""
         self.streams: dict[str, Stream] = {}
@@ -120,6 +130,14 @@ class Graph:
         variable = Variable(name, dtype, shape, mapping.unmapped(shape), self.origin, self.tiles, initial)
         self.remote[variable] = self.tiles.start // self.target.tiles
         return view_of(variable)
+
+    def shard(self, tensor: Tensor, sharding: Sharding) -> None:
+        """Make a variable one shard's part. Its initial contents are the whole, as is what the host sees."""
+        if not isinstance(variable := tensor.source, Variable) or tensor.moves:
+            raise Error(f"only a whole variable can be sharded, and {tensor} is a view")
+        if sharding.shards != self.shards or sharding.shape != self.sharded.get(variable, tensor.shape):
+            raise Error(f"{tensor}, in a graph of {self.shards} shards, is no part of {sharding}")
+        self.shardings[variable] = sharding
 
     def constant(self, contents: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> Tensor:
         array = np.asarray(contents, dtype)
@@ -188,9 +206,9 @@ class Graph:
         held = np.zeros(self.ipus, np.int64)
         for variable, ipu in self.remote.items():
             held[ipu] += math.prod(variable.shape) * device_bytes(variable.dtype)
-        machines = np.arange(self.ipus * self.replicas) // self.target.machine_ipus
+        machines = np.arange(self.system.size) // self.target.machine_ipus
         needed, room = (
-            int(np.bincount(machines, np.tile(held, self.replicas)).max()),
+            int(np.bincount(machines, np.tile(held.repeat(self.shards), self.replicas)).max()),
             self.target.streaming_bytes,
         )
         if needed > room:

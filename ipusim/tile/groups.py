@@ -12,6 +12,7 @@ class Replicas:
     """Each replica is in one group of `size`, whose members are `stride` apart. None is as many as can be.
 
     Of four replicas, `Replicas(2)` pairs 0 with 1 and 2 with 3, and `Replicas(2, 2)` 0 with 2 and 1 with 3.
+    Each shard is in a group with the same shard of the other replicas.
     """
 
     size: int | None = None
@@ -34,6 +35,14 @@ class Replicas:
 
 
 @dataclass(frozen=True)
+class Shards:
+    """All the real IPUs that one IPU of the graph stands for, in one replica."""
+
+    def __str__(self) -> str:
+        return "all shards"
+
+
+@dataclass(frozen=True)
 class Ipus:
     """So many IPUs of one replica. Each run of `size` tensors has one on each, and all are laid out alike."""
 
@@ -46,7 +55,7 @@ class Ipus:
         return f"{self.size} IPUs"
 
 
-Group: TypeAlias = Replicas | Ipus
+Group: TypeAlias = Replicas | Shards | Ipus
 
 
 def _check_counts(group: Group, *counts: int) -> None:

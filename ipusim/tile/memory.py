@@ -56,7 +56,7 @@ class MemoryMap:
         }
         """Each step's code, with the shift of each IPU that holds it."""
         codes = dict.fromkeys(code for code, _ in self._stored)
-        self.work = {code: work_of(code, graph.target, graph.ipus, graph.replicas) for code in codes}
+        self.work = {code: work_of(code, graph.target, graph.system) for code in codes}
         """On the tiles where the code is laid out, so before its frame's shift."""
         for work in self.work.values():
             if work.compute_cycles.first < 0 or work.compute_cycles.end > graph.tile_count:

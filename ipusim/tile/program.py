@@ -19,7 +19,7 @@ from ipusim.tile.tensor import Tensor, Variable
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """A queue between the host and each replica."""
+    """A queue between the host and each replica. Every shard gets an input; the first gives an output."""
 
     name: str
     dtype: DType
@@ -98,8 +98,8 @@ class Collective:
     def __init__(self, wholes: Tensors, shards: Tensors, op: str, group: Group) -> None:
         self.wholes, self.shards = (tuple([x] if isinstance(x, Tensor) else x) for x in (wholes, shards))
         self.op, self.group = op, group
-        if not isinstance(group, Replicas | Ipus):
-            raise Error(f"the group of a collective is a Replicas or an Ipus, not {group!r}")
+        if not isinstance(group, Group):
+            raise Error(f"the group of a collective is a Replicas, a Shards or an Ipus, not {group!r}")
         shard_count = 0 if self.kind == "all-reduce" else len(self.wholes)
         if not self.wholes or len(self.wholes) % self._on_replica or len(self.shards) != shard_count:
             raise Error(f"the {self.kind} of {len(self.wholes)} tensors does not suit a group of {group}")
@@ -133,15 +133,15 @@ class Collective:
 
 
 class AllReduce(Collective):
-    """Replace each tensor, on every member, by its sum or mean over the group."""
+    """Replace each tensor, on every member, by its sum, mean or maximum over the group."""
 
     kind = "all-reduce"
 
     def __init__(
-        self, tensor: Tensors, op: Literal["add", "mean"] = "add", group: Group = _ALL_REPLICAS
+        self, tensor: Tensors, op: Literal["add", "mean", "max"] = "add", group: Group = _ALL_REPLICAS
     ) -> None:
-        if op not in ("add", "mean"):
-            raise Error(f"an all-reduce is 'add' or 'mean', not {op!r}")
+        if op not in ("add", "mean", "max"):
+            raise Error(f"an all-reduce is 'add', 'mean' or 'max', not {op!r}")
         super().__init__(tensor, (), op, group)
 
 

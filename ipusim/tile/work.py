@@ -31,6 +31,7 @@ from ipusim.tile.program import (
     Test,
     While,
 )
+from ipusim.tile.system import ONE_IPU, System
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tile.traffic import Traffic, fetch
 
@@ -78,7 +79,7 @@ class Work:
         return np.flatnonzero(np.bincount(PerTile.sum(terms).tiles() // target.tiles)).tolist()
 
 
-def work_of(step: Step | Test, target: Target, ipus: int = 1, replicas: int = 1) -> Work:
+def work_of(step: Step | Test, target: Target, system: System = ONE_IPU) -> Work:
     """Only a collective depends on the system round it."""
     match step:
         case Execute():
@@ -94,7 +95,7 @@ def work_of(step: Step | Test, target: Target, ipus: int = 1, replicas: int = 1)
         case Collective():
             for x in step.wholes + step.shards:
                 mapped(x)
-            return _collective(collective_traffic(step, target, ipus, replicas))
+            return _collective(collective_traffic(step, target, system))
         case If(predicate) | While(predicate):
             mapped(predicate)
             return _IDLE

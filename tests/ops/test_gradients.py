@@ -123,7 +123,7 @@ TESTED_APART = {
     ops.Greater,
 }
 # These need a group.
-TESTED_APART |= {x for x in registered_ops() if issubclass(x, ops.Collective)}
+TESTED_APART |= {x for x in registered_ops() if issubclass(x, ops.Collective | ops.ShardIndex)}
 TESTED_APART |= {ProjectedNll}  # only its first output has a gradient
 # These are made after autodiff.
 TESTED_APART |= {serial.SerialMatMul, serial.SerialGather, serial.SerialScatterAdd, serial.AccumulateRows}

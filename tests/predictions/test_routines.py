@@ -161,5 +161,5 @@ def test_a_batch_norms_vectors_come_in_few_messages():
         g, g.variable(FLOAT, (1, 256, 1, 1), layout=mapping.collapsed(layout, (0, 2, 3), 1)), x, "mean"
     )
     sweep(g, lambda x, mean, scale: (x - mean) * scale, x, x, mean, scale, name="whiten")
-    last = work_of(g.program.programs[-1], g.target, 1, 1)
+    last = work_of(g.program.programs[-1], g.target)
     assert sum(each.received.messages.max() for each in last.inbound) == 8 + 4  # of 128 bytes each

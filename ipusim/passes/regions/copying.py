@@ -52,5 +52,6 @@ class Copier:
         if x not in self._copies:
             assert x.role is Role.CONSTANT, f"{x} was not given"
             self._copies[x] = self._b.graph.add_value(x.name, x.type, Role.CONSTANT, x.data)
+            self._copies[x].sharding = x.sharding
             self._copies[x].initializer = False
         return self._copies[x]

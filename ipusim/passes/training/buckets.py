@@ -49,6 +49,8 @@ def _section(node: Node) -> Hashable:
 
 def _key(node: Node) -> Hashable:
     """Equal for the collectives that can share a step. None for other nodes."""
+    if isinstance(node.op, ops.AcrossShards):  # the next op of its layer waits for it
+        return None
     if node.settings.backward and isinstance(node.op, ops.Collective) and len(node.outputs) == 1:
         return node.op, node.settings.ipu, node.output.dtype
     return None

@@ -1,0 +1,95 @@
+"""One program for all shards, in graphs built by hand: values against NumPy, in both modes."""
+
+import numpy as np
+import pytest
+
+import ipusim
+from ipusim import ops, tile
+from ipusim.ir import Builder, Data, Sharding, Type, verify
+from ipusim.opx import Defaults, Lowering
+from ipusim.opx.program import lower
+from ipusim.passes.fold import fold_constants
+from ipusim.passes.outline import outline
+from ipusim.passes.schedule import schedule
+from ipusim.sharding import PADDING
+
+SMALL = ipusim.Target.load("gc200", tiles=8)
+FLOAT = np.dtype(np.float32)
+MODES = pytest.mark.parametrize("mode", ["buffers", "tiles"])
+
+
+def numbers(*shape, seed=0):
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(FLOAT)
+
+
+def dealt(b, whole, sharding, name="w"):
+    x = b.graph.add_value(name, Type(whole.dtype, sharding.shape), ipusim.ir.Role.CONSTANT, Data.of(whole))
+    x.sharding = sharding
+    return x
+
+
+def lowered(graph, shards, ipus=1, replicas=1, passes=()):
+    for each in (fold_constants, schedule, *passes):
+        each(graph)
+    verify(graph)
+    g = Lowering(SMALL, ipus, replicas, Defaults(), shards=shards)
+    lower(g, graph, {}, 1, 1)
+    return g
+
+
+def mlp(b, x, up, down, shards):
+    hidden = b(ops.MatMul(), x, dealt(b, up, Sharding.even(up.shape, 1, shards)))
+    part = b(ops.MatMul(), b(ops.Relu(), hidden), dealt(b, down, Sharding.even(down.shape, 0, shards)))
+    return b(ops.ShardAllReduce(shards), part)
+
+
+@MODES
+@pytest.mark.parametrize("shards, replicas", [(1, 1), (2, 1), (3, 2), (8, 1)])
+def test_layers_whose_width_does_not_divide_share_a_function(shards, replicas, mode):
+    b, x = Builder(), numbers(replicas, 3, 6)
+    y, expected = b.input("x", Type(FLOAT, (3, 6))), x
+    for layer in range(3):
+        up, down = numbers(6, 11, seed=layer), numbers(11, 6, seed=layer + 3)
+        y, expected = mlp(b, y, up, down, shards), np.maximum(expected @ up, 0) @ down
+    g = lowered(b.finish(y), shards, replicas=replicas, passes=[outline])
+    assert str(g.program).count("all-reduce add") == 1
+    results = ipusim.Engine(g).run({"x": x}, mode=mode)
+    np.testing.assert_allclose(results[f"{y.name}:out"].reshape(x.shape), expected, rtol=1e-6)
+
+
+@MODES
+@pytest.mark.parametrize("shards", [2, 3, 6])
+def test_each_op(shards, mode):
+    """Every result is gathered, so that the host sees all the shards'."""
+    b, w = Builder(), numbers(shards, 5, 12)
+    own = dealt(b, w, Sharding.even(w.shape, 0, shards))
+    slices = np.split(w, shards, 2)
+    expected = {
+        b(ops.ShardAllReduce(shards), own): [w.sum(0)] * shards,
+        b(ops.ShardAllReduce(shards, "max"), own): [w.max(0)] * shards,
+        b(ops.ShardReduceScatter(shards, 2), own): [x.sum(0) for x in slices],
+        b(ops.ShardAllGather(shards, 2), own): [np.concatenate(w, 1)] * shards,
+        b(ops.ShardSlice(shards, 2), own): [x[shard] for shard, x in enumerate(slices)],
+        b(ops.Reshape((1,)), b(ops.ShardIndex())): range(shards),
+        b(ops.Neg(), own): -w,
+    }
+    seen = [b(ops.ShardAllGather(shards), y) for y in expected]
+    results = ipusim.Engine(lowered(b.finish(*seen), shards)).run(mode=mode)
+    for y, each in zip(seen, expected.values(), strict=True):
+        np.testing.assert_array_equal(results[f"{y.name}:out"], each)
+
+
+@MODES
+def test_the_host_sees_the_whole_of_a_variable_with_repeats_and_padding(mode):
+    g, w = tile.Graph(SMALL, shards=4, replicas=2), numbers(2, 3)
+    sharding = Sharding(w.shape, 1, np.array([[2, 0], [2, 0], [PADDING, 1], [PADDING, 1]]))
+    part = g.variable(FLOAT, sharding.shape, initial=lambda: w)
+    g.shard(part, sharding)
+    total = g.clone(part)
+    g.append(tile.Copy(part, total), tile.AllReduce(total, group=tile.Shards()))
+    g.append(tile.StreamOut(total, g.stream("total", FLOAT, total.shape)), tile.AllReduce(part))
+    engine = ipusim.Engine(g)
+    engine.write(part, 10 * w, replica=1)
+    sums = 2 * np.stack([w[:, 2], w[:, 0] + w[:, 1]], 1)
+    np.testing.assert_array_equal(engine.run(mode=mode)["total"], [sums, 10 * sums])
+    np.testing.assert_array_equal(engine.read(part), 11 * w)
