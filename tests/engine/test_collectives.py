@@ -165,7 +165,7 @@ def test_a_group_goes_on_while_another_is_in_a_branch():
             "4 replicas do not divide into groups of 3",
         ),
         (lambda x, y, i: tile.AllReduce(x, "add", tile.Replicas(0)), "whole numbers from 1"),
-        (lambda x, y, i: tile.AllReduce(x, "add", 2), "a Replicas or an Ipus"),
+        (lambda x, y, i: tile.AllReduce(x, "add", 2), "a Shards or an Ipus"),
         (lambda x, y, i: tile.AllReduce(x, "add", tile.Ipus(2)), "does not suit a group of 2 IPUs"),
         (lambda x, y, i: tile.AllReduce([x, y], "add", tile.Ipus(2)), "must hold one tensor whole"),
         (lambda x, y, i: tile.AllReduce([x, i]), "one dtype"),
