@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ipusim.onnx_io.reader import OnnxModel
     from ipusim.torch_io.hugging_face import Pretrained
 
-_EXAMPLE, _HUGGING_FACE = "example:", "hf:"
+_EXAMPLE, HUGGING_FACE = "example:", "hf:"
 _OWN_LOSS = "loss"  # the key in a Hugging Face model's output
 
 
@@ -51,7 +51,7 @@ class Family(ABC):
 def family_named(name: str) -> Family | None:
     if name.startswith(_EXAMPLE):
         return _Example(name)
-    return _HuggingFace(_pretrained(name)) if name.startswith(_HUGGING_FACE) else None
+    return _HuggingFace(pretrained_named(name)) if name.startswith(HUGGING_FACE) else None
 
 
 class Resumed(Family):
@@ -84,9 +84,9 @@ class _HuggingFace(Family):
     def __init__(self, pretrained: Pretrained) -> None:
         from ipusim.torch_io.hugging_face_inputs import Inputs
 
-        self.name, self.files = _HUGGING_FACE + pretrained.location, pretrained.files
+        self.name, self.files = HUGGING_FACE + pretrained.location, pretrained.files
         self.definition = pretrained.config.to_json_string()
-        with _concerning(self.name):
+        with concerning(self.name):
             self._pretrained, self._module = pretrained, pretrained.skeleton()
             self._inputs = Inputs(self._module)
         self.dims = self._inputs.dims
@@ -104,7 +104,7 @@ class _HuggingFace(Family):
     def _shared(self, options: Options) -> Model:
         training = options.optimizer is not None
         labelled = options.loss == _OWN_LOSS or (training and not options.loss)
-        with _concerning(self.name):
+        with concerning(self.name):
             dims = bound_dims(self._inputs.defaults_beside(options.dims), options.dims)
             if (key := (*dims.values(), training, labelled)) not in self._captured:
                 self._captured[key] = self._capture(dims, training, labelled)
@@ -120,17 +120,17 @@ class _HuggingFace(Family):
         return replace(model, name=self.name, loss=_OWN_LOSS if labelled else None, sampler=sampler)
 
 
-def _pretrained(name: str) -> Pretrained:
+def pretrained_named(name: str) -> Pretrained:
     try:
         from ipusim.torch_io.hugging_face import Pretrained
     except (ImportError, Error) as error:  # the package refuses to load without torch
         raise Error("Hugging Face models need the extra `hf`: pip install 'ipusim[hf]'") from error
-    with _concerning(name):
-        return Pretrained(name.removeprefix(_HUGGING_FACE))
+    with concerning(name):
+        return Pretrained(name.removeprefix(HUGGING_FACE))
 
 
 @contextmanager
-def _concerning(name: str) -> Iterator[None]:
+def concerning(name: str) -> Iterator[None]:
     try:
         yield
     except Error as error:

@@ -59,7 +59,7 @@ class Pretrained:
             if config.separate_head and (head := module.get_output_embeddings()) is not None:
                 head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
         except Exception as error:  # each architecture checks its config in its own way
-            raise Error(f"its config describes no {self.architecture.__name__}: {_gist(error)}") from None
+            raise Error(f"its config describes no {self.architecture.__name__}: {gist(error)}") from None
         return module  # type: ignore[no-any-return]
 
     def weight(self, name: str) -> Array:
@@ -87,7 +87,7 @@ class Pretrained:
             raise
         except Exception as error:  # from the hub's client, safetensors or pickle
             raise Error(
-                f"a run needs the weights of hf:{self.location}, which cannot be loaded: {_gist(error)}"
+                f"a run needs the weights of hf:{self.location}, which cannot be loaded: {gist(error)}"
             ) from None
         if report["mismatched_keys"]:
             name, stored, wanted = min(report["mismatched_keys"])
@@ -144,7 +144,7 @@ def _read_config(location: str) -> Any:
             entries, _ = transformers.PreTrainedConfig.get_config_dict(location)
     except Exception as error:
         where = "" if Path(location).is_dir() else "it is no folder here, and on the hub "
-        raise Error(f"{where}its config.json cannot be read: {_gist(error)}") from None
+        raise Error(f"{where}its config.json cannot be read: {gist(error)}") from None
     kind = entries.get("model_type")
     if not isinstance(kind, str):
         raise Error("its config.json has no model_type, so it is not a model of transformers")
@@ -158,7 +158,7 @@ def _read_config(location: str) -> Any:
                 location, trust_remote_code=False, return_dict=True
             )
     except Exception as error:
-        raise Error(f"its config.json is not valid: {_gist(error)}") from None
+        raise Error(f"its config.json is not valid: {gist(error)}") from None
     # transformers ties the head of every T5, and unties it only on seeing other values in the weights.
     config.separate_head = False in (entries.get("tie_word_embeddings"), entries.get("scale_decoder_outputs"))
     return config
@@ -195,5 +195,5 @@ def _not_built_in(what: str) -> Error:
     )
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__

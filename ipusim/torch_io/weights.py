@@ -95,7 +95,7 @@ class Weights:
     def _data(self, path: str, tensor: torch.Tensor) -> Data:
         """As it is now, whatever becomes of the module. Passes see a small tensor, and never a large one."""
         if not has_values(tensor):
-            return Data(partial(self._load or _missing, path), deferred=True, remote=True)
+            return Data(partial(self._load or missing, path), deferred=True, remote=True)
         array = to_array(tensor).copy()
         return Data(lambda: array, deferred=True) if array.nbytes > LARGE_BYTES else Data.of(array)
 
@@ -119,5 +119,5 @@ def _overlapping(tensors: Mapping[Value, torch.Tensor]) -> Iterator[tuple[Value,
             yield lower, upper
 
 
-def _missing(name: str) -> Array:
+def missing(name: str) -> Array:
     raise Error(f"{name!r} is on the meta device, so the model can be profiled but not run; load its weights")
