@@ -52,7 +52,15 @@ class Compilation:
         self.run_passes()
         options, ipus = self.options, self.graph.facts(Partition).ipus
         defaults = Defaults(HALF if options.partials == "half" else FLOAT, options.memory_proportions(ipus))
-        lowered = Lowering(self.target, ipus, options.replicas, defaults, options.io_tiles, options.prefetch)
+        lowered = Lowering(
+            self.target,
+            ipus,
+            options.replicas,
+            defaults,
+            options.io_tiles,
+            options.prefetch,
+            options.tensor_parallel,
+        )
         lower(
             lowered, self.graph, options.returns, options.iterations, options.accumulation, options.pipeline
         )

@@ -30,7 +30,7 @@ from ipusim.target import Target
 class Partition:
     """A graph's facts, from ReadPlacement on. Place completes them."""
 
-    ipus: int = 1  # of one replica
+    ipus: int = 1  # of one replica; with tensor_parallel, each is a group of that many
     positions: dict[str, int] = field(default_factory=dict)  # of the nodes that a split may name
     by_attributes: bool = False  # the file's own placement stands
     placement: Placement | None = None  # as given or chosen; None for one IPU, and for the file's own
@@ -44,14 +44,16 @@ def estimator(options: Options, target: Target) -> Estimator:
     accumulator = (
         partial(optimizer.accumulator_type, micro_batches=options.accumulation) if optimizer else None
     )
-    return Estimator(target, bool(optimizer), bool(options.recompute), held, loaded, accumulator)
+    return Estimator(
+        target, bool(optimizer), bool(options.recompute), held, loaded, accumulator, options.tensor_parallel
+    )
 
 
 def read_placement(graph: Graph, model: Model, options: Options) -> None:
     """For the graph with its loss, before any node merges."""
     facts, stage_ipus = graph.facts(Partition), _stage_ipus(options)
-    facts.ipus = int(options.ipus or max(stage_ipus, default=0) + 1)
-    if stage_ipus or options.ipus == 1:
+    facts.ipus = options.ipu_groups or max(stage_ipus, default=0) + 1
+    if stage_ipus or options.ipu_groups == 1:
         placement.clear_placement(graph)
     facts.by_attributes = any(
         node.settings.ipu is not None or node.settings.stage is not None for node in graph.all_nodes()
@@ -76,10 +78,10 @@ def place(graph: Graph, options: Options, target: Target) -> None:
     if is_placed := bool(facts.placement or facts.by_attributes):
         place_callees(graph)
     used = {node.settings.ipu or 0 for node in graph.all_nodes()}
-    if options.ipus and max(used, default=0) >= options.ipus:
+    if options.ipu_groups and max(used, default=0) >= options.ipu_groups:
         raise Error(
-            f"the file places nodes on IPU {max(used)}, but ipus is {options.ipus}; give ipus="
-            f"{max(used) + 1}, or a split of your own"
+            f"the file places nodes on {_unit(options)} {max(used)}, but ipus is {options.ipus}; give ipus="
+            f"{(max(used) + 1) * options.tensor_parallel}, or a split of your own"
         )
     facts.ipus = max(facts.ipus, max(used, default=0) + 1)
     if not options.pipeline:
@@ -87,8 +89,8 @@ def place(graph: Graph, options: Options, target: Target) -> None:
             placement.put(node, node.settings.ipu, None)
     elif len(used) < 2:
         raise Error(
-            "a pipeline needs stages on at least 2 IPUs, but every node is on one; give ipus=2 or more, "
-            "or a split"
+            f"a pipeline needs stages on at least 2 {_unit(options)}s, but every node is on one; give "
+            f"ipus={2 * options.tensor_parallel} or more, or a split"
         )
     else:
         merge_stages(graph)
@@ -154,14 +156,19 @@ def _stage_ipus(options: Options) -> tuple[int, ...]:
         raise Error(
             f"split makes {stages} stages, but stage_ipus has {len(given)} entries; give one for each"
         )
-    if options.split and not given and options.ipus not in (None, stages):
+    if options.split and not given and options.ipu_groups not in (None, stages):
         raise Error(
-            f"split makes {stages} stages, but ipus is {options.ipus}; give ipus={stages}, or the IPU of "
-            "each stage in stage_ipus"
+            f"split makes {stages} stages, but ipus is {options.ipus}; give "
+            f"ipus={stages * options.tensor_parallel}, or the {_unit(options)} of each stage in stage_ipus"
         )
-    if options.ipus and max(given, default=0) >= options.ipus:
+    if options.ipu_groups and max(given, default=0) >= options.ipu_groups:
         raise Error(
-            f"stage_ipus names IPU {max(given)}, but ipus is {options.ipus}, and they count from 0; "
-            f"give ipus={max(given) + 1}"
+            f"stage_ipus names {_unit(options)} {max(given)}, but ipus is {options.ipus}, and they count "
+            f"from 0; give ipus={(max(given) + 1) * options.tensor_parallel}"
         )
     return given or tuple(range(stages if options.split else 0))
+
+
+def _unit(options: Options) -> str:
+    """What a stage runs on."""
+    return "IPU" if options.tensor_parallel == 1 else "tensor-parallel group"

@@ -201,9 +201,21 @@ class Options:
     ipus: Annotated[
         int | None,
         Option(
-            _IPUS, Whole(1, MOST_IPUS), "IPUs in one replica", unset="as many as the placement names, else 1"
+            _IPUS,
+            Whole(1, MOST_IPUS),
+            "IPUs in one replica",
+            unset="as many as the placement names, else `tensor_parallel`",
         ),
     ] = None
+    tensor_parallel: Annotated[
+        int,
+        Option(
+            _IPUS,
+            Whole(1, MOST_IPUS),
+            "IPUs that [share each stage's layers](multi-ipu.md#tensor-parallelism). `ipus` is a multiple "
+            "of it",
+        ),
+    ] = 1
     split: Annotated[
         Sequence[str],
         Option(
@@ -215,7 +227,12 @@ class Options:
     ] = ()
     stage_ipus: Annotated[
         Sequence[int],
-        Option(_IPUS, kinds.IpuNumbers(MOST_IPUS), "The IPU of each stage", unset="0, 1, 2, ..."),
+        Option(
+            _IPUS,
+            kinds.IpuNumbers(MOST_IPUS),
+            "The IPU of each stage, or with `tensor_parallel` its group of IPUs",
+            unset="0, 1, 2, ...",
+        ),
     ] = ()
     pipeline: Annotated[
         bool, Option(_IPUS, Switch(), "The stages work on different micro-batches at once")
@@ -368,8 +385,14 @@ class Options:
     def stash_dtype(self) -> DType | None:
         return _DTYPES.get(self.stash_precision)
 
-    def memory_proportions(self, ipus: int) -> float | tuple[float, ...]:
-        """One for all IPUs, or one for each."""
+    @property
+    def ipu_groups(self) -> int | None:
+        """Of `tensor_parallel` IPUs, in a replica. Placement, the IR and the tile graph call each an IPU."""
+        return self.ipus and int(self.ipus // self.tensor_parallel)
+
+    def memory_proportions(self, groups: int) -> float | tuple[float, ...]:
+        """One for all groups of IPUs, or one for each. A group runs one program, so its least value holds."""
+        size, ipus = self.tensor_parallel, groups * self.tensor_parallel
         if not isinstance(given := self.memory_proportion, Sequence):
             return float(given)
         if len(given) != ipus:
@@ -377,12 +400,17 @@ class Options:
                 f"memory_proportion has {len(given)} values, but ipus is {ipus}; give one number, or a "
                 "value for each IPU"
             )
-        return tuple(map(float, given))
+        return tuple(float(min(given[first : first + size])) for first in range(0, ipus, size))
 
     def _check_combinations(self) -> None:
         for other in ("fixed", "uint8_inputs"):
             if both := set(self.state).intersection(getattr(self, other)):
                 raise Error(f"the input {min(both)!r} is in both state and {other}; leave it out of one")
+        if self.ipus and self.ipus % self.tensor_parallel:
+            raise Error(
+                f"ipus is {self.ipus}, which is no multiple of tensor_parallel={self.tensor_parallel}; each "
+                "stage takes that many of a replica's IPUs"
+            )
         if self.keep_float and self.precision not in ("half", "fp8"):
             raise Error("keep_float exempts nodes from a narrower precision; give precision half or fp8 too")
         if self.precision == "fp8" and self.optimizer:

@@ -29,6 +29,7 @@ class Estimator:
     state_bytes: float = 0  # that the optimiser keeps for each element of a weight, beside its gradient
     loaded_bytes: float = 0  # that it brings from streaming memory for the update
     accumulator_type: Callable[[DType], DType | None] | None = None  # None follows the weight
+    shards: int = 1  # among which matrices are divided, with the work on them
 
     def costs(self, chain: Chain, pipelined: bool) -> Costs:
         graph, tiles = chain.graph, self.target.tiles
@@ -42,8 +43,10 @@ class Estimator:
             pieces.kept[:] = _by_piece(chain, _kept_bytes) / tiles
         for x in chain.readers:
             piece = chain.first_piece(x)
-            pieces.stored[piece] += self._stored_bytes(x) / tiles
-            pieces.passing[piece] = max(pieces.passing[piece], self._update_bytes(x) / tiles)
+            pieces.stored[piece] += self._stored_bytes(x) / self._holders(x) / tiles
+            pieces.passing[piece] = max(
+                pieces.passing[piece], self._update_bytes(x) / self._holders(x) / tiles
+            )
         regime = Regime(self.training, pipelined, self.recompute)
         return Costs(chain, self.target, regime, pieces, room=_USABLE * self.target.tile_bytes, uncertainty=1)
 
@@ -56,11 +59,14 @@ class Estimator:
             narrow = device_bytes(node.inputs[0].dtype) < 4
             rate = target.tiles * (4 * target.amp_units_half if narrow else target.amp_units_float)
             moving = _PRODUCT_TRIPS * touched / target.exchange_bytes_per_cycle
-            return _multiplications(node) / (rate * _AMP_SHARE) + moving + 3 * step
+            return (_multiplications(node) / (rate * _AMP_SHARE) + moving) / self.shards + 3 * step
         if isinstance(node.op, ops.Gather):
             return _PASSES * node.output.type.bytes / target.tiles / target.vector_bytes + 2 * step
         steps = 1 if isinstance(node.op, ops.Elementwise) else 4
         return _PASSES * touched / target.vector_bytes + steps * step
+
+    def _holders(self, x: Value) -> int:
+        return self.shards if x.type.rank > 1 else 1
 
     def _host_cycles(self, x: Value) -> float:
         """Of streaming x in or out."""
