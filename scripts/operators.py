@@ -14,7 +14,7 @@ START, END = "<!-- from scripts/operators.py -->\n", "<!-- end -->\n"
 
 def family(function):
     module = getattr(function, "func", function).__module__
-    return module.rpartition(".")[2].capitalize()
+    return module.rpartition(".")[2].replace("_", " ").capitalize()
 
 
 def row(heading, names):
@@ -24,7 +24,7 @@ def row(heading, names):
 def tables():
     families = {}
     for (domain, name), [newest, *_] in CONVERTERS.items():
-        if domain in ("", "ai.graphcore"):
+        if domain in ("", "ai.graphcore", "com.microsoft"):
             families.setdefault(f"`{domain}`" if domain else family(newest.function), set()).add(name)
     others = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
     others -= {name for domain, name in CONVERTERS if not domain}

@@ -11,6 +11,7 @@ from ipusim.errors import Error
 from ipusim.examples.layers import Example, Layers
 from ipusim.examples.text import Text, next_tokens
 from ipusim.ir import Value
+from ipusim.ops.attention import attention_scores, attention_weights, grouped_matmul
 
 _EPSILON = 1e-5
 _ROTARY_BASE = 10000.0
@@ -75,16 +76,11 @@ def _attention(
     key = text.with_earlier(net / "key", key, 2)
     value = text.with_earlier(net / "value", heads(net / "value", sizes.kv_heads), 2)
 
-    scoring, context, keys = net / "scores", net / "context", key.shape[2]
-    grouped = scoring(
-        ops.Reshape((batch, sizes.kv_heads, sizes.heads // sizes.kv_heads * tokens, depth)), query
+    context = net / "context"
+    scores = attention_scores((net / "scores").builder, query, key)
+    mixed = grouped_matmul(
+        context.builder, attention_weights((net / "softmax").builder, scores, [bias]), value
     )
-    scores = scoring(
-        ops.MatMul(), scoring(ops.Mul(), grouped, depth**-0.5), scoring(ops.Transpose((0, 1, 3, 2)), key)
-    )
-    by_head = scoring(ops.Add(), scoring(ops.Reshape((batch, sizes.heads, tokens, keys)), scores), bias)
-    weights = context(ops.Reshape(scores.shape), (net / "softmax")(ops.Softmax(3), by_head))
-    mixed = context(ops.Reshape(query.shape), context(ops.MatMul(), weights, value))
     joined = context(ops.Reshape(x.shape), context(ops.Transpose((0, 2, 1, 3)), mixed))
     return _project(net / "output", joined, sizes.hidden)
 

@@ -14,7 +14,7 @@ from tests.support.interpreter import interpret
 from tests.support.onnx_models import SMALL, assert_same, load, one_node, op_counts, run_onnxruntime
 from tests.support.operator_cases import CASES, case, f, i
 
-TESTED_APART = ("control", "containers", "graphcore", "random")
+TESTED_APART = ("microsoft_layers", "control", "containers", "graphcore", "random")
 
 
 def expected_of(model, inputs):
