@@ -10,6 +10,7 @@ from ipusim.dtypes import BOOL, is_float
 from ipusim.ir import Builder, Graph, Node, Role, Value
 from ipusim.ops.rules import broadcast
 from ipusim.passes.fold import SMALL, folded, is_pure
+from ipusim.passes.large_operands import scale_small_operand, share_repeated_heads
 from ipusim.passes.matching import both_orders, maker, operands_of, sole_maker
 from ipusim.passes.rewrite import Pattern, pattern, rewrite
 
@@ -255,6 +256,8 @@ _PATTERNS = (
     drop_idle_reduction,
     fold_into_conv,
     pad_in_conv,
+    scale_small_operand,
+    share_repeated_heads,
 )
 
 
