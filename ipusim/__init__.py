@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ipusim.compiler.compile import compile
     from ipusim.compiler.numerics import check_numerics
     from ipusim.compiler.plan import Plan
+    from ipusim.decoder import Decoder, DecoderProfile, compile_decoder
     from ipusim.engine import Engine
     from ipusim.errors import Error, SimulationWarning
     from ipusim.explore.fit import fit
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CrossEntropy",
+    "Decoder",
+    "DecoderProfile",
     "Engine",
     "Error",
     "Executable",
@@ -31,6 +34,7 @@ __all__ = [
     "bench",
     "check_numerics",
     "compile",
+    "compile_decoder",
     "fit",
     "kernels",
     "optim",
@@ -42,6 +46,8 @@ __all__ = [
 # Importing everything takes as long as profiling a model, so each name waits until it is used.
 _HOMES = {
     "CrossEntropy": "optim.losses",
+    "Decoder": "decoder",
+    "DecoderProfile": "decoder",
     "Engine": "engine",
     "Error": "errors",
     "Executable": "compiler",
@@ -52,6 +58,7 @@ _HOMES = {
     "Target": "target",
     "check_numerics": "compiler.numerics",
     "compile": "compiler",
+    "compile_decoder": "decoder",
     "fit": "explore.fit",
     "sweep": "explore.sweep",
 }

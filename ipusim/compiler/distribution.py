@@ -77,6 +77,8 @@ def place(graph: Graph, options: Options, target: Target) -> None:
         placement.place_by_split(graph, facts.placement, facts.positions)
     if is_placed := bool(facts.placement or facts.by_attributes):
         place_callees(graph)
+        if len(graph.programs) > 1:
+            placement.assign_where_read(graph)
     used = {node.settings.ipu or 0 for node in graph.all_nodes()}
     if options.ipu_groups and max(used, default=0) >= options.ipu_groups:
         raise Error(

@@ -26,13 +26,15 @@ from ipusim.compiler.training import current_weights
 from ipusim.dtypes import Array
 from ipusim.engine import Engine, Mode
 from ipusim.engine.arrays import as_dtype
-from ipusim.errors import Error, SimulationWarning, within_memory
+from ipusim.errors import Error, SimulationWarning, unknown, within_memory
 from ipusim.ir import Data, Role, Type, Value
 from ipusim.opx import Lowering
 from ipusim.opx.program import OPTIMIZER_FROM_HOST
 from ipusim.passes.training.random_setup import RANDOM_COUNT
 from ipusim.profile import Profile
+from ipusim.profile.collector import collector_paused
 from ipusim.tile import Sequence
+from ipusim.tile.memory import MemoryMap
 
 _CHEAP_BYTES = 2**24  # reading this much takes less time than the passes do
 
@@ -53,6 +55,8 @@ class Executable:
         )
         self._engine.seed, self._engine.runs = checkpoints.rounding_start(self.graph, options)
         self._hyperparameters_sent = False
+        self._notes = ModelNotes(model, options, lowered)
+        self._profiles: dict[str, Profile] = {}
         self._hold_source(_CHEAP_BYTES)
 
     @property
@@ -70,9 +74,11 @@ class Executable:
         return self._signature.sample(_checked_seed(seed))
 
     @within_memory()
-    def run(self, inputs: Mapping[str, ArrayLike], *, mode: Mode = "buffers") -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, ArrayLike], *, mode: Mode = "buffers", program: str | None = None
+    ) -> dict[str, Array]:
         """The outputs and anchors by name. Mode `tiles` simulates every tile's memory, far more slowly."""
-        feeds = self._signature.feeds(inputs)
+        feeds = self._signature.feeds(inputs, program := self._program_named(program))
         if not (profile := self.profile()).fits:
             message = f"the model would not fit a real IPU: {profile.verdict_reason}"
             warnings.warn(message, SimulationWarning, stacklevel=3)  # past within_memory
@@ -80,14 +86,18 @@ class Executable:
         if not self._hyperparameters_sent:
             self._engine.run(mode=mode, program=OPTIMIZER_FROM_HOST)
             self._hyperparameters_sent = True
-        results = self._engine.run(feeds, mode=mode)
+        results = self._engine.run(feeds, mode=mode, program=program)
         return {
             name: self._signature.result(name, y, results[f"{name}:out"])
             for name, y in self.graph.outputs.items()
+            if self.graph.program_of(y) == program
         }
 
-    def profile(self) -> Profile:
-        return self._profile
+    def profile(self, program: str | None = None) -> Profile:
+        if (program := self._program_named(program)) not in self._profiles:
+            steps, adviser = self._lowered.programs[program], partial(advice, self._options)
+            self._profiles[program] = Profile.of_program(steps, self._memory, self._notes, adviser)
+        return self._profiles[program]
 
     def weights(self) -> dict[str, Array]:
         """By initialiser name, or as in a module's `state_dict()`."""
@@ -168,10 +178,16 @@ class Executable:
             if sum(file.size for file in storage.files) <= most_bytes:
                 storage.hold()
 
+    def _program_named(self, name: str | None) -> str:
+        """None stands for the first."""
+        if name is not None and name not in self.graph.programs:
+            raise unknown("program", name, self.graph.programs)
+        return name or self.graph.programs[0]
+
     @cached_property
-    def _profile(self) -> Profile:
-        notes = ModelNotes(self._model, self._options, self._lowered)
-        return Profile.of(self._lowered, notes, partial(advice, self._options))
+    @collector_paused()
+    def _memory(self) -> MemoryMap:
+        return MemoryMap(self._lowered)
 
 
 def _like(x: Value, contents: ArrayLike) -> Array:

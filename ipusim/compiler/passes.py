@@ -39,7 +39,7 @@ from ipusim.target import Target
 def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
     """Each function gets the graph and the arguments that follow it, and leaves its results in the graph."""
     trains = o.optimizer is not None
-    has_state = bool(model.state or o.state)
+    has_state = bool(model.state or o.state) or len(model.graph.programs) > 1
     sums_stages = o.pipeline and o.accumulation > 1
     return [
         # What is fed, minimised, trained and returned, before anything folds

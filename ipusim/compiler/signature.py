@@ -66,13 +66,14 @@ class Signature:
     def __init__(self, model: Model, options: Options) -> None:
         self._model, self._options = model, options
         self._declared = model.graph.facts(_Declared)
+        self._streamed = [x for x in model.graph.inputs if x.consumers or model.graph.is_output(x)]
         self._factors = _without_ones(options.iterations, options.accumulation, options.replicas)
         self.inputs = {
             name: type.with_shape((*self._factors, *type.shape))
             for name, type in self._declared.inputs.items()
         }
 
-    def feeds(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    def feeds(self, given: Mapping[str, ArrayLike], program: str) -> dict[str, Array]:
         """The inputs checked, and narrowed to the dtypes that the device takes."""
         if not isinstance(given, Mapping):
             raise Error(f"give the inputs as a dict by name; they are {listed(self.inputs)}")
@@ -87,7 +88,7 @@ class Signature:
             if name not in self.inputs:
                 raise unknown("input", name, self.inputs)
         graph = self._model.graph
-        needed = [x for x in graph.inputs if x.consumers or graph.is_output(x)]
+        needed = [x for x in self._streamed if graph.program_of(x) == program]
         absent = [x.name for x in needed if x.name in self.inputs and x.name not in given]
         if missing := [f"{name!r} ({self.inputs[name]})" for name in absent]:
             raise Error(f"missing the input {listed(missing)}")

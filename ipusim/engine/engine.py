@@ -118,7 +118,7 @@ class Engine:
             self._enter(mode)
             run = _Run(queues, _mixed(self.seed, self.runs))
             self._execute(self.graph.programs[program], self.graph.frame, list(self._runners), run)
-            self.runs += program == "main"
+            self.runs += self.graph.programs[program] is self.graph.program
         return {stream.name: self._stacked(stream, results) for stream, results in run.results.items()}
 
     def read(self, tensor: Tensor, replica: int = 0) -> Array:

@@ -17,6 +17,7 @@ def copied(graph: Graph) -> Graph:
 
 def _copy(graph: Graph, memo: dict[int, Any]) -> Graph:
     copy = Graph(graph.name)
+    copy.programs = graph.programs
     values = {x: replace(x, producer=None, consumers={}) for x in graph.values.values()}
     copy.values = {x.name: x for x in values.values()}
     copy.outputs = {name: values[y] for name, y in graph.outputs.items()}

@@ -18,7 +18,7 @@ from ipusim.dtypes import Array, DType, Shape
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir.data import Data
 from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
-from ipusim.ir.settings import Settings
+from ipusim.ir.settings import MAIN, Settings
 from ipusim.ir.text import attribute, changed_fields
 from ipusim.ir.types import Type
 from ipusim.origin import Origin
@@ -228,6 +228,7 @@ class Graph:
         self.name = name
         self.values: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
+        self.programs: tuple[str, ...] = (MAIN,)  # they run at separate times, and share only stored values
         self.kept_in_float: dict[str, str] = {}  # why, by the name of the node, in a graph that is half
         self.loss_name: str | None = None  # that of the output which training minimises
         self.saved: dict[str, Value] = {}  # the optimiser state that a checkpoint brought, by its name there
@@ -298,6 +299,11 @@ class Graph:
         if name not in self.values:
             raise unknown("tensor", name, self.values)
         return self.values[name]
+
+    def program_of(self, x: Value) -> str:
+        """That of a result, or of an input. For a value that no node touches, the first."""
+        node = x.producer or next(iter(x.consumers), None)
+        return node.settings.program if node else self.programs[0]
 
     def is_output(self, value: Value) -> bool:
         return value in self.outputs.values()

@@ -15,6 +15,8 @@ class Context(Enum):
     OPTIMIZER_FROM_HOST = "OptimizerFromHostFragment"
 
 
+MAIN = "main"
+"""The program of a graph that has only one."""
 RUN_ORDER = (Context.OPTIMIZER_FROM_HOST, Context.NORMAL, Context.ACCUMULATE_OUTER)
 
 
@@ -24,6 +26,7 @@ class Settings(Record):
 
     ipu: int | None = None
     stage: int | None = None
+    program: str = MAIN
     context: Context = Context.NORMAL
     priority: float = 0.0  # of the nodes that are ready, the highest runs first
     partials: DType | None = None  # for matmuls and convolutions; None follows the compile options

@@ -38,6 +38,11 @@ def _verify_node(graph: Graph, node: Node) -> None:
         _require(graph.values.get(value.name) is value, node, f"touches {value}, which is not in the graph")
     for x in node.inputs:
         _require(node in x.consumers, node, f"reads {x}, which does not list it")
+    if len(graph.programs) > 1:
+        program = node.settings.program
+        _require(program in graph.programs, node, f"is in the unknown program {program!r}")
+        for earlier in node.predecessors():
+            _require(earlier.settings.program == program, node, f"follows {earlier} of another program")
     inferred = node.op.output_types([x.type for x in node.inputs])
     _require(inferred == [y.type for y in node.outputs], node, f"gives {inferred}, not {node.outputs}")
     if node.overwrites is not None:
@@ -67,6 +72,8 @@ def _verify_overwrites(graph: Graph, order: list[Node]) -> None:
             continue
         lost = overlapping(x)
         for reader in readers(lost):
+            if reader.settings.program != writer.settings.program:
+                continue
             sees_update = is_update and precedes(writer, reader) and _may_follow(writer, reader, lost)
             is_safe = reader is writer or precedes(reader, writer) or sees_update
             _require(is_safe, writer, f"overwrites {x}, which {reader} may not have read yet")

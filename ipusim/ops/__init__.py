@@ -78,7 +78,7 @@ from ipusim.ops.normalize import (
 )
 from ipusim.ops.optimizer import ScaledVarUpdate, SGD0VarUpdate, SGD1VarUpdate, SGD2VarUpdate
 from ipusim.ops.quantized import QuantizedMatMul
-from ipusim.ops.random import Dropout, NextRandomSeed, RandomKey, ShapedDropout
+from ipusim.ops.random import Dropout, NextRandomSeed, Perturb, RandomKey, ShapedDropout
 from ipusim.ops.reduce import Reduce, ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, SquaredNorm
 from ipusim.ops.regions import If, Loop, Row, Scan, While
 from ipusim.ops.state import (
@@ -168,10 +168,11 @@ __all__ = [
     "NllGrad",
     "NlllWithSoftmaxGradDirect",
     "NormalizationGrad",
+    "Perturb",
     "Pool",
     "Pow",
-    "RMSNormalization",
     "QuantizedMatMul",
+    "RMSNormalization",
     "RandomKey",
     "Reciprocal",
     "Reduce",

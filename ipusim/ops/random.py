@@ -59,6 +59,22 @@ class Dropout(Elementwise):
 
 
 @op
+class Perturb(Elementwise):
+    """Of logits, a temperature and a key: add noise, so that the greatest is a sample of their softmax.
+
+    The noise is Gumbel's. In half, its tail would be too short for a large vocabulary.
+    """
+
+    needs_float = True
+
+    def formula(self, *operands: Expr) -> Expr:
+        logits, temperature, key = operands
+        waiting = expr.apply("negative", expr.apply("log", expr.apply("subtract", 1.0, expr.uniform(key))))
+        noise = expr.apply("log", expr.apply("maximum", waiting, 2.0**-25))  # half of the draws' spacing
+        return expr.apply("subtract", logits, expr.apply("multiply", temperature, noise))
+
+
+@op
 class ShapedDropout(Dropout):
     """Of x and uniform numbers that broadcast against it, so that whole slices are kept or dropped."""
 

@@ -6,13 +6,14 @@ repeat iterations:
 the final and the summed anchors
 
 A pipeline takes the place of the inner loop, or of the outer one if there is no accumulation.
+A graph with several programs has one such run for each. The first chooses the layouts of what they share.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from ipusim import tile
-from ipusim.ir import Context, Graph, Node, Role
+from ipusim.ir import Context, Graph, Node, Role, Value
 from ipusim.opx.anchors import Anchor, Returned
 from ipusim.opx.collective import grow_in_buckets
 from ipusim.opx.lowering import Lowering
@@ -32,28 +33,16 @@ def lower(
     pipelined: bool = False,
 ) -> None:
     """The graph is scheduled already. An input streams under its name, and output x under `x:out`."""
-    anchors = [Anchor(g, name, value, returns.get(name, "all")) for name, value in graph.outputs.items()]
-    nodes = {context: [node for node in graph if node.settings.context is context] for context in Context}
     g.variable_numbers = {x: number for number, x in enumerate(graph.with_role(Role.VARIABLE))}
-    with g.sequence() as g.programs[OPTIMIZER_FROM_HOST]:
-        _grow(g, graph, nodes[Context.OPTIMIZER_FROM_HOST], [])
-    for anchor in anchors:
-        anchor.start()
-    if pipelined and accumulation == 1:
-        lower_pipeline(g, graph, anchors, iterations)
-    else:
-        with _repeat(g, iterations):
-            if pipelined:
-                lower_pipeline(g, graph, anchors, accumulation)
-            else:
-                with _repeat(g, accumulation):
-                    _micro_batch(g, graph, nodes[Context.NORMAL], anchors)
-            with g.sequence() as update:
-                _grow(g, graph, nodes[Context.ACCUMULATE_OUTER], anchors)
-            update.phase = UPDATE if pipelined else None
-            g.append(update)
-    for anchor in anchors:
-        anchor.finish()
+    g.programs = {}
+    with g.sequence() as from_host:
+        _grow(g, graph, (node for node in graph if node.settings.context is Context.OPTIMIZER_FROM_HOST), [])
+    for program in graph.programs:
+        outputs = {name: y for name, y in graph.outputs.items() if graph.program_of(y) == program}
+        anchors = [Anchor(g, name, y, returns.get(name, "all")) for name, y in outputs.items()]
+        with g.sequence() as g.programs[program]:
+            _run(g, graph, program, anchors, iterations, accumulation, pipelined)
+    g.program, g.programs[OPTIMIZER_FROM_HOST] = g.programs[graph.programs[0]], from_host
     for state in g.variable_numbers:
         if state.is_state:
             g.tensor(state)  # even if nothing reads or changes it, each replica has its own
@@ -65,8 +54,41 @@ def lower(
     share_routines(g)
 
 
-def _micro_batch(g: Lowering, graph: Graph, nodes: Iterable[Node], anchors: list[Anchor]) -> None:
-    for x in graph.inputs:
+def _run(
+    g: Lowering,
+    graph: Graph,
+    program: str,
+    anchors: list[Anchor],
+    iterations: int,
+    accumulation: int,
+    pipelined: bool,
+) -> None:
+    own = [node for node in graph if node.settings.program == program]
+    nodes = {context: [node for node in own if node.settings.context is context] for context in Context}
+    inputs = [x for x in graph.inputs if graph.program_of(x) == program]
+    for anchor in anchors:
+        anchor.start()
+    if pipelined and accumulation == 1:
+        lower_pipeline(g, graph, anchors, iterations)
+    else:
+        with _repeat(g, iterations):
+            if pipelined:
+                lower_pipeline(g, graph, anchors, accumulation)
+            else:
+                with _repeat(g, accumulation):
+                    _micro_batch(g, graph, inputs, nodes[Context.NORMAL], anchors)
+            with g.sequence() as update:
+                _grow(g, graph, nodes[Context.ACCUMULATE_OUTER], anchors)
+            update.phase = UPDATE if pipelined else None
+            g.append(update)
+    for anchor in anchors:
+        anchor.finish()
+
+
+def _micro_batch(
+    g: Lowering, graph: Graph, inputs: Iterable[Value], nodes: Iterable[Node], anchors: list[Anchor]
+) -> None:
+    for x in inputs:
         g.stream_in(graph, x)
     _grow(g, graph, nodes, anchors)
     for anchor in anchors:

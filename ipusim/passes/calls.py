@@ -89,4 +89,5 @@ def _replay(
 
 def _inherited(own: Settings, call: Settings) -> Settings:
     names = ("ipu", "stage", "recompute", "partials", "memory_proportion", "scope")
-    return replace(own, **{name: getattr(call, name) for name in names if getattr(own, name) is None})
+    unset = {name: getattr(call, name) for name in names if getattr(own, name) is None}
+    return replace(own, program=call.program, **unset)

@@ -1,6 +1,6 @@
 """Constant folding. It computes nothing: a folded constant is a recipe over the data of its operands."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ipusim import ops
@@ -58,6 +58,7 @@ def fold_constants(graph: Graph) -> None:
     prune(graph)
     constants = graph.with_role(Role.CONSTANT)
     recipes = {x: _recipe(x) for x in constants if not (x.sharding or _is_overwritten(x))}
+    twins = _Twins() if len(graph.programs) > 1 else None
     for node in graph.sorted():
         if not (node.inputs and all(x in recipes for x in node.inputs) and is_pure(node)):
             continue
@@ -72,17 +73,43 @@ def fold_constants(graph: Graph) -> None:
             continue
         results = _results(node.op, [each.data for each in operands], len(node.outputs))
         shared = any(each.shared for each in operands)
+        if twins:
+            twins.note(node)
         if _is_worth_folding(node, stored, shared):
             graph.erase(node)
             for y, data in zip(node.outputs, results, strict=True):
                 y.role, y.producer, y.data = Role.CONSTANT, None, data
                 graph.values[y.name] = y
                 recipes[y] = _recipe(y)
+                if twins and (first := twins.first(y, node.settings.program)) is not y:
+                    graph.replace(y, first)
         else:  # what is made from it may still be small
             recipes.update(
                 {y: _Recipe(data, stored, shared) for y, data in zip(node.outputs, results, strict=True)}
             )
     prune(graph)
+
+
+class _Twins:
+    """What several programs derive alike from a weight is stored once."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._derivations: dict[Value, int] = {}
+        self._made: dict[int, tuple[Value, str]] = {}
+
+    def note(self, node: Node) -> None:
+        operands = [self._derivations.get(x, x if x.type.size > SMALL else _contents(x)) for x in node.inputs]
+        for index, y in enumerate(node.outputs):
+            self._derivations[y] = self._numbers.setdefault((node.op, index, *operands), len(self._numbers))
+
+    def first(self, y: Value, program: str) -> Value:
+        first, its_program = self._made.setdefault(self._derivations[y], (y, program))
+        return first if its_program != program and y.type.size > SMALL else y
+
+
+def _contents(x: Value) -> Hashable:
+    return x if (array := x.known()) is None else (x.type, array.tobytes())
 
 
 def folded(graph: Graph, name: str, op: Op, *constants: Value) -> Value:
@@ -94,8 +121,16 @@ def folded(graph: Graph, name: str, op: Op, *constants: Value) -> Value:
 
 def _recipe(constant: Value) -> _Recipe:
     assert constant.data
-    shared = constant.type.size > SMALL and len(constant.consumers) > 1
-    return _Recipe(constant.data, constant.type.bytes, shared)
+    return _Recipe(constant.data, constant.type.bytes, constant.type.size > SMALL and _is_shared(constant))
+
+
+def _is_shared(constant: Value) -> bool:
+    """Several programs that take the same view of it count as one reader."""
+    if len(readers := constant.consumers) < 2:
+        return False
+    if len({node.settings.program for node in readers}) < len(readers):
+        return True
+    return len({(node.op, *node.inputs) for node in readers}) > 1
 
 
 def _is_worth_folding(node: Node, stored: int, shared: bool) -> bool:

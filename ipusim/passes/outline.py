@@ -102,7 +102,7 @@ def _exact(attribute: object) -> object:
 
 def _section(node: Node) -> Hashable:
     """A call stays within one."""
-    return node.settings.context, node.settings.stage, node.settings.ipu
+    return node.settings.program, node.settings.context, node.settings.stage, node.settings.ipu
 
 
 def _odd_scalars_first(nodes: list[Node], kinds: dict[Node, int]) -> list[Node]:

@@ -1,7 +1,8 @@
 """Put the nodes in the order in which they run.
 
-Contexts run one after another, and so do the stages of a pipeline, each with its copies last. Within those,
-the next of the nodes that are ready is chosen by three rules, each breaking the ties of the one before:
+Programs are listed one after another. Contexts run so, and so do the stages of a pipeline, each with its
+copies last. Within those, the next of the nodes that are ready is chosen by three rules, each breaking the
+ties of the one before:
 
 1. The highest `Settings.priority`.
 2. One that frees at least as many bytes as it takes, since waiting can gain nothing.
@@ -26,15 +27,16 @@ def schedule(graph: Graph) -> None:
     successors = {node: node.successors() for node in nodes}
     due = _due_places(nodes, successors, memory)
     place = {node: index for index, node in enumerate(nodes)}
+    programs = {name: number for number, name in enumerate(graph.programs)}
     waiting = Counter(chain.from_iterable(successors.values()))
-    ready: list[tuple[int, int, bool, float, bool, int, int]] = []
+    ready: list[tuple[int, int, int, bool, float, bool, int, int]] = []
     order: dict[Node, None] = {}
 
     def offer(candidates: Iterable[Node]) -> None:
         for node in candidates:
             if not waiting.get(node):
                 terms = -node.settings.priority, not memory.shrinks(node), due[node], place[node]
-                heapq.heappush(ready, _section(node) + terms)
+                heapq.heappush(ready, (programs.get(node.settings.program, 0), *_section(node), *terms))
 
     offer(nodes)
     while ready:

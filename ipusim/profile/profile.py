@@ -28,6 +28,7 @@ from ipusim.profile.timeline import timeline
 from ipusim.profile.variables import code_bytes_of, record_memory, record_placement
 from ipusim.tile.graph import Graph
 from ipusim.tile.memory import MemoryMap
+from ipusim.tile.program import Program
 
 Adviser: TypeAlias = Callable[[Figures, Finding], str]
 """Words a finding's remedy in the terms of whatever compiled the program, such as a model's options."""
@@ -43,8 +44,13 @@ class Profile(Figures):
     @staticmethod
     @collector_paused()
     def of(graph: Graph, notes: Notes | None = None, adviser: Adviser | None = None) -> Profile:
-        notes, memory = notes or Notes(), MemoryMap(graph)
-        main = timeline(memory)
+        return Profile.of_program(graph.program, MemoryMap(graph), notes or Notes(), adviser)
+
+    @staticmethod
+    @collector_paused()
+    def of_program(program: Program, memory: MemoryMap, notes: Notes, adviser: Adviser | None) -> Profile:
+        """The time is that of this program, and the memory that of all the graph's."""
+        graph, main = memory.graph, timeline(memory, program)
         counts: Counter[Cycles] = Counter()
         for step, count in main.critical_executions.items():
             counts[step.cycles] += count

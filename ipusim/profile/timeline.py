@@ -30,9 +30,9 @@ from ipusim.tile.program import (
 from ipusim.tile.work import Work
 
 
-def timeline(memory: MemoryMap) -> Block:
+def timeline(memory: MemoryMap, program: Program | None = None) -> Block:
     graph = memory.graph
-    main = _Timer(memory).block("main", "main", graph.program, graph.frame, NO_ORIGIN)
+    main = _Timer(memory).block("main", "main", program or graph.program, graph.frame, NO_ORIGIN)
     main = main.retimed(streams.sharing_links(main, graph))
     return main.retimed(streams.overlapped(main, graph))
 

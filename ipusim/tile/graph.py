@@ -84,7 +84,7 @@ class Graph:
         self.streams: dict[str, Stream] = {}
         self.program = Sequence()
         self.programs = {"main": self.program}
-        """Further entry points may be added here. They share the variables, and are not profiled."""
+        """Further entry points may be added here. They share the variables. A profile times one of them."""
         self.tiles = range(self.target.tiles - io_tiles)
         """Where new work and automatic mappings go: the first IPU, unless inside `on_tiles` or `on_ipu`."""
         self.frame = Frame()

@@ -40,7 +40,7 @@ class Order:
 
 def _phase(node: Node) -> object:
     """Nothing moves between these: a gradient brought forward would undo recomputation, for one."""
-    return node.settings.context, node.settings.stage, node.settings.backward
+    return node.settings.program, node.settings.context, node.settings.stage, node.settings.backward
 
 
 def _reach(

@@ -32,7 +32,7 @@ def inter_ipu_copy(graph: Graph) -> bool:
             if len({node.input_ipu(index) for node, index in _reads(x)}) > 1:
                 router.route(x, *_source(x))
         for copy in router.copies:
-            copy.settings = Settings(stage=copy.settings.stage, context=_context(copy))
+            copy.settings = copy.settings.but(context=_context(copy))
     return True
 
 
@@ -44,7 +44,8 @@ class _Router:
     def route(self, x: Value, source: int | None, stage: int | None = None) -> None:
         if not (reads := [(node, index) for node, index in _reads(x) if node.input_ipu(index) != source]):
             return
-        made = {copy.output_ipu(0): copy.output for copy in x.consumers if isinstance(copy.op, ops.IpuCopy)}
+        copies = (node for node in x.consumers if isinstance(node.op, ops.IpuCopy))
+        made = {(copy.output_ipu(0), copy.settings.program): copy.output for copy in copies}
         for reader, index in sorted(reads, key=lambda each: each[0].id):
             destination = reader.input_ipu(index)
             assert source is not None and destination is not None
@@ -53,15 +54,16 @@ class _Router:
                     f"{reader} on IPU {destination} would update a mere copy of {x.name!r}, which is on "
                     f"IPU {source}; put it there"
                 )
-            if destination not in made:
-                made[destination] = self._copy(x, reader, source, destination, stage)
-            self._graph.set_input(reader, index, made[destination])
+            if (place := (destination, reader.settings.program)) not in made:
+                made[place] = self._copy(x, reader, source, destination, stage)
+            self._graph.set_input(reader, index, made[place])
 
     def _copy(self, x: Value, reader: Node, source: int, destination: int, stage: int | None) -> Value:
         kind = {Role.RESULT: "made on", Role.INPUT: "given to"}.get(x.role, "stored on")
         reason = f"{x.name} is {kind} IPU {source}, and {reader.name} reads it on IPU {destination}"
         position = (x.producer or reader).position
-        b = Builder(self._graph, None, reader.origin.sources, _PASS, Settings(stage=stage), position)
+        settings = Settings(stage=stage, program=reader.settings.program)
+        b = Builder(self._graph, None, reader.origin.sources, _PASS, settings, position)
         op = ops.IpuCopy((source,), destination, reason)
         self.copies.append(b.node(op, x, outputs=[f"{x.name}_c{destination}"]))
         return self.copies[-1].output

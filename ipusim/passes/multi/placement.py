@@ -23,7 +23,7 @@ class Placement:
 def node_positions(graph: Graph, places: Mapping[str, Place] = {}) -> dict[str, int]:
     """Where each node and each module starts in the model's order. Taken early, it outlasts merges."""
     positions: dict[str, int] = {}
-    for node in graph.sorted():
+    for node in sorted(graph.sorted(), key=lambda node: node.settings.program != graph.programs[0]):
         for name in (node.name, *node.origin.sources):
             positions.setdefault(name, node.position)
     for name, place in places.items():
@@ -84,6 +84,21 @@ def place_by_split(graph: Graph, placement: Placement, positions: Mapping[str, i
         raise Error(f"stage {empty[0]} would have nothing to compute; move or drop the split at {name!r}")
     for node, stage in stages.items():
         put(node, placement.stage_ipus[stage], stage)
+
+
+def assign_where_read(graph: Graph) -> None:
+    """Of several programs, all must write a state on one IPU. That is where the first one reads it."""
+    for x in (x for x in graph.values.values() if x.is_state):
+        home = min(x.consumers, key=lambda node: (graph.programs.index(node.settings.program), node.position))
+        moving = [node for node in x.consumers if isinstance(node.op, ops.Assign)]
+        for node in moving:
+            put(node, home.settings.ipu, home.settings.stage)
+            moving += [y.producer for y in node.inputs if y.producer and _only_pads(y)]
+
+
+def _only_pads(x: Value) -> bool:
+    """So less is copied if it is done on its reader's IPU."""
+    return bool(x.producer and isinstance(x.producer.op, ops.Concat | ops.Broadcast)) and len(x.consumers) == 1
 
 
 def place_by_attributes(graph: Graph, pipelined: bool) -> None:

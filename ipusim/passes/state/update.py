@@ -57,13 +57,24 @@ def _snapshot_for_late_readers(graph: Graph, assign: Node) -> None:
     """Of the old value, for the host and for the nodes that no constraint can put first."""
     state, new = assign.inputs
     for x in aliases.views(state):
+        if x.producer and not _beside(assign, [x.producer]):
+            continue
         returned = [name for name, y in graph.outputs.items() if y is x]
         if x is new and x is not state:  # the variable is about to hold just this
             graph.outputs |= dict.fromkeys(returned, assign.output)
         elif returned:
             graph.outputs |= dict.fromkeys(returned, _snapshot(graph, x, assign, "the old value is returned"))
-        if late := [node for node in aliases.readers([x]) if _is_late(node, assign)]:
+        if late := [node for node in _readers([x], assign) if _is_late(node, assign)]:
             _redirect(graph, late, x, _snapshot(graph, x, assign, f"{late[0].name} needs the old value"))
+
+
+def _readers(values: Iterable[Value], assign: Node) -> list[Node]:
+    return _beside(assign, aliases.readers(values))
+
+
+def _beside(assign: Node, nodes: Iterable[Node]) -> list[Node]:
+    """Those of its own program. The others never run while it does."""
+    return [node for node in nodes if node.settings.program == assign.settings.program]
 
 
 def _is_late(reader: Node, writer: Node) -> bool:
@@ -82,7 +93,7 @@ def _update_in_place(graph: Graph, assign: Node) -> bool:
     old = state
     for writer, index in writes:
         lost = aliases.views(old)
-        rivals[writer] = [node for node in aliases.readers(lost) if node not in (writer, assign)]
+        rivals[writer] = [node for node in _readers(lost, assign) if node not in (writer, assign)]
         is_kept = any(map(graph.is_output, lost)) or any(_is_late(node, writer) for node in rivals[writer])
         if is_kept or _reads_elsewhere(writer, index, lost) or not _can_precede(rivals[writer], writer):
             return False
@@ -106,10 +117,10 @@ def _update_by_copy(graph: Graph, assign: Node) -> None:
     state = assign.inputs[0]
 
     def rivals() -> list[Node]:
-        return [node for node in aliases.readers(aliases.views(state)) if node is not assign]
+        return [node for node in _readers(aliases.views(state), assign) if node is not assign]
 
     if not _can_precede(rivals(), assign):  # as when two states change places
-        readers = [node for node in state.consumers if node is not assign]
+        readers = [node for node in _beside(assign, state.consumers) if node is not assign]
         _redirect(graph, readers, state, _snapshot(graph, state, assign, "other state needs the old value"))
     assign.overwrites = 0
     for node in rivals():

@@ -1,0 +1,96 @@
+"""Check what a decoder is asked for."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+import numpy as np
+
+from ipusim.compiler.options import SCHEMA, Options
+from ipusim.decoder.programs import Choice
+from ipusim.decoder.source import DecoderSource, Sizes
+from ipusim.dtypes import INT32, Array
+from ipusim.errors import Error
+
+_REFUSED = {
+    "optimizer": "it only generates; train the model with ipusim.compile",
+    "loss": "it only generates; use ipusim.compile",
+    "pipeline": "each token waits for the one before; give ipus or tensor_parallel alone",
+    "iterations": "generate() runs it once for each token",
+    "prefetch": "the device feeds itself its tokens",
+    "state": "its cache is state already",
+    "anchors": "only tokens come back; generate(return_logits=True) also returns the logits",
+    "uint8_inputs": "its inputs are tokens",
+}
+
+
+def check_options(options: Options) -> None:
+    for name, reason in _REFUSED.items():
+        if not SCHEMA[name].is_default(getattr(options, name)):
+            raise Error(f"a decoder does not take {name}: {reason}")
+
+
+def checked_sizes(source: DecoderSource, max_length: object, prompt_length: object, batch: object) -> Sizes:
+    """A length that is None is the usual one, or as much as the other limits allow."""
+    most = source.most_positions or math.inf
+    length = whole("max_length", min(1024, most) if max_length is None else max_length, 2)
+    if length > most:
+        raise Error(f"max_length is {length}, but {source.name} has only {most} positions")
+    prompt = whole("prompt_length", min(128, length // 2) if prompt_length is None else prompt_length, 1)
+    if prompt > length:
+        raise Error(f"max_length counts the prompt too, so {length} is too little for prompt_length={prompt}")
+    return Sizes(length, prompt, whole("batch", batch, 1))
+
+
+def checked_choice(temperature: object, top_k: object, returns_logits: bool = False) -> Choice:
+    """With `top_k` alone, the temperature is 1."""
+    is_number = isinstance(temperature, Real) and not isinstance(temperature, bool)
+    if temperature is not None and not (is_number and 0 <= float(temperature) < 1e30):  # type: ignore[arg-type]
+        raise Error(f"temperature must be a finite number of at least 0, not {temperature!r}")
+    best = None if top_k is None else whole("top_k", top_k, 1)
+    if temperature == 0 or (temperature is None and best is None):
+        return Choice(returns_logits=returns_logits)
+    return Choice(True, best, returns_logits)
+
+
+def padded_prompts(ids: object, rows: int, sizes: Sizes, vocabulary: int) -> tuple[Array, Array]:
+    """The tokens, with zeros after each prompt, and the prompts' lengths."""
+    if isinstance(ids, str | bytes | dict) or not isinstance(ids, Iterable):
+        raise Error(f"give the prompts as token ids, one row for each, not as a {type(ids).__name__}")
+    prompts = [_prompt(row, number, vocabulary) for number, row in enumerate(ids)]
+    if len(prompts) != rows:
+        why = f"batch={sizes.batch}" + f" on each of {rows // sizes.batch} replicas" * (rows > sizes.batch)
+        raise Error(f"there are {len(prompts)} prompts, but the decoder was compiled for {rows} ({why})")
+    lengths = np.array([len(prompt) for prompt in prompts], INT32)
+    if (longest := int(lengths.max())) > sizes.prompt_length:
+        raise Error(
+            f"prompt {lengths.argmax()} has {longest} tokens, but prompt_length is {sizes.prompt_length}; "
+            f"compile with prompt_length={longest} or more"
+        )
+    return np.stack([np.pad(x, (0, sizes.prompt_length - len(x))) for x in prompts]), lengths
+
+
+def check_room(longest: int, new_tokens: int, sizes: Sizes) -> None:
+    if longest + new_tokens > sizes.max_length:
+        raise Error(
+            f"a prompt of {longest} tokens and max_new_tokens={new_tokens} need {longest + new_tokens} "
+            f"positions, but max_length is {sizes.max_length}; ask for at most {sizes.max_length - longest} "
+            "new tokens, or compile with a greater max_length"
+        )
+
+
+def whole(name: str, number: object, least: int) -> int:
+    if not isinstance(number, Integral) or isinstance(number, bool) or int(number) < least:
+        raise Error(f"{name} must be a whole number of at least {least}, not {number!r}")
+    return int(number)
+
+
+def _prompt(row: object, number: int, vocabulary: int) -> Array:
+    tokens = np.asarray(row)
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise Error(f"prompt {number} is no row of token ids; give them as [[1, 2, 3]], one row for each prompt")
+    if not tokens.size:
+        raise Error(f"prompt {number} is empty; start it with a token, such as the beginning of text")
+    if (strange := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+        raise Error(f"prompt {number} has the token {strange[0]}, but the model's are 0 to {vocabulary - 1}")
+    return tokens.astype(INT32)
