@@ -16,7 +16,16 @@ from ipusim.compiler.plan import with_plan
 from ipusim.decoder import requests
 from ipusim.decoder.opening import open_decoder
 from ipusim.decoder.profile import DecoderProfile
-from ipusim.decoder.programs import DECODE, KEY, PREFILL, TEMPERATURE, TOKEN, Choice, decoder_model, vocabulary
+from ipusim.decoder.programs import (
+    DECODE,
+    KEY,
+    PREFILL,
+    TEMPERATURE,
+    TOKEN,
+    Choice,
+    decoder_model,
+    vocabulary,
+)
 from ipusim.decoder.source import LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource, Sizes
 from ipusim.dtypes import FLOAT, INT64, Array
 from ipusim.engine import Mode
@@ -77,9 +86,14 @@ class Decoder:
         """
         choice = requests.checked_choice(temperature, top_k, return_logits)
         count = requests.whole("max_new_tokens", max_new_tokens, 1)
-        stops = [requests.whole("a token of stop", each, 0) for each in np.array(stop, object, ndmin=1).flat]
+        stops = [
+            requests.whole("a token of stop", each, 0)
+            for each in (stop if isinstance(stop, Collection) else [stop])
+        ]
         replicas, batch = self._options.replicas, self.sizes.batch
-        tokens, lengths = requests.padded_prompts(ids, replicas * batch, self.sizes, vocabulary(self._models[0]))
+        tokens, lengths = requests.padded_prompts(
+            ids, replicas * batch, self.sizes, vocabulary(self._models[0])
+        )
         requests.check_room(int(lengths.max()), count, self.sizes)
         seed = self._options.seed if seed is None else requests.whole("seed", seed, 0)
         feeds = {TOKENS: tokens, PROMPT_LENGTHS: lengths}
@@ -92,7 +106,9 @@ class Decoder:
         with self._lock:
             for step in islice(self._steps(self._executable(choice), feeds, mode), count):
                 column = step[TOKEN].reshape(-1).astype(INT64)
-                columns.append(np.where(np.isin(columns[-1], stops), columns[-1], column) if columns else column)
+                columns.append(
+                    np.where(np.isin(columns[-1], stops), columns[-1], column) if columns else column
+                )
                 if return_logits:
                     logits.append(step[LOGITS].reshape(len(column), -1))
                 if np.isin(columns[-1], stops).all():

@@ -88,7 +88,9 @@ def whole(name: str, number: object, least: int) -> int:
 def _prompt(row: object, number: int, vocabulary: int) -> Array:
     tokens = np.asarray(row)
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise Error(f"prompt {number} is no row of token ids; give them as [[1, 2, 3]], one row for each prompt")
+        raise Error(
+            f"prompt {number} is no row of token ids; give them as [[1, 2, 3]], one row for each prompt"
+        )
     if not tokens.size:
         raise Error(f"prompt {number} is empty; start it with a token, such as the beginning of text")
     if (strange := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:

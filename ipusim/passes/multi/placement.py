@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from ipusim import ops
 from ipusim.errors import Error, listed, unknown
-from ipusim.ir import Graph, Node, aliases
+from ipusim.ir import Graph, Node, Value, aliases
 from ipusim.origin import Place
 
 
@@ -37,13 +37,18 @@ def streamed_nodes(graph: Graph) -> list[Node]:
 
     The others only prepare weights, masks or random keys, rearrange state, or count.
     """
-    state = (aliases.views(x) for x in graph.values.values() if x.is_state and x.type.size > 1)
+    state = (aliases.views(x) for x in graph.values.values() if x.is_state and not _is_count(x))
     resting, varying, nodes = {x for views in state for x in views}, set(graph.inputs), []
     for node in graph.sorted():
         if not varying.isdisjoint(node.inputs) or not (node.op.is_view or resting.isdisjoint(node.inputs)):
             varying.update(node.outputs)
             nodes.append(node)
     return nodes
+
+
+def _is_count(state: Value) -> bool:
+    """One token of one prompt is a single number too, but has the axes of a batch."""
+    return state.shape in ((), (1,))
 
 
 def clear_placement(graph: Graph) -> None:
@@ -98,7 +103,9 @@ def assign_where_read(graph: Graph) -> None:
 
 def _only_pads(x: Value) -> bool:
     """So less is copied if it is done on its reader's IPU."""
-    return bool(x.producer and isinstance(x.producer.op, ops.Concat | ops.Broadcast)) and len(x.consumers) == 1
+    return (
+        bool(x.producer and isinstance(x.producer.op, ops.Concat | ops.Broadcast)) and len(x.consumers) == 1
+    )
 
 
 def place_by_attributes(graph: Graph, pipelined: bool) -> None:

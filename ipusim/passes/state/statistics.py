@@ -18,10 +18,9 @@ def take_running_averages(graph: Graph) -> dict[Value, list[Node]]:
     """Remove the front end's assignments. Returns the averages of each statistic, in the model's order."""
     averages: dict[Value, list[Node]] = {}
     for node in sorted(graph, key=lambda node: (node.position, node.id)):
-        if isinstance(node.op, ops.Assign):
-            statistic, average = node.inputs
-            assert average.producer
-            averages.setdefault(statistic, []).append(average.producer)
+        average = node.inputs[1].producer if isinstance(node.op, ops.Assign) else None
+        if average and isinstance(average.op, ops.RunningAverage):
+            averages.setdefault(node.inputs[0], []).append(average)
             graph.erase(node)
     return averages
 
