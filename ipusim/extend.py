@@ -6,6 +6,7 @@ The built-in ones are defined with the same functions. docs/extending.md explain
 from ipusim import ops
 from ipusim.compiler.model import Model
 from ipusim.compiler.modules import from_module
+from ipusim.compiler.programs import joined
 from ipusim.ir import Builder, Graph, Kind, Node, Op, ShapeError, Type, Value, op
 from ipusim.onnx_io import converters  # noqa: F401  (ours register first, so that a user's replace them)
 from ipusim.onnx_io.registry import converts
@@ -34,6 +35,7 @@ __all__ = [
     "from_module",
     "graph_pass",
     "hyper",
+    "joined",
     "mapped",
     "op",
     "operands_of",

@@ -4,6 +4,7 @@ from ipusim.compiler import distribution, optimizing, signature, state, training
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.precision import apply_precision
+from ipusim.compiler.programs import check_programs
 from ipusim.passes.calls import inline_calls
 from ipusim.passes.fold import fold_constants
 from ipusim.passes.fuse import fuse_elementwise
@@ -39,11 +40,13 @@ from ipusim.target import Target
 def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
     """Each function gets the graph and the arguments that follow it, and leaves its results in the graph."""
     trains = o.optimizer is not None
-    has_state = bool(model.state or o.state) or len(model.graph.programs) > 1
+    has_programs = len(model.graph.programs) > 1
+    has_state = bool(model.state or o.state) or has_programs
     sums_stages = o.pipeline and o.accumulation > 1
     return [
         # What is fed, minimised, trained and returned, before anything folds
         Pass("InlineCalls", inline_calls, when=trains or has_state or bool(o.precision) or o.pipeline),
+        Pass("CheckPrograms", check_programs, o, when=has_programs),
         Pass("Uint8Inputs", take_as_uint8, o.uint8_inputs),
         Pass("ShareBatchNorms", share_batch_norms, o.norm_replicas, when=o.norm_replicas > 1),
         Pass("DeclareState", state.declare_state, model, o),

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
+from ipusim import ops
 from ipusim.compiler.model import Model
+from ipusim.compiler.options import Options
 from ipusim.errors import Error
 from ipusim.ir import Graph, Node, Role, Value
 from ipusim.passes.multi.placement import streamed_nodes
@@ -17,6 +19,8 @@ def joined(models: Mapping[str, Model]) -> Model:
     Initialisers with one name, type and contents are one tensor, and so is state with one name. The inputs
     and outputs of the program p are named `p/NAME`.
     """
+    if not models:
+        raise Error("there is no model to join")
     first = next(iter(models.values()))
     graph = Graph(first.graph.name)
     graph.programs = tuple(models)
@@ -27,6 +31,14 @@ def joined(models: Mapping[str, Model]) -> Model:
         _align(nodes, leading, weights)
     places = {name: place for model in reversed(models.values()) for name, place in model.places.items()}
     return Model(graph, name=first.title, places=places)
+
+
+def check_programs(graph: Graph, options: Options) -> None:
+    for name in ("optimizer", "loss", "pipeline", "state"):
+        if getattr(options, name):
+            raise Error(f"a model of several programs does not take {name}")
+    if drawing := [node for node in graph if isinstance(node.op, ops.RandomKey)]:
+        raise Error(f"{drawing[0].name!r} is random, which a model of several programs cannot be")
 
 
 def _with_assigns(model: Model) -> Graph:
@@ -43,7 +55,9 @@ def _add(graph: Graph, program: str, own: Graph, stored: dict[str, Value]) -> li
     for x in own.values.values():
         is_shared = x.initializer or x.is_state
         if is_shared and x.name in stored and _are_one(x, stored[x.name]):
-            values[x] = stored[x.name]
+            y = values[x] = stored[x.name]
+            if x.is_state:  # the earlier programs may only read it
+                y.role, y.is_state = x.role, True
             continue
         name = x.name if x.data else f"{program}/{x.name}"
         y = values[x] = graph.add_value(name, x.type, x.role, x.data)
@@ -64,10 +78,10 @@ def _add(graph: Graph, program: str, own: Graph, stored: dict[str, Value]) -> li
 
 
 def _are_one(x: Value, other: Value) -> bool:
-    if x.is_state != other.is_state:
-        raise Error(f"{x.name!r} is state in one program and a constant in another; make it state in both")
-    if x.is_state and x.type != other.type:
-        raise Error(f"the state {x.name!r} is {other.type} in one program, and {x.type} in another")
+    if x.is_state or other.is_state:
+        if x.type != other.type:
+            raise Error(f"the state {x.name!r} is {other.type} in one program, and {x.type} in another")
+        return True
     own, theirs = x.known(), other.known()
     return x.type == other.type and (own is None or theirs is None or own.tobytes() == theirs.tobytes())
 
