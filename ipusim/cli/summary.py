@@ -8,6 +8,7 @@ from ipusim.compiler.numerics import NumericsReport
 from ipusim.errors import listed
 from ipusim.profile import Finding, Profile
 from ipusim.profile.records import Setup
+from ipusim.profile.shards import ipu_numbers
 from ipusim.profile.words import counted, duration, percent
 
 _ROWS = 8
@@ -37,7 +38,7 @@ def print_summary(profile: Profile) -> None:
     slowest = sorted(profile.ops, key=lambda op: -op.cycles.total)[:_ROWS]
     _shares("phase", "cycles", profile.cycles._asdict().items(), total)
     _shares("pipeline", "cycles", profile.pipeline_cycles.items(), total)
-    if profile.ipus > 1:
+    if profile.ipus > profile.shards:
         _print_ipus(profile)
     _shares("op type", "cycles", by_type.most_common(_ROWS), total)
     _shares("op", "cycles", [(op.name, op.cycles.total) for op in slowest], total)
@@ -94,12 +95,19 @@ def _print_findings(findings: Iterable[Finding]) -> None:
 
 
 def _print_ipus(profile: Profile) -> None:
-    figures = zip(profile.idle_cycles, profile.peak_bytes.max(axis=1), profile.stash_bytes, strict=True)
+    own = profile.one_shard
+    figures = zip(own.idle_cycles, own.peak_bytes.max(axis=1), own.stash_bytes, strict=True)
     print()
     print_table(
         ["IPU", ">idle cycles", ">share", ">worst tile, bytes", ">stashes, bytes"],
         (
-            [str(ipu), f"{idle:,}", percent(idle, profile.cycles.total), f"{peak:,}", f"{stashed:,}"]
+            [
+                ipu_numbers(ipu, profile.shards),
+                f"{idle:,}",
+                percent(idle, profile.cycles.total),
+                f"{peak:,}",
+                f"{stashed:,}",
+            ]
             for ipu, (idle, peak, stashed) in enumerate(figures)
         ),
     )

@@ -82,6 +82,8 @@ def _options_for(options: Options, finding: Finding) -> Iterator[str]:
             yield "Raise --accumulation, or add --shard-state."
         case "streaming memory" | "all-reduce" | "pipeline ramp":
             yield f"Raise {micro_batches}."
+        case "shard collectives":
+            yield "Lower --tensor-parallel, and keep --ipus."
         case "serial IPUs":
             yield f"Try --pipeline, with {micro_batches}."
         case "pipeline balance":

@@ -6,6 +6,8 @@ from collections import Counter
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.origin import Origin
 from ipusim.profile import blocks
@@ -18,8 +20,10 @@ from ipusim.target import Target
 from ipusim.tile import program
 from ipusim.tile.compute import Family
 from ipusim.tile.graph import NO_ORIGIN
+from ipusim.tile.groups import Shards
 from ipusim.tile.memory import MemoryMap
 from ipusim.tile.pertile import NOTHING, PerTile
+from ipusim.tile.system import System
 from ipusim.tile.tensor import Variable
 from ipusim.tile.work import Work
 from ipusim.tilelib.conv_cycles import Arithmetic
@@ -47,7 +51,20 @@ def record_execution(memory: MemoryMap, main: blocks.Block, notes: Notes) -> Exe
     recorder.block(main, None)
     sources = (name for step in recorder.steps for name in step.origin.sources)
     places = {name: place for name in sources if (place := notes.place(name))}
-    return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts, places)
+    shard_bytes = _shard_bytes(main, memory.graph.system)
+    return Execution(recorder.steps, recorder.blocks, main.phases, recorder.counts, places, shard_bytes)
+
+
+def _shard_bytes(main: blocks.Block, system: System) -> list[list[list[int]]]:
+    sent = np.zeros((system.ipus, system.shards, system.shards), np.int64)
+    for timed, count in main.executions.items():
+        if _is_across_shards(timed.step) and timed.work.collective:
+            sent[timed.ipus] += count * timed.work.collective.member_bytes
+    return sent.tolist() if system.shards > 1 else []
+
+
+def _is_across_shards(step: program.Step | program.Test) -> bool:
+    return isinstance(step, program.Collective) and isinstance(step.group, Shards)
 
 
 def step_name(step: program.Step | program.Test | program.Call) -> str:
@@ -89,7 +106,7 @@ class _Recorder:
         self.blocks: list[Block] = []
         self.counts = Counts()
         self._main, self._target = main, memory.graph.target
-        self._explainer = Explainer(self._target, notes)
+        self._explainer = Explainer(self._target, notes, memory.graph.shards)
         self._variables = {x.holds: number for number, x in enumerate(memory.always + memory.temporaries)}
         self._origins = unnamed_origins(memory)
         self._numbers: dict[blocks.Block | blocks.TimedStep, int] = {}
@@ -131,6 +148,7 @@ class _Recorder:
                     cycles=timed.cycles,
                     variables=tuple([self._variables[frame.variable(x)] for x in touched]),
                     moves=moves,
+                    across_shards=_is_across_shards(step),
                     **self._shared[key],
                 )
             )

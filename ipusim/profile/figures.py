@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -15,10 +16,13 @@ from ipusim.profile.measured_error import MeasuredError
 from ipusim.profile.ops import OpCost, gather_ops
 from ipusim.profile.phases import Cycles, guessed_constants
 from ipusim.profile.records import STASHES, Block, Execution, Memory, Placement, Setup, Step, Variable
+from ipusim.profile.shards import real_block, real_op, real_step
 from ipusim.profile.variables import TileMemory, addresses_on, tile_memory
 from ipusim.profile.verdict import Verdict
 from ipusim.tile.allocator import Regions
 from ipusim.tile.pertile import PerTile
+
+RecordT = TypeVar("RecordT")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Figures(Verdict):
     """docs/profiling.md defines every field."""
 
     replicas: int
+    shards: int
     cycles: Cycles
     """Of one run, along the critical path."""
     _parts: Parts
@@ -61,6 +66,21 @@ class Figures(Verdict):
     def ipus(self) -> int:
         """In one replica."""
         return len(self.peak_bytes)
+
+    @cached_property
+    def one_shard(self) -> Self:
+        """The first shard's figures alone, in which an IPU is one of the graph's."""
+        if (shards := self.shards) == 1:
+            return self
+        parts = Parts(
+            lambda: self.setup,
+            lambda: self._execution,
+            lambda: self._memory,
+            lambda: self._placement,
+            lambda: self.measured_error,
+        )
+        peak_bytes, code_bytes = self.peak_bytes[::shards], self.code_bytes[::shards]
+        return replace(self, peak_bytes=peak_bytes, code_bytes=code_bytes, shards=1, _parts=parts)
 
     @property
     def bottleneck(self) -> str:
@@ -88,16 +108,16 @@ class Figures(Verdict):
 
     @cached_property
     def ops(self) -> list[OpCost]:
-        return gather_ops(self._execution, self._memory, self.target.tiles)
+        return self._real(gather_ops(self._execution, self._memory, self.target.tiles), real_op)
 
-    @property
+    @cached_property
     def steps(self) -> list[Step]:
-        return self._execution.steps
+        return self._real(self._execution.steps, real_step)
 
-    @property
+    @cached_property
     def blocks(self) -> list[Block]:
         """The timeline. The last is the whole run."""
-        return self._execution.blocks
+        return self._real(self._execution.blocks, real_block)
 
     @property
     def variables(self) -> list[Variable]:
@@ -112,7 +132,7 @@ class Figures(Verdict):
     def tiles(self) -> TileTotals:
         def total(field: str) -> Ints:
             uses: Counter[int] = Counter()
-            for step in self.steps:
+            for step in self._execution.steps:
                 uses[getattr(step, field)] += step.executions
             rows = self._execution.counts.rows
             return self._dense(PerTile.sum(PerTile(rows[n].first, rows[n].counts * uses[n]) for n in uses))
@@ -126,11 +146,11 @@ class Figures(Verdict):
     @cached_property
     def idle_cycles(self) -> Ints:
         """How long each IPU waits for the others in one run."""
-        idle = [self.cycles.total] * self.ipus
-        for step in self.steps:
+        idle = [self.cycles.total] * self.one_shard.ipus
+        for step in self._execution.steps:
             for ipu in step.ipus:
                 idle[ipu] -= step.executions * step.cycles.total
-        return np.array(idle)
+        return np.repeat(idle, self.shards)
 
     @property
     def pipeline_cycles(self) -> dict[str, int]:
@@ -145,11 +165,15 @@ class Figures(Verdict):
 
     @cached_property
     def link_bytes(self) -> Ints:
-        """What one run copies between the IPUs of a replica, by [source, destination]."""
-        matrix = np.zeros((self.ipus, self.ipus), np.int64)
-        for step in self.steps:
+        """What one run copies between a replica's IPUs, and its shards send, by [source, destination]."""
+        copied = np.zeros((self.one_shard.ipus,) * 2, np.int64)
+        for step in self._execution.steps:
             for link in step.links:
-                matrix[link.source, link.destination] += step.executions * link.bytes
+                copied[link.source, link.destination] += step.executions * link.bytes
+        matrix = np.kron(copied, np.eye(self.shards, dtype=np.int64)).astype(np.int64)
+        for ipu, sent in enumerate(self._execution.shard_bytes if self.shards > 1 else ()):
+            group = slice(ipu * self.shards, (ipu + 1) * self.shards)
+            matrix[group, group] += sent
         return matrix
 
     def op(self, name: str) -> OpCost:
@@ -161,7 +185,9 @@ class Figures(Verdict):
 
     def tile(self, ipu: int, tile: int) -> TileMemory:
         self._check_tile(ipu, tile)
-        return tile_memory(self._memory, self.peak_bytes, ipu, tile)
+        return replace(
+            tile_memory(self._memory, self.one_shard.peak_bytes, ipu // self.shards, tile), ipu=ipu
+        )
 
     def addresses(self, ipu: int, tile: int, absolute: bool = False) -> Ints:
         """Of each of `variables` on a tile; -1 where the tile holds none of it.
@@ -169,7 +195,7 @@ class Figures(Verdict):
         Only `absolute` ones count the free memory that lies below the interleaved variables.
         """
         self._check_tile(ipu, tile)
-        addresses = addresses_on(self._memory, self._placement, ipu * self.target.tiles + tile)
+        addresses = addresses_on(self._memory, self._placement, ipu // self.shards * self.target.tiles + tile)
         if absolute:
             lift = Regions.of(self.target).lift(int(self.peak_bytes[ipu, tile]))
             addresses[np.array([x.interleaved for x in self.variables], bool) & (addresses >= 0)] += lift
@@ -203,7 +229,11 @@ class Figures(Verdict):
         return self._parts.placement()
 
     def _dense(self, counts: PerTile) -> Ints:
-        return counts.dense(0, self.peak_bytes.size).reshape(self.peak_bytes.shape)
+        recorded = self.one_shard.peak_bytes
+        return counts.dense(0, recorded.size).reshape(recorded.shape).repeat(self.shards, 0)
+
+    def _real(self, records: list[RecordT], real: Callable[[RecordT, int], RecordT]) -> list[RecordT]:
+        return records if self.shards == 1 else [real(each, self.shards) for each in records]
 
     def _check_tile(self, ipu: int, tile: int) -> None:
         if not (0 <= ipu < self.ipus and 0 <= tile < self.target.tiles):

@@ -109,9 +109,10 @@ def _over_links(
     return target.cycles(latency) + max(target.cycles(flowing), port, least)
 
 
-def host_loads(held: PerTile, target: Target, system: System) -> dict[int, float]:
+def host_loads(work: Work, target: Target, system: System, shift: int = 0) -> dict[int, float]:
     """The bytes of each IPU of the system. Every replica and shard transfers at the same moment."""
-    return {real: size for ipu, size in _per_ipu(held, target).items() for real in system.all_real(ipu)}
+    own, stride = _per_ipu(work.host_bytes.shifted(shift), target), system.shards if work.is_output else 1
+    return {real: size for ipu, size in own.items() for real in system.all_real(ipu)[::stride]}
 
 
 def _off_chip(work: Work, target: Target, system: System) -> Cycles:
@@ -119,7 +120,7 @@ def _off_chip(work: Work, target: Target, system: System) -> Cycles:
     if not (held := work.host_bytes):
         return Cycles()
     latency = target.cycles(channel(target, work.is_remote).latency_seconds)
-    wire = target.cycles(host_seconds(target, host_loads(held, target, system), work.is_remote))
+    wire = target.cycles(host_seconds(target, host_loads(work, target, system), work.is_remote))
     port = math.ceil(held.max() / target.exchange_bytes_per_cycle)
     return Cycles(sync=target.sync_cycles, host=latency + max(wire, port))
 

@@ -62,9 +62,11 @@ class Profile(Figures):
             partial(record_placement, memory),
             lambda: measured_error(graph.target, notes.setup(), graph.system.size),
         )
-        peak_bytes, code_bytes = (x.reshape(graph.ipus, -1) for x in (memory.peak_bytes, memory.code_bytes))
+        peak_bytes, code_bytes = (
+            x.reshape(graph.ipus, -1).repeat(graph.shards, 0) for x in (memory.peak_bytes, memory.code_bytes)
+        )
         verdict = graph.target, peak_bytes, code_bytes, MEMORY_ERROR
-        return Profile(*verdict, graph.replicas, cycles, parts, lambda x: x._diagnose(adviser))
+        return Profile(*verdict, graph.replicas, graph.shards, cycles, parts, lambda x: x._diagnose(adviser))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Profile:
@@ -80,8 +82,9 @@ class Profile(Figures):
         )
         cycles = critical_cycles(detail.execution.steps)
         peak_bytes = np.array(file.tiles.peak_bytes)
-        verdict = file.target, peak_bytes, code_bytes_of(detail.memory, peak_bytes.shape), file.memory_error
-        return Profile(*verdict, file.replicas, cycles, parts, lambda _: file.findings)
+        code_bytes = code_bytes_of(detail.memory, peak_bytes[:: file.shards].shape).repeat(file.shards, 0)
+        verdict = file.target, peak_bytes, code_bytes, file.memory_error
+        return Profile(*verdict, file.replicas, file.shards, cycles, parts, lambda _: file.findings)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -104,6 +107,7 @@ class Profile(Figures):
             "findings": stored.as_json(self.findings),
             "setup": asdict(self.setup),
             "replicas": self.replicas,
+            "shards": self.shards,
             "target": asdict(self.target),
             "guessed": self.guessed,
             "idle_cycles": self.idle_cycles.tolist(),
@@ -144,6 +148,6 @@ class Profile(Figures):
         return notebook_summary(self, self.findings)
 
     def _diagnose(self, adviser: Adviser | None) -> list[Finding]:
-        figures = self.target, self.replicas, self.setup, self.cycles, self.peak_bytes
+        figures = self.target, self.replicas, self.shards, self.setup, self.cycles, self.one_shard.peak_bytes
         found = findings_of(Evidence(*figures, self._execution, self._memory))
         return [replace(each, remedy=adviser(self, each)) for each in found] if adviser else found

@@ -12,6 +12,7 @@ from ipusim.origin import Origin
 from ipusim.profile.notes import Notes
 from ipusim.profile.phases import Cycles, step_cycles
 from ipusim.profile.records import Cause, Move
+from ipusim.profile.shards import ipus_named
 from ipusim.profile.words import named, quoted
 from ipusim.target import Target
 from ipusim.tile.compute import Access, Operand
@@ -42,7 +43,8 @@ class _Load(NamedTuple):
 class Explainer:
     """Give it the steps in program order, since it remembers who wrote each variable last."""
 
-    def __init__(self, target: Target, notes: Notes) -> None:
+    def __init__(self, target: Target, notes: Notes, shards: int) -> None:
+        self._shards = shards
         self._target, self._notes = target, notes
         self._writers: dict[Variable, Origin] = {}
         self._weights: dict[Variable, Variable] = {}  # that each function's local is a copy of
@@ -92,7 +94,8 @@ class Explainer:
             traffic = work_of(Copy(source, destination), self._target).traffic
             if routes := sorted({pair for each in traffic for pair in each.links}):
                 cause: Cause = "link"
-                how = "from " + ", ".join(f"IPU {start} to IPU {end}" for start, end in routes)
+                ends = ([ipus_named(ipu, self._shards) for ipu in route] for route in routes)
+                how = "from " + ", ".join(map(" to ".join, ends))
             elif any(each.received.bytes or each.reordered_bytes for each in traffic):
                 cause, how = "layout", f"to {to}, which has another layout"
             else:

@@ -101,6 +101,11 @@ class Step:
     sent_row: int
     received_row: int
     external_row: int  # bytes to or from the host; in the files of 0.1.0, those of collectives too
+    across_shards: bool = False  # a collective of tensor parallelism
+
+    def host_bytes_of(self, shards: int) -> int:
+        """If this is the record of one of them. Each gets every input, but only one gives an output."""
+        return self.host_bytes * (1 if self.kind == "stream out" else shards)
 
 
 class Event(NamedTuple):
@@ -128,6 +133,8 @@ class Execution:
     pipeline_cycles: dict[str, int]
     counts: Counts
     places: dict[str, Place] = field(default_factory=dict)  # of the sources in the steps' origins
+    shard_bytes: list[list[list[int]]] = field(default_factory=list)
+    """What the shards send each other in one run, by [ipu][source shard][destination shard]."""
 
 
 @dataclass(frozen=True, slots=True)

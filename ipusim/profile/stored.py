@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ipusim.errors import Error
 from ipusim.profile.counts import Counts
@@ -45,6 +46,7 @@ class Stored:
     findings: list[Finding]
     tiles: _Tiles
     detail: Detail
+    shards: int = 1
     memory_error: float = MEMORY_ERROR
     measured_error: MeasuredError = MeasuredError("the predictions of ipusim 0.1.0")  # noqa: RUF009
 
@@ -76,9 +78,12 @@ def read(path: str | os.PathLike[str]) -> Stored:
 def _check(stored: Stored) -> None:
     """The types are right already. Here, every number that points at something must find it."""
     execution, memory, placement = stored.detail.execution, stored.detail.memory, stored.detail.placement
-    steps, variables, ipus = execution.steps, memory.variables, stored.tiles.peak_bytes
-    if {len(row) for row in ipus} != {stored.target.tiles} or stored.replicas < 1:
+    steps, variables, real, shards = execution.steps, memory.variables, stored.tiles.peak_bytes, stored.shards
+    if {len(row) for row in real} != {stored.target.tiles} or min(stored.replicas, shards) < 1:
         raise ValueError("its tiles do not match its target")
+    ipus = real[::shards]
+    if len(real) % shards or (shards > 1 and np.shape(execution.shard_bytes) != (len(ipus), shards, shards)):
+        raise ValueError("its IPUs do not divide into its shards")
     if critical_cycles(steps).to_dict() != stored.cycles:
         raise ValueError("its steps do not add up to its cycles")
     if (

@@ -88,9 +88,7 @@ def _demands(step: TimedStep, graph: Graph, is_remote: bool) -> dict[Hashable, f
     """The cycles for which it would fill each link. The host's has two directions, and the memory's one."""
     target = graph.target
     replicas = min(graph.replicas, target.machine_ipus)  # further ones lie in their machines as these do
-    loads = host_loads(
-        step.work.host_bytes.shifted(step.frame.shift), target, graph.system._replace(replicas=replicas)
-    )
+    loads = host_loads(step.work, target, graph.system._replace(replicas=replicas), step.frame.shift)
     rate = channel(target, is_remote).machine_bytes_per_second / target.clock_hz
     way = None if is_remote else type(step.step)
     return {(way, machine): size / rate for machine, size in by_machine(target, loads).items()}

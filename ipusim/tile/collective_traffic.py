@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import product
 
 import numpy as np
 
-from ipusim.dtypes import device_bytes
+from ipusim.dtypes import Ints, device_bytes
 from ipusim.errors import Error
 from ipusim.target import Target
 from ipusim.tile.collective_plan import Kind, Members, Phase, plan
@@ -30,6 +31,12 @@ class CollectiveTraffic:
     adding_cycles: PerTile
     copied_bytes: PerTile  # between a member's shard and its part of the whole
     buffer_bytes: PerTile
+    _member_bytes: Callable[[], Ints]
+
+    @cached_property
+    def member_bytes(self) -> Ints:
+        """What the members of a group send each other, by [sender, receiver]."""
+        return self._member_bytes()
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.phases))
@@ -81,6 +88,7 @@ def _traffic(
         on_each(PerTile.sum(phase.adding_cycles for phase in phases)),
         NOTHING if ends_in_a_sum else PerTile.sum(x.elements * item_bytes for x in shards),
         on_each(_buffer(kind, phases, shares)),
+        partial(_member_bytes, phases, size, shares, target),
     )
 
 
@@ -134,6 +142,24 @@ def _ports(phase: Phase, member: int, shares: Shares, target: Target) -> tuple[P
         is_odd = np.arange(whole.first, whole.end) % target.tiles % 2
         collected = PerTile(whole.first, whole.counts - np.where(is_odd, odd.counts, even.counts))
     return (spread, collected) if phase.kind == "reduce-scatter" else (collected, spread)
+
+
+def _member_bytes(phases: list[Phase], size: int, shares: Shares, target: Target) -> Ints:
+    matrix = np.zeros((size, size), np.int64)
+    for phase, member in product(phases, range(size)):
+        peers = phase.level.peers(member)
+        if phase.ring:
+            sent, at = _ports(phase, member, shares, target)[0], phase.ring.index(phase.level.place(member))
+            is_odd = np.arange(sent.first, sent.end) % target.tiles % 2
+            for parity, way in enumerate((1, -1)):
+                matrix[member, peers[phase.ring[(at + way) % len(peers)]]] += sent.counts[
+                    is_odd == parity
+                ].sum()
+        else:
+            for peer in set(peers) - {member}:
+                owner = peer if phase.kind == "reduce-scatter" else member
+                matrix[member, peer] += shares.bytes(owner % phase.parts, phase.parts).total()
+    return matrix
 
 
 def _buffer(kind: Kind | None, phases: list[Phase], shares: Shares) -> PerTile:

@@ -51,6 +51,7 @@ class Work:
     buffer_bytes: PerTile = NOTHING  # needed during the step alone
     host_bytes: PerTile = NOTHING
     is_remote: bool = False  # the host bytes go no further than the streaming memory
+    is_output: bool = False  # they go to the host, and so from the first shard alone
     collective: CollectiveTraffic | None = None
     state_bytes: PerTile = NOTHING  # the vertices' pointers and counts
     code: dict[Hashable, PerTile] = field(default_factory=dict)  # bytes of each codelet
@@ -89,7 +90,7 @@ def work_of(step: Step | Test, target: Target, system: System = ONE_IPU) -> Work
         case StreamIn(stream, tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=stream.prefetched)
         case StreamOut(source=tensor):
-            return _stream(mapped(tensor), device_bytes(tensor.dtype))
+            return _stream(mapped(tensor), device_bytes(tensor.dtype), is_output=True)
         case RemoteLoad(tensor=tensor) | RemoteStore(tensor=tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=True)
         case Collective():
@@ -236,8 +237,8 @@ def _copy(reads: tuple[_Need, ...], written: tuple[tuple[Layout, int], ...], tar
 
 
 @lru_cache(4096)
-def _stream(layout: Layout, item_bytes: int, is_remote: bool = False) -> Work:
-    return Work(host_bytes=layout.elements * item_bytes, is_remote=is_remote)
+def _stream(layout: Layout, item_bytes: int, is_remote: bool = False, is_output: bool = False) -> Work:
+    return Work(host_bytes=layout.elements * item_bytes, is_remote=is_remote, is_output=is_output)
 
 
 @lru_cache(4096)

@@ -23,6 +23,7 @@ _DETECTORS = (
     system.uneven_ipus,
     system.fill_and_drain,
     system.links,
+    system.shard_collectives,
 )
 _SEVERITIES = ("blocker", "fault", "cost")
 _LEAST_STAKE = 0.005

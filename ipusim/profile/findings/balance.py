@@ -44,7 +44,7 @@ def crowding(e: Evidence, variable: Variable) -> tuple[str, str]:
     where = "is mapped to a single tile" if holders == 1 else f"is crowded onto {holders:,} tiles"
     return (
         f"{quoted(variable.name)} {where}",
-        f"Tile {tile} of IPU {ipu} holds {size(row.max())} of it ({variable.type}), "
+        f"Tile {tile} of IPU {e.real(ipu)} holds {size(row.max())} of it ({variable.type}), "
         f"where an even spread would put {size(even_share(e, variable))} on a tile.",
     )
 

@@ -39,8 +39,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Evidence:
+    """Of one shard, so its IPUs are the graph's. A finding names real ones."""
+
     target: Target
     replicas: int
+    shards: int
     setup: Setup
     cycles: Cycles
     peak_bytes: Ints
@@ -68,6 +71,10 @@ class Evidence:
     def is_excerpt(self) -> bool:
         """A few ops, tried out on their own. The run is then mostly transfers, which say nothing of them."""
         return len({step.origin for step in self.execution.steps if step.kind == "compute"}) <= _FEW_OPS
+
+    def real(self, ipu: int) -> int:
+        """The first shard's."""
+        return ipu * self.shards
 
     def severity(self, avoidable_cycles: int) -> str:
         host_comes_first = self.is_host_bound and not self.is_excerpt

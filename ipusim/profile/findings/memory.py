@@ -9,6 +9,7 @@ from ipusim.errors import listed
 from ipusim.profile import records
 from ipusim.profile.findings.balance import crowding, even_share, is_crowded, spreading_remedy
 from ipusim.profile.findings.finding import Evidence, Finding, op_names
+from ipusim.profile.shards import ipus_named
 from ipusim.profile.variables import TileMemory, code_bytes_of, tile_memory
 from ipusim.profile.verdict import Need
 from ipusim.profile.words import named, percent, quoted, size
@@ -29,7 +30,7 @@ def overflow(e: Evidence) -> Iterator[Finding]:
             by_cause.setdefault(cause, []).append((ipu, finding))
     for found in by_cause.values():
         worst, finding = max(found, key=lambda each: each[1].bytes)
-        if others := [f"IPU {ipu}" for ipu, _ in found if ipu != worst]:
+        if others := [ipus_named(ipu, e.shards) for ipu, _ in found if ipu != worst]:
             finding = replace(
                 finding, evidence=f"{finding.evidence} The same cause overflows {listed(others)}."
             )
@@ -40,7 +41,7 @@ def _overflow(e: Evidence, tile: TileMemory) -> tuple[str, Finding]:
     limit = e.target.tile_bytes
     over, peaks = tile.peak_bytes - limit, e.peak_bytes[tile.ipu]
     evidence = (
-        f"Tile {tile.tile} of IPU {tile.ipu} is {size(over)} over its {size(limit)}; "
+        f"Tile {tile.tile} of IPU {e.real(tile.ipu)} is {size(over)} over its {size(limit)}; "
         f"{(peaks > limit).sum():,} of that IPU's {len(peaks):,} tiles overflow."
     )
     live = (x for group in tile.groups for x in group.variables)
@@ -58,13 +59,15 @@ def _overflow(e: Evidence, tile: TileMemory) -> tuple[str, Finding]:
     category = records.STASHES if stashes >= max(over, _SUBSTANTIAL * limit) else _largest_category(tile)
     kind = "stash" if category == records.STASHES else "memory"
     contents, ops = _contents(e, tile, category)
-    title = f"IPU {tile.ipu} is out of memory, because of its {category}"
+    title = f"IPU {e.real(tile.ipu)} is out of memory, because of its {category}"
     if category != records.GAPS and (gaps := tile.categories[records.GAPS]) >= over:
         contents += f" Gaps between variables, and for the memory banks, add {size(gaps)}."
     also = [records.EXCHANGE_BUFFERS] * (tile.categories.get(records.EXCHANGE_BUFFERS, 0) > over)
     causes = tuple(dict.fromkeys([category, *also]))
     evidence = f"{evidence} {contents}"
-    return category, Finding(kind, "blocker", title, evidence, _REMEDY, 0, over, ops, causes, tile.ipu)
+    return category, Finding(
+        kind, "blocker", title, evidence, _REMEDY, 0, over, ops, causes, e.real(tile.ipu)
+    )
 
 
 def too_much_code(e: Evidence) -> Iterator[Finding]:
@@ -78,12 +81,14 @@ def too_much_code(e: Evidence) -> Iterator[Finding]:
         f"{size(need.bytes)} of code: {listed([f'{size(parts[x])} of {x}' for x in causes])}."
     )
     if need.share > 1:
-        severity, title = "blocker", f"The code of IPU {need.ipu} does not fit its executable memory"
+        severity, title = "blocker", f"The code of IPU {e.real(need.ipu)} does not fit its executable memory"
         evidence += f" {(code[need.ipu] > need.limit).sum():,} of that IPU's tiles have too much."
     else:
-        severity, title = "cost", f"The code of IPU {need.ipu} nearly fills its executable memory"
+        severity, title = "cost", f"The code of IPU {e.real(need.ipu)} nearly fills its executable memory"
     stake = int(need.bytes - need.limit * (1 if need.share > 1 else _NEARLY_FULL))
-    yield Finding("code", severity, title, evidence, _CODE_REMEDY, 0, stake, causes=causes, ipu=need.ipu)
+    yield Finding(
+        "code", severity, title, evidence, _CODE_REMEDY, 0, stake, causes=causes, ipu=e.real(need.ipu)
+    )
 
 
 def little_headroom(e: Evidence) -> Iterator[Finding]:
@@ -94,13 +99,13 @@ def little_headroom(e: Evidence) -> Iterator[Finding]:
         yield Finding(
             "headroom",
             "cost",
-            f"Tile {tile.tile} of IPU {tile.ipu} is {percent(peak, limit)} full",
+            f"Tile {tile.tile} of IPU {e.real(tile.ipu)} is {percent(peak, limit)} full",
             f"Only {size(limit - peak)} is free, and the sizes of code are estimates. {contents}",
             _REMEDY,
             bytes=int(peak - _NEARLY_FULL * limit),
             ops=ops,
             causes=(category,),
-            ipu=tile.ipu,
+            ipu=e.real(tile.ipu),
         )
 
 

@@ -20,7 +20,7 @@ def host(e: Evidence) -> Iterator[Finding]:
     streams.sort(key=lambda step: (-step.critical_executions * step.cycles.host, step.kind != "stream out"))
     dearest, cycles = streams[0], sum(step.critical_executions * step.cycles.host for step in streams)
     sent, returned = (
-        sum(s.executions * s.host_bytes for s in streams if s.kind == kind)
+        sum(s.executions * s.host_bytes_of(e.shards) for s in streams if s.kind == kind)
         for kind in ("stream in", "stream out")
     )
     transfers = sum(step.critical_executions for step in streams)
@@ -54,7 +54,9 @@ def streaming_memory(e: Evidence) -> Iterator[Finding]:
     if transfers := [step for step in e.critical_steps if step.kind.startswith("remote")]:
         transfers.sort(key=lambda step: -step.host_bytes)
         cycles = sum(step.critical_executions * step.cycles.total for step in transfers)
-        moved = sum(s.executions * s.host_bytes for s in e.execution.steps if s.kind.startswith("remote"))
+        moved = sum(
+            s.executions * s.host_bytes_of(e.shards) for s in e.execution.steps if s.kind.startswith("remote")
+        )
         yield Finding(
             "streaming memory",
             "cost",
@@ -78,7 +80,7 @@ def uneven_ipus(e: Evidence) -> Iterator[Finding]:
         yield Finding(
             "serial IPUs",
             "cost",
-            f"The {ipus} IPUs take turns",
+            f"The {ipus} {'IPUs' if e.shards == 1 else 'groups of IPUs'} take turns",
             f"Each waits for the results of the one before. "
             f"Working side by side would save {e.of_run(cycles)}.",
             "Pipeline the work.",
@@ -96,15 +98,15 @@ def uneven_ipus(e: Evidence) -> Iterator[Finding]:
     for step in there:
         by_op[step.origin] += step.executions * step.cycles.total
     origins = [origin for origin, _ in by_op.most_common(10)]
-    remedy = f"Move work from IPU {slowest} towards IPU {fastest}."
+    remedy = f"Move work from IPU {e.real(slowest)} towards IPU {e.real(fastest)}."
     if no_room := (held := e.peak_bytes[fastest].max()) > LITTLE_ROOM * e.target.tile_bytes:
         remedy += f" Make room there first: its fullest tile is {percent(held, e.target.tile_bytes)} full."
     yield Finding(
         "pipeline balance",
         "fault" if cycles >= _UNEVEN * e.cycles.total and not no_room else "cost",
-        f"The pipeline is unbalanced: IPU {slowest} holds the others up",
-        f"IPU {slowest}{which} works for {percent(busy[slowest], e.cycles.total)} of the run, "
-        f"and IPU {fastest} for {percent(busy[fastest], e.cycles.total)}. "
+        f"The pipeline is unbalanced: IPU {e.real(slowest)} holds the others up",
+        f"IPU {e.real(slowest)}{which} works for {percent(busy[slowest], e.cycles.total)} of the run, "
+        f"and IPU {e.real(fastest)} for {percent(busy[fastest], e.cycles.total)}. "
         f"An even split would save {e.of_run(cycles)}. The dearest op there is {named(origins[0])}.",
         remedy,
         cycles,
@@ -140,7 +142,7 @@ def links(e: Evidence) -> Iterator[Finding]:
     if copies := [step for step in e.critical_steps if step.links]:
         copies.sort(key=lambda step: -step.critical_executions * step.cycles.link)
         cycles = sum(step.critical_executions * step.cycles.link for step in copies)
-        moved = sum(step.executions * link.bytes for step in copies for link in step.links)
+        moved = e.shards * sum(step.executions * link.bytes for step in copies for link in step.links)
         largest = max(copies[0].moves, key=lambda move: (move.cause == "link", move.bytes), default=None)
         yield Finding(
             "links",
@@ -152,11 +154,11 @@ def links(e: Evidence) -> Iterator[Finding]:
             cycles,
             ops=op_names(step.origin for step in copies),
         )
-    if reductions := [step for step in e.critical_steps if step.reduced_bytes]:
+    if reductions := [step for step in e.critical_steps if step.reduced_bytes and not step.across_shards]:
         cycles = sum(step.critical_executions * step.cycles.total for step in reductions)
         dearest = max(reductions, key=lambda step: step.cycles.total)
         sums = [step for step in reductions if step.kind != "all-gather"]
-        moved = sum(step.executions * step.reduced_bytes for step in sums)
+        moved = e.shards * sum(step.executions * step.reduced_bytes for step in sums)
         yield Finding(
             "all-reduce",
             "cost",
@@ -166,4 +168,21 @@ def links(e: Evidence) -> Iterator[Finding]:
             "Reduce less often.",
             cycles,
             ops=op_names(step.origin for step in reductions[:10]),
+        )
+
+
+def shard_collectives(e: Evidence) -> Iterator[Finding]:
+    if steps := [step for step in e.critical_steps if step.across_shards and step.reduced_bytes]:
+        steps.sort(key=lambda step: -step.critical_executions * step.cycles.total)
+        count = sum(step.critical_executions for step in steps)
+        cycles = sum(step.critical_executions * step.cycles.total for step in steps)
+        yield Finding(
+            "shard collectives",
+            "cost",
+            f"The collectives of tensor parallelism take {percent(cycles, e.cycles.total)} of the run",
+            f"The {e.shards} shards meet {counted(count, 'time')}, for {cycles:,} cycles. "
+            f"The dearest is of {size(steps[0].reduced_bytes)}: {steps[0].plan}.",
+            "Share each layer among fewer IPUs, and split the layers over the others.",
+            cycles,
+            ops=op_names(step.origin for step in steps[:10]),
         )

@@ -1,7 +1,8 @@
 """The timeline in the Trace Event format, which ui.perfetto.dev opens.
 
-Each IPU is a process with one track, on which slices nest: loop or stage, op, step, phase. A long run is not
-spelt out in full: after its first few times, a block is one slice with nothing inside.
+Each IPU is a process with one track, on which slices nest: loop or stage, op, step, phase. The shards of a
+layer do the same, so they share one. A long run is not spelt out in full: after its first few times, a block
+is one slice with nothing inside.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import msgspec
 
 from ipusim.profile.figures import Figures
 from ipusim.profile.records import Block, Event, Step
+from ipusim.profile.shards import ipus_named
 
 _MOST_EVENTS = 30_000  # steps and calls; each step is about four slices
 _IN_TIME_ORDER = ("sync", "host", "link", "exchange", "compute")
@@ -22,11 +24,11 @@ _IN_TIME_ORDER = ("sync", "host", "link", "exchange", "compute")
 
 def trace(profile: Figures) -> bytes:
     events: list[dict[str, Any]] = []
-    for ipu in range(profile.ipus):
+    for ipu in range(profile.one_shard.ipus):
         track = {"ph": "M", "pid": ipu + 1, "tid": ipu + 1}
-        events.append({**track, "name": "process_name", "args": {"name": f"IPU {ipu}"}})
+        events.append({**track, "name": "process_name", "args": {"name": ipus_named(ipu, profile.shards)}})
         events.append({**track, "name": "thread_name", "args": {"name": "tiles"}})
-    events += _Writer(profile).inside(profile.blocks[-1], 0)
+    events += _Writer(profile.one_shard).inside(profile.one_shard.blocks[-1], 0)
     about = {"model": profile.setup.model, "target": profile.target.name, "clock_hz": profile.target.clock_hz}
     return msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ns", "otherData": about})
 

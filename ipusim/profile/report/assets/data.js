@@ -28,7 +28,17 @@ const { steps, blocks } = execution;
 const { variables, moments } = memory;
 const TILES = profile.target.tiles;
 const LIMIT = profile.target.tile_bytes;
-const IPUS = profile.tiles.peak_bytes.length;
+const SHARDS = profile.shards;
+
+// Shards do the same, so the page shows each group of them as one IPU, as `detail` records it.
+const ofFirstShards = (byIpu) => byIpu.filter((_, ipu) => ipu % SHARDS === 0);
+const PEAKS = ofFirstShards(profile.tiles.peak_bytes);
+const IDLE = ofFirstShards(profile.idle_cycles);
+const IPUS = PEAKS.length;
+const ipuName = (...ipus) =>
+  SHARDS === 1
+    ? `IPU ${ipus.join(", ")}`
+    : `IPUs ${ipus.map((ipu) => `${ipu * SHARDS}-${(ipu + 1) * SHARDS - 1}`).join(", ")}`;
 const [stepRows, memoryRows, offsetRows] = await Promise.all(
   [execution, memory, placement].map((part) => unpackCounts(part.counts)),
 );
@@ -85,7 +95,7 @@ function selection(value) {
   };
 }
 
-const chosenTile = selection({ ipu: profile.worst_tile.ipu, tile: profile.worst_tile.tile });
+const chosenTile = selection({ ipu: profile.worst_tile.ipu / SHARDS, tile: profile.worst_tile.tile });
 const chosenStep = selection({
   step: dearest(steps.filter((step) => step.flops)) ?? dearest(steps),
   reveal: false,

@@ -43,7 +43,7 @@ function showLiveness() {
 
   function update() {
     const { ipu, tile } = chosenTile.get();
-    choices("liveness-scope", [`Tile ${tile}`, `All of IPU ${ipu}`], Number(wholeIpu), (index) => {
+    choices("liveness-scope", [`Tile ${tile}`, `All of IPU ${ipu * SHARDS}`], Number(wholeIpu), (index) => {
       wholeIpu = Boolean(index);
       update();
     });

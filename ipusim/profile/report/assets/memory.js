@@ -2,7 +2,7 @@
 
 const isLive = (variable, moment) => variable.first <= moment && moment <= variable.last;
 const programAxis = () =>
-  `position in the program (steps${IPUS > 1 ? ` of IPU ${chosenTile.get().ipu}` : ""})`;
+  `position in the program (steps${IPUS > 1 ? ` of ${ipuName(chosenTile.get().ipu)}` : ""})`;
 const variablesOn = (ipu) => variables.filter((x) => memoryRows[x.bytes_row].on(ipu).length);
 
 /** The bytes of these variables that are live at each moment. */
@@ -34,7 +34,7 @@ function categoriesOn(ipu) {
     layers.get(CODE)[tile] = sum(Object.values(memory.reserved_rows), (row) => sizes[row]);
     for (const x of liveAt.get(peak)) layers.get(x.category)[tile] += sizes[x.bytes_row];
     layers.get("gaps")[tile] =
-      profile.tiles.peak_bytes[ipu][tile] - sum([...layers.values()], (x) => x[tile]);
+      PEAKS[ipu][tile] - sum([...layers.values()], (x) => x[tile]);
   }
   return new Map([...layers].filter(([, layer]) => layer.some(Boolean)));
 }
@@ -107,7 +107,7 @@ function variableTable(held, whole, withAddresses) {
 function showMemory() {
   const cached = [];
   const layers = () => (cached[chosenTile.get().ipu] ??= categoriesOn(chosenTile.get().ipu));
-  const peaks = () => profile.tiles.peak_bytes[chosenTile.get().ipu];
+  const peaks = () => PEAKS[chosenTile.get().ipu];
   const choose = (tile) => tile < TILES && chosenTile.set({ ipu: chosenTile.get().ipu, tile });
   const describe = (tile) =>
     tile < TILES &&
@@ -124,7 +124,7 @@ function showMemory() {
         [...layers().values()],
         [...layers().keys()].map((name) => CATEGORY_COLOURS.get(name)),
       );
-      chart.xAxis(`tile number on IPU ${chosenTile.get().ipu}`);
+      chart.xAxis(`tile number on ${ipuName(chosenTile.get().ipu)}`);
       chart.limit(LIMIT, `limit ${size(LIMIT)}`);
       chart.marker(chosenTile.get().tile + 0.5);
     },
@@ -177,8 +177,8 @@ function showMemory() {
   $("tile-number").onchange = (event) =>
     choose(clamp(Math.floor(event.target.valueAsNumber) || 0, 0, TILES - 1));
   chosenTile.watch(() => {
-    const all = profile.tiles.peak_bytes;
-    const labels = all.map((each, ipu) => `IPU ${ipu} · ${percent(largest(each), LIMIT)}`);
+    const all = PEAKS;
+    const labels = all.map((each, ipu) => `${ipuName(ipu)} · ${percent(largest(each), LIMIT)}`);
     choices("memory-ipus", IPUS > 1 ? labels : [], chosenTile.get().ipu, (ipu) =>
       chosenTile.set({ ipu, tile: argmax(all[ipu]) }),
     );
@@ -234,10 +234,10 @@ function showTile() {
     shown = memory.moments_by_ipu[ipu];
     const live = liveBytes(held, (x) => x.bytes);
     peakMoment = argmax(live);
-    peakBytes = profile.tiles.peak_bytes[ipu][tile];
+    peakBytes = PEAKS[ipu][tile];
     $("tile-number").value = tile;
     $("tile-title").replaceChildren(
-      `of IPU ${ipu} needs ${commas(peakBytes)} bytes, ${percent(peakBytes, LIMIT)} of the limit. `,
+      `of ${ipuName(ipu)} needs ${commas(peakBytes)} bytes, ${percent(peakBytes, LIMIT)} of the limit. `,
       element(
         "span",
         { className: "note" },

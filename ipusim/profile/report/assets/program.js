@@ -21,7 +21,7 @@ function treeBranch(line, children, open = false) {
 }
 
 function blockBranch(block, repeats, open) {
-  const where = IPUS > 1 ? `on IPU ${block.ipus.join(", ")}` : "";
+  const where = IPUS > 1 ? `on ${ipuName(...block.ipus)}` : "";
   const line = treeLine(
     element("b", {}, block.name + (repeats > 1 ? ` × ${commas(repeats)}` : "")),
     where,

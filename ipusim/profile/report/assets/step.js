@@ -5,7 +5,8 @@ function stepFacts(step) {
   const touched = step.variables.map((n) => `${variables[n].name} ${variables[n].type}`);
   const facts = {
     op: [named(step.origin), provenance(step.origin)].filter(Boolean).join(", "),
-    where: `IPU ${step.ipus.join(", ")}` + (step.stage === null ? "" : `, stage ${step.stage}`),
+    where: ipuName(...step.ipus) + (step.stage === null ? "" : `, stage ${step.stage}`),
+    figures: SHARDS > 1 && `for each of ${SHARDS} shards`,
     cycles: `${commas(step.duration)} (${phases.join(", ")})`,
     runs: `${counted(step.executions, "time")}, ${commas(step.critical_executions)} on the critical path`,
     vertices: step.vertices,
@@ -39,7 +40,7 @@ function showStep() {
     `${commas(received[n])} bytes received\n${commas(sent[n])} bytes sent` +
     (external[n] ? `\n${commas(external[n])} bytes streamed` : "");
   const axis = () =>
-    `tile number ${tiles.length > TILES ? "counted on through IPUs" : "on IPU"} ${chosenStep.get().step.ipus.join(", ")}`;
+    `tile number ${tiles.length > TILES ? "counted on through" : "on"} ${ipuName(...chosenStep.get().step.ipus)}`;
 
   const cycles = new Chart("step-cycles", {
     draw(chart) {

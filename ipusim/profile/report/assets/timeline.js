@@ -151,8 +151,8 @@ function showTimeline() {
       });
     });
     band(samples, y, naming(samples));
-    chart.text(`IPU ${ipu}`, 0, y + LABELS + 6, "left", INK);
-    if (IPUS > 1) chart.text(`${percent(profile.idle_cycles[ipu], total)} idle`, 0, y + LABELS + 20);
+    chart.text(ipuName(ipu), 0, y + LABELS + 6, "left", INK);
+    if (IPUS > 1) chart.text(`${percent(IDLE[ipu], total)} idle`, 0, y + LABELS + 20);
     return samples;
   }
 
@@ -192,7 +192,7 @@ function showTimeline() {
     },
     describe(time, y) {
       const found = pointedAt(at(time, y));
-      if (!found?.step) return found && `IPU ${found.ipu} is idle`;
+      if (!found?.step) return found && `${ipuName(found.ipu)}: idle`;
       const { step, path } = found;
       const phases = PHASES.flatMap((name, n) => (step.cycles[n] ? `${name} ${commas(step.cycles[n])}` : []));
       const where = path.map(({ block }) => block.name).join(" › ");

@@ -3,18 +3,22 @@
 function trafficMatrix() {
   const total = (ipu, bytes) =>
     sum(steps, (step) => (step.ipus.includes(ipu) ? (step.executions * bytes(step)) / step.ipus.length : 0));
-  const streamed = (ipu, kind) => total(ipu, (step) => (step.kind === kind ? step.host_bytes : 0));
+  const streamed = (ipu, kind) =>
+    total(ipu, (step) => (step.kind === kind ? step.host_bytes : 0)) * (kind === "stream out" ? 1 : SHARDS);
+  const reduced = (step) => (step.kind === "all-gather" || step.across_shards ? 0 : step.reduced_bytes);
+  const shardsOf = (byIpu, ipu) => byIpu.slice(ipu * SHARDS, (ipu + 1) * SHARDS);
+  const between = (from, to) => sum(shardsOf(profile.link_bytes, from), (sent) => sum(shardsOf(sent, to)));
   const replicas = profile.replicas > 1 ? [">all-reduced"] : [];
   const remote = steps.some((step) => step.kind === "remote load") ? [">to streaming memory"] : [];
   const beyond = [">to the host", ...remote, ...replicas];
-  const view = table(["", ...range(IPUS).map((ipu) => `>to IPU ${ipu}`), ...beyond]);
-  const rows = profile.link_bytes.map((sent, ipu) => [
-    `from IPU ${ipu}`,
+  const view = table(["", ...range(IPUS).map((ipu) => `>to ${ipuName(ipu)}`), ...beyond]);
+  const rows = range(IPUS).map((ipu) => [
+    `from ${ipuName(ipu)}`,
     [
-      ...sent,
+      ...range(IPUS).map((to) => between(ipu, to)),
       streamed(ipu, "stream out"),
       ...remote.map(() => streamed(ipu, "remote store")),
-      ...replicas.map(() => total(ipu, (step) => (step.kind === "all-gather" ? 0 : step.reduced_bytes))),
+      ...replicas.map(() => SHARDS * total(ipu, reduced)),
     ],
   ]);
   const arriving = (kind) => [...range(IPUS).map((ipu) => streamed(ipu, kind)), ...beyond.map(() => 0)];
