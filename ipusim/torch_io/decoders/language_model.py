@@ -28,9 +28,9 @@ class LanguageModel:
         self.writes_in_place: bool = module._can_compile_fullgraph
         """Otherwise it may take the last position of the cache for the newest, as GPT-Neo's windows do."""
         config = module.config
-        if not (self.writes_in_place or "position_ids" in self.parameters):
-            if config.model_type not in _WITHOUT_POSITIONS:
-                raise counts_by_cache()
+        takes_positions = "position_ids" in self.parameters or config.model_type in _WITHOUT_POSITIONS
+        if not (self.writes_in_place or takes_positions):
+            raise counts_by_cache()
         if config._attn_implementation != "sdpa":  # the others are kernels for GPUs
             config._attn_implementation = "eager"
         config._experts_implementation = "batched_mm"  # the others have shapes that depend on the routing

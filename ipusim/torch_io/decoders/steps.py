@@ -7,6 +7,7 @@ Shorter prompts are padded on the left, so that all the rows of a batch write th
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ipusim.ir import Type
 from ipusim.torch_io.capture import capture
 from ipusim.torch_io.decoders.caches import Entry, FixedCache, InPlaceCache, PromptCache, ShiftingCache
 from ipusim.torch_io.decoders.language_model import LanguageModel, counts_by_cache
+from ipusim.torch_io.decoders.repeats import Repeats
 from ipusim.torch_io.hugging_face import silenced
 from ipusim.torch_io.program import Translated, translated
 from ipusim.torch_io.tensors import torch_dtype
@@ -100,6 +102,12 @@ def _call(
 
 def _captured(model: LanguageModel, forward: Callable[..., Any], inputs: dict[str, Tensor]) -> Translated:
     with silenced():
+        if repeats := Repeats(model.module):
+            with suppress(Error):  # then every layer is traced, and an error is the model's own
+                with repeats.skipped():
+                    captured = capture(model.module, inputs, forward)
+                repeats.expand(program := translated(captured, model.weight))
+                return program
         return translated(capture(model.module, inputs, forward), model.weight)
 
 
