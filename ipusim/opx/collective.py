@@ -12,10 +12,12 @@ from typing import Literal, TypeAlias
 from ipusim import ops, tile
 from ipusim.errors import Error
 from ipusim.ir import Graph, Node
+from ipusim.opx.collective_layout import quickest_layout, stacked
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.origin import Origin
 from ipusim.passes.training.buckets import Buckets
 from ipusim.tile import Layout, Tensor
+from ipusim.tile.collective_plan import Kind
 from ipusim.tile.groups import Group
 from ipusim.tile.mapping import shifted
 from ipusim.tile.program import Collective
@@ -36,12 +38,13 @@ def own_index(g: Lowering, node: Node, op: ops.ShardIndex) -> Tensor:
 @opx(ops.ReplicatedAllReduce, ops.ShardAllReduce, ops.AllReduce)
 def all_reduce(g: Lowering, node: Node, op: _AllReduce, *xs: Tensor) -> list[Tensor]:
     members = _Members(g, node, op)
-    if node.overwrites is not None and xs[0].is_writable:
+    layout = members.quickest("all-reduce", given := members.layout_like(xs[0]))
+    if layout is not given:
+        sums = members.copies(xs, layout, "a small tensor crosses the links sooner from fewer tiles")
+    elif node.overwrites is not None and xs[0].is_writable:
         sums = list(xs)
     else:
-        sums = members.copies(
-            xs, members.layout_like(xs[0]), "the all-reduce must leave its operand as it was"
-        )
+        sums = members.copies(xs, layout, "the all-reduce must leave its operand as it was")
     how = op.how if isinstance(op, ops.ShardAllReduce) else _adding(op)
     g.append(tile.AllReduce(sums, how, members.group))
     return sums
@@ -52,6 +55,8 @@ def reduce_scatter(g: Lowering, node: Node, op: _Scatter, *xs: Tensor) -> list[T
     members, y = _Members(g, node, op), node.output
     with g.on_ipu(members.ipus[0]):
         layout = g.balanced(y.shape, y.dtype)
+    if not isinstance(op, ops.ShardSlice):
+        layout = members.quickest("reduce-scatter", layout)
     wholes = members.aligned([members.slices(x, op.axis) for x in xs], members.stacked(layout))
     shards = members.variables(xs[0], layout)
     how: Literal["add", "mean", "local"] = "local" if isinstance(op, ops.ShardSlice) else _adding(op)
@@ -62,7 +67,7 @@ def reduce_scatter(g: Lowering, node: Node, op: _Scatter, *xs: Tensor) -> list[T
 @opx(ops.ReplicatedAllGather, ops.ShardAllGather, ops.AllGather)
 def all_gather(g: Lowering, node: Node, op: _AllGather, *xs: Tensor) -> list[Tensor]:
     members = _Members(g, node, op)
-    layout = members.layout_like(xs[0])
+    layout = members.quickest("all-gather", members.layout_like(xs[0]))
     shards, wholes = members.aligned(xs, layout), members.variables(xs[0], members.stacked(layout))
     g.append(tile.AllGather(shards, wholes, members.group))
     order = [*range(1, op.axis + 1), 0, *range(op.axis + 1, xs[0].rank + 1)]
@@ -77,7 +82,7 @@ class _Members:
     """Those that the graph describes, each with its operand. A layout is given as it lies on the first."""
 
     def __init__(self, g: Lowering, node: Node, op: ops.Collective) -> None:
-        self._g, self._name = g, node.name
+        self._g, self._name, self._dtype = g, node.name, node.outputs[0].dtype
         self.group: Group
         if isinstance(op, ops.AcrossIpus):
             if node.settings.stage is not None:
@@ -105,7 +110,13 @@ class _Members:
         return split.transpose([axis, *range(axis), *range(axis + 1, split.rank)])
 
     def stacked(self, layout: Layout) -> Layout:
-        return layout.reshape((1, *layout.shape)).broadcast((self._size, *layout.shape))
+        return stacked(layout, self._size)
+
+    def quickest(self, kind: Kind, layout: Layout) -> Layout:
+        """A layer waits for its shards. Other groups' tensors go in buckets, or stay where they were put."""
+        if not isinstance(self.group, tile.Shards):
+            return layout
+        return quickest_layout(self._g, kind, layout, self._dtype)
 
     def variables(self, like: Tensor, layout: Layout) -> list[Tensor]:
         return [self._variable(like, layout, ipu) for ipu in self.ipus]

@@ -31,7 +31,8 @@ Kind: TypeAlias = Literal["reduce-scatter", "all-gather", "all-reduce"]
 Members: TypeAlias = tuple[tuple[int, ...], ...]
 """The IPUs of each group that takes the step at the same time."""
 
-_MOST_DIRECT = 16  # members; the routes to weigh are their square, and more of them never pay
+_MOST_DIRECT = 16  # members; the routes to weigh are their square, and more are quicker in two levels
+_MOST_UNDIVIDED = 64  # the same, for members that do not divide into machines
 _DIRECT_SHARE = 1 / 128  # of a tile's memory, which the terms of a direct sum may take to save rounds
 
 
@@ -135,7 +136,8 @@ class _Planner:
 
     def _suits_direct(self, level: Level, parts: int) -> bool:
         landing = (level.size - 1) * self._shares.most_bytes(parts).max()
-        return level.size <= _MOST_DIRECT and landing <= _DIRECT_SHARE * self._target.tile_bytes
+        most = _MOST_UNDIVIDED if level.size % self._target.machine_ipus else _MOST_DIRECT
+        return level.size <= most and landing <= _DIRECT_SHARE * self._target.tile_bytes
 
     def _costed(self, kind: Kind, level: Level, ring: tuple[int, ...] | None, parts: int) -> Phase:
         target, message = self._target, self._shares.bytes(0, parts)

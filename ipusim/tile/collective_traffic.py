@@ -52,6 +52,14 @@ def collective_traffic(step: Collective, target: Target, system: System) -> Coll
         raise Error(f"in the {step.kind} of {step.wholes[0]}: {error}") from None
 
 
+def phases_for(
+    kind: Kind, group: Replicas | Shards, whole: Layout, item_bytes: int, target: Target, system: System
+) -> list[Phase]:
+    """Of a step that is yet to be made."""
+    members, _ = _members(group, (whole,), target, system)
+    return plan(kind, Shares([whole], item_bytes), members, system.size, target)
+
+
 @lru_cache(1024)
 def _traffic(
     kind: Kind | None,

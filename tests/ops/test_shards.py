@@ -12,6 +12,8 @@ from ipusim.passes.fold import fold_constants
 from ipusim.passes.outline import outline
 from ipusim.passes.schedule import schedule
 from ipusim.sharding import PADDING
+from ipusim.tilelib.shard_index import shard_index
+from tests.support.tiles import assert_bytes_charged
 
 SMALL = ipusim.Target.load("gc200", tiles=8)
 FLOAT = np.dtype(np.float32)
@@ -28,11 +30,11 @@ def dealt(b, whole, sharding, name="w"):
     return x
 
 
-def lowered(graph, shards, ipus=1, replicas=1, passes=()):
+def lowered(graph, shards, ipus=1, replicas=1, passes=(), target=SMALL):
     for each in (fold_constants, schedule, *passes):
         each(graph)
     verify(graph)
-    g = Lowering(SMALL, ipus, replicas, Defaults(), shards=shards)
+    g = Lowering(target, ipus, replicas, Defaults(), shards=shards)
     lower(g, graph, {}, 1, 1)
     return g
 
@@ -93,3 +95,63 @@ def test_the_host_sees_the_whole_of_a_variable_with_repeats_and_padding(mode):
     sums = 2 * np.stack([w[:, 2], w[:, 0] + w[:, 1]], 1)
     np.testing.assert_array_equal(engine.run(mode=mode)["total"], [sums, 10 * sums])
     np.testing.assert_array_equal(engine.read(part), 11 * w)
+
+
+@pytest.mark.parametrize("shards", [4, 17, 32])
+def test_per_tile_mode_moves_the_bytes_that_the_profile_charges(shards):
+    b, x, up, down = Builder(), numbers(3, 40), numbers(40, 50, seed=1), numbers(50, 40, seed=2)
+    y = mlp(b, b.input("x", Type(FLOAT, x.shape)), up, down, shards)
+    g = lowered(b.finish(y), shards)
+    engine, profile = ipusim.Engine(g), ipusim.Profile.of(g)
+    results = engine.run({"x": x}, mode="tiles")
+    np.testing.assert_array_equal(results[f"{y.name}:out"], np.maximum(x @ up, 0) @ down)
+    assert_bytes_charged(engine, profile.one_shard)
+    [step] = (step for step in profile.steps if step.across_shards)
+    assert profile.link_bytes[0].sum() == profile.step_tiles(step).sent_bytes[0].sum()
+
+
+@pytest.mark.parametrize("shards", [17, 32, 64])
+def test_a_tokens_all_reduce_takes_a_few_rounds_from_a_few_tiles(shards):
+    b, half, bow = Builder(), np.dtype(np.float16), ipusim.Target.load("bow")
+    part = b(ops.MatMul(), b.input("x", Type(half, (1, 344))), b.input("w", Type(half, (344, 4096))))
+    profile = ipusim.Profile.of(lowered(b.finish(b(ops.ShardAllReduce(shards), part)), shards, target=bow))
+    [step] = (step for step in profile.steps if step.across_shards)
+    assert step.cycles.sync <= 4 * bow.external_sync_cycles
+    assert np.count_nonzero(profile.step_tiles(step).sent_bytes[0]) <= bow.link_senders_in_flight
+
+
+@MODES
+def test_stochastic_rounding_leaves_the_shards_equal(mode):
+    """Six shards add in two levels, and each rounds the sum by itself."""
+    b, w = Builder(), np.random.default_rng(0).standard_normal((6, 200)).astype(np.float16)
+    total = b(ops.ShardAllReduce(6), dealt(b, w, Sharding.even(w.shape, 0, 6)))
+    y = b(ops.ShardAllGather(6), b(ops.Tanh(), total))
+    engine = ipusim.Engine(lowered(b.finish(y), 6), stochastic_rounding=True)
+    first, second = (engine.run(mode=mode)[f"{y.name}:out"] for _ in range(2))
+    assert (first == first[0]).all() and (first != second).any()
+    np.testing.assert_allclose(first[0], np.tanh(w.sum(0, float)), atol=0.01)
+
+
+def test_shards_that_part_ways_before_a_collective_are_reported():
+    g = tile.Graph(SMALL, shards=2)
+    x = g.variable(FLOAT, [4], initial=1)
+    g.append(tile.If(shard_index(g), tile.AllReduce(x, group=tile.Shards()), tile.Sequence()))
+    g.complete_mappings()
+    with pytest.raises(ipusim.Error, match=r"only the shards \[1\] reach the all-reduce"):
+        ipusim.Engine(g).run()
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: Sharding((4,), 0, np.array([[0, 1], [1, 2]])), "must hold every index"),
+        (lambda: Sharding((4,), 1, np.array([[0, 1], [2, 3]])), "needs an axis"),
+        (
+            lambda: (g := tile.Graph(shards=4)).shard(g.variable(FLOAT, [2]), Sharding.even((4,), 0, 2)),
+            "no part of",
+        ),
+    ],
+)
+def test_a_sharding_that_makes_no_sense_is_refused(make, message):
+    with pytest.raises(ipusim.Error, match=message):
+        make()

@@ -11,6 +11,7 @@ from ipusim import tile
 from ipusim.profile.records import LOADED_STATE
 from ipusim.profile.words import size
 from tests.support import faults
+from tests.support.shards import two_stages
 
 pytestmark = pytest.mark.slow
 
@@ -202,6 +203,16 @@ def test_tile_programs(browser, tmp_path):
         assert page.input_value("#tile-number") == "3" and "single tile" in page.inner_text(
             ".finding >> nth=0"
         )
+
+
+def test_each_group_of_shards_is_shown_once(browser, tmp_path):
+    profile = two_stages(4)
+    with opened(browser, profile, tmp_path) as page:
+        page.click("#memory-ipus button >> nth=1")
+        assert f"of IPUs 4-7 needs {profile.peak_bytes[4].max():,}" in page.inner_text("#tile-title")
+        sent = profile.link_bytes[:4]
+        assert column(page, "#traffic-matrix", 2)[0] == size(sent[:, :4].sum())
+        assert column(page, "#traffic-matrix", 3)[0] == size(sent[:, 4:].sum())
 
 
 def test_bert_large_on_eight_ipus_stays_small(browser, tmp_path, monkeypatch):
