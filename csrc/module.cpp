@@ -181,6 +181,49 @@ Launch bind_slot(const Launch& launch, const py::array& ring, const py::array& c
     return {run, py::make_tuple(launch.arrays, ring, count)};
 }
 
+// Runs a product that is bound to outs[0] and to `panel` for each of `outs`, with that panel's weights
+// widened into scratch memory. `stored` has the codes, scales and zeros, each with a first axis of panels,
+// and `readers` make them bytes, floats and floats.
+Launch bind_panels(const Launch& product, const py::array& outs, Index index_stride, const py::array& panel,
+                   const std::string& dequantize, const std::array<py::array, 3>& stored,
+                   const std::array<SharedProgram, 3>& readers) {
+    std::array<Space, 3> firsts;
+    for (int k = 0; k < 3; ++k) {
+        Dims shape = shape_of(stored[k]);
+        const View view = broadcast(stored[k], shape);
+        shape[0] = 1;
+        firsts[k] = {shape, {row_major(shape, k == 0 ? 1 : sizeof(float)), view}};
+    }
+    const Index groups = ipusim::product(firsts[1].shape), group_size = panel.size() / groups,
+                part_bytes = round_up(panel.nbytes() + groups * sizeof(float), kWidestVector);
+    const auto multiply = [=, kernel = product.run, step = Step(dequantize), out = Index(outs.data()),
+                           out_stride = outs.strides(0), stand_in = Index(panel.data())](
+                              Index number, uint64_t seed, const Relocation& relocation) {
+        const Index widened = scratch(Use::Padded, 4 * part_bytes);
+        Call call{pointer(widened), {}, groups, uint64_t(group_size)};
+        for (int k = 0; k < 3; ++k) {
+            View to = firsts[k].views[0], from = firsts[k].views[1];
+            to.address = widened + (k + 1) * part_bytes;
+            from.address += relocation.shift(from.address) + number * from.strides[0];
+            convert(readers[k], firsts[k].shape, to, from);
+            call.in[k] = pointer(to.address);
+        }
+        step.function()(call);
+        Relocation moved{{{out, out + 1, relocation.shift(out) + number * out_stride},
+                          {stand_in, stand_in + 1, widened - stand_in}},
+                         relocation.index + number * index_stride};
+        moved.moves.insert(moved.moves.end(), relocation.moves.begin(), relocation.moves.end());
+        kernel(seed, moved);
+    };
+    return {[multiply, panels = outs.shape(0)](uint64_t seed, const Relocation& relocation) {
+                share_out(panels, 1, [&](const Claim& claim) {
+                    for (Index number, end; claim(number, end);)
+                        for (; number < end; ++number) multiply(number, seed, relocation);
+                });
+            },
+            py::make_tuple(product.arrays, outs, stored)};
+}
+
 Launch in_turn(const py::tuple& launches) {
     std::vector<const Kernel*> kernels;
     for (const py::handle& each : launches) kernels.push_back(&each.cast<const Launch&>().run);
@@ -264,6 +307,7 @@ PYBIND11_MODULE(_native, m) {
 
     m.def("in_turn", in_turn);
     m.def("bind_slot", bind_slot);
+    m.def("bind_panels", bind_panels);
     m.def("bind_map", bind_map);
     m.def("bind_scatter", bind_scatter);
     m.def("bind_reduction", bind<Reduction, Reducer>);

@@ -4,6 +4,7 @@
 // Arithmetic happens in five lane types: f32, f64, i64, u64 and bool. Narrower dtypes are widened to
 // their lane and narrowed back by steps of their own, so each operation is written once.
 #include "chain.hpp"
+#include "codes.hpp"
 #include "copy.hpp"
 #include "formats.hpp"
 #include "half_sums.hpp"
@@ -258,6 +259,13 @@ void add_format(Add add, const char* dtype) {
         }));
 }
 
+template <class Format>
+void add_codes(Add add, const char* dtype) {
+    add("dequantize2", dtype, dequantize<2, Format>);
+    add("dequantize4", dtype, dequantize<4, Format>);
+    add("dequantize8", dtype, dequantize<8, Format>);
+}
+
 template <class S, class Lane>
 void add_short_integer(Add add, const char* dtype) {
     add("widen", dtype, scalar_step<Lane, S>([](S x) { return x; }));
@@ -320,6 +328,9 @@ void list_steps(Add add) {
     add_format<E4M3>(add, "float8_e4m3fn");
     add_format<E5M2>(add, "float8_e5m2");
     add_format<E2M1>(add, "float4_e2m1fn");
+    add_codes<Single>(add, "f32");
+    add_codes<Half>(add, "f16");
+    add_codes<Bfloat16>(add, "bf16");
     add_tiny_integer<2, int64_t>(add, "int2");
     add_tiny_integer<4, int64_t>(add, "int4");
     add_tiny_integer<2, uint64_t>(add, "uint2");
