@@ -415,6 +415,8 @@ class Options:
             raise Error("keep_float exempts nodes from a narrower precision; give precision half or fp8 too")
         if self.precision == "fp8" and self.optimizer:
             raise Error("precision fp8 is for inference; train in half")
+        if self.precision == "fp8" and self.weight_bits:
+            raise Error("precision fp8 stores weights in FP8; leave out weight_bits, or compute in half")
         if self.recompute == "pipeline" and not self.pipeline:
             raise Error("the recompute mode 'pipeline' works stage by stage; turn pipeline on too")
         if self.optimizer is None:

@@ -20,6 +20,7 @@ from ipusim.passes.multi.tied import accumulate_tied_gradients
 from ipusim.passes.outline import outline
 from ipusim.passes.projected_loss import project_losses
 from ipusim.passes.prune import prune
+from ipusim.passes.quantize import note_parameters, quantize_weights
 from ipusim.passes.recognize import recognize
 from ipusim.passes.regions.close import close_regions
 from ipusim.passes.regions.divide import divide_branches
@@ -54,6 +55,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("SelectWeights", training.select_weights, model, o),
         Pass("AddAnchors", signature.add_anchors, o.returns, o.dropped_outputs),
         Pass("ReadPlacement", distribution.read_placement, model, o),
+        Pass("NoteParameters", note_parameters, when=bool(o.weight_bits)),
         # The forward graph
         Pass("ConstantFolding", fold_constants, everywhere=True),
         Pass("Simplify", simplify, everywhere=True, optional=True),
@@ -62,6 +64,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("Recognize", recognize, everywhere=True, optional=True),
         Pass("Prune", prune, everywhere=True),
         Pass("SetPrecision", apply_precision, o, target),
+        Pass("QuantizeWeights", quantize_weights, o.weight_bits, trains),
         Pass("AssumeTrips", assume_trips, o.trips),
         Pass("Place", distribution.place, o, target),
         Pass("MarkCheckpoints", mark_checkpoints, o.checkpoints, when=bool(o.checkpoints)),

@@ -35,6 +35,15 @@ class Data:
         data.stored = True
         return data
 
+    def origins(self) -> set[Data]:
+        """Itself, and all that it is computed from."""
+        found, stack = {self}, [self]
+        while stack:
+            new = set(stack.pop()._sources) - found
+            found |= new
+            stack += new
+        return found
+
     def peek(self) -> Array | None:
         """The array, if the compiler may look at it."""
         return None if self.deferred else self.load()

@@ -7,15 +7,25 @@
 These stand for the matrix [N, G * S] of (code - zero) * scale.
 """
 
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
 import numpy as np
 
-from ipusim.dtypes import UINT8, Array
+from ipusim.dtypes import BFLOAT16, FLOAT, HALF, UINT8, Array
 from ipusim.errors import Error
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
+from ipusim.ops.elementwise import mapped
+from ipusim.ops.gather import Gather
 from ipusim.ops.linear import MatMul
-from ipusim.ops.rules import check_float, check_one_dtype, widened
+from ipusim.ops.rules import check_one_dtype, widened
+from ipusim.ops.views import Concat, Slice, reshaped
+from ipusim.ops.views import zeros as filled_with_zeros
 
 BITS = (2, 4, 8)
+PRODUCT_DTYPES = (HALF, BFLOAT16, FLOAT)
 
 
 def pack(codes: Array, bits: int) -> Array:
@@ -35,12 +45,19 @@ class QuantizedMatMul(Op):
 
     bits: int
     backward: bool = False  # from [..., N] to [..., G * S], as the gradient goes
+    pieces: int = 1  # of the result's last axis, which are computed one after another
+
+    @property
+    def output_axis(self) -> int:
+        """Of the weights: the one along which the result's columns lie."""
+        return int(self.backward)
 
     def group_size(self, codes: Type) -> int:
         return codes.shape[-1] * 8 // self.bits
 
     def infer(self, x: Type, codes: Type, scales: Type, zeros: Type | None = None) -> Type:
-        check_float(x)
+        if x.dtype not in PRODUCT_DTYPES:
+            raise ShapeError(f"{x} must be half, bfloat16 or float")
         check_one_dtype(x, scales)
         if self.bits not in BITS or codes.dtype != UINT8 or codes.rank != 3:
             raise ShapeError(f"{codes} does not hold groups of {self.bits}-bit codes")
@@ -62,6 +79,57 @@ class QuantizedMatMul(Op):
 
     def grad(self, b: Builder, node: Node, dy: Value) -> list[Value | None]:
         weight = node.inputs[1:]
-        if trained := [each.name for each in weight if each.is_trained]:
+        if trained := [x.name for each in weight for x in sources(each) if x.is_trained]:
             raise Error(f"{node.name}: {trained[0]!r} belongs to a quantised weight; add it to frozen")
         return [b(QuantizedMatMul(self.bits, not self.backward), dy, *weight), *[None] * len(weight)]
+
+
+def sources(x: Value) -> list[Value]:
+    """What x derives from: inputs, variables, constants, and the results of nodes that read nothing."""
+    seen, stack = {x: None}, [x]
+    while stack:
+        if node := stack.pop().producer:
+            stack += (each for each in node.inputs if each not in seen)
+            seen |= dict.fromkeys(node.inputs)
+    return [each for each in seen if not (each.producer and each.producer.inputs)]
+
+
+def padded(b: Builder, x: Value, extent: int) -> Value:
+    """With zeros at the end of its last axis."""
+    if not (missing := extent - x.shape[-1]):
+        return x
+    return b(Concat(x.type.rank - 1), x, filled_with_zeros(b, x.type.with_shape((*x.shape[:-1], missing))))
+
+
+def packed(b: Builder, codes: Value, bits: int) -> Value:
+    """`pack`, of a value."""
+    if (count := 8 // bits) == 1:
+        return codes
+    last, extent = codes.type.rank - 1, codes.shape[-1]
+    parts = (b(Slice.along(codes.shape, last, range(i, extent, count)), codes) for i in range(count))
+    return mapped(b, lambda *parts: reduce(or_, (x << i * bits for i, x in enumerate(parts))), *parts)
+
+
+def unpacked(b: Builder, x: Value, bits: int, extent: int | None = None) -> Value:
+    """`unpack`, of a value. With an `extent`, only so many codes of each row."""
+    if bits < 8:
+        operands = reshaped(b, x, (*x.shape, 1)), b.constant(range(0, 8, bits), UINT8)
+        codes = mapped(b, lambda byte, shift: (byte >> shift) & (2**bits - 1), *operands)
+        x = reshaped(b, codes, (*x.shape[:-1], x.shape[-1] * 8 // bits))
+    return x if extent is None else _first(b, x, extent)
+
+
+def looked_up(b: Builder, bits: int, weights: Sequence[Value], indices: Value, width: int) -> Value:
+    """Rows of a quantised matrix, without their padding. Only those are widened."""
+    codes, *others = (b(Gather(0), each, indices) for each in weights)
+    codes, dtype = unpacked(b, codes, bits), others[0].dtype
+
+    def widen(code: Any, scale: Any, zero: Any = None) -> Any:
+        return (code.astype(dtype) - (2 ** (bits - 1) if zero is None else zero.astype(dtype))) * scale
+
+    rows = mapped(b, widen, codes, *(reshaped(b, each, (*each.shape, 1)) for each in others))
+    return _first(b, reshaped(b, rows, (*indices.shape, rows.shape[-2] * rows.shape[-1])), width)
+
+
+def _first(b: Builder, x: Value, extent: int) -> Value:
+    return x if extent == x.shape[-1] else b(Slice.along(x.shape, x.type.rank - 1, range(extent)), x)

@@ -6,6 +6,7 @@ from ipusim.opx import (  # noqa: F401  (they register their Opxs)
     core,
     indexing,
     projected_loss,
+    quantized,
     regions,
     serial,
     training,

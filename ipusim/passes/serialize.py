@@ -5,10 +5,11 @@ there as it is made, so the whole never exists.
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from ipusim import ops
 from ipusim.errors import Error, listed
-from ipusim.ir import Builder, Graph, Kind, Node, Value, aliases
+from ipusim.ir import Builder, Graph, Kind, Node, Op, Value, aliases
 from ipusim.ops.projected_loss import AccumulateProjectedNllGrad, ProjectedLoss, ProjectedNllGrad
 from ipusim.ops.serial import AccumulateProduct, AccumulateRows, SerialGather, SerialMatMul, SerialScatterAdd
 from ipusim.ops.state import Accumulation
@@ -47,6 +48,8 @@ def _extent(node: Node) -> int:
     match node.op:
         case ops.MatMul():
             return max(*node.inputs[0].shape[-2:], node.inputs[1].shape[-1])
+        case ops.QuantizedMatMul(output_axis=axis):
+            return node.inputs[1].shape[axis]
         case ProjectedLoss():
             return max(node.inputs[0].shape)
         case ops.Gather(axis=axis) | ops.ScatterAdd(axis=axis):
@@ -54,7 +57,9 @@ def _extent(node: Node) -> int:
     return 0
 
 
-def _serial(node: Node, pieces: int) -> SerialMatMul | SerialGather | SerialScatterAdd:
+def _serial(node: Node, pieces: int) -> Op:
+    if isinstance(node.op, ops.QuantizedMatMul):
+        return replace(node.op, pieces=pieces)
     if isinstance(node.op, ops.MatMul):
         return SerialMatMul(node.op.to, pieces=pieces)
     assert isinstance(node.op, ops.Gather | ops.ScatterAdd)

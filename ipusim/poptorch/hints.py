@@ -16,7 +16,7 @@ from ipusim.onnx_io.registry import OnnxBuilder
 from ipusim.poptorch import structures, trace
 from ipusim.poptorch.enums import MatMulSerializationMode
 
-_PLANNED = ops.MatMul | ops.Conv | ops.Gather | ops.ScatterAdd
+_PLANNED = ops.MatMul | ops.QuantizedMatMul | ops.Conv | ops.Gather | ops.ScatterAdd
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:

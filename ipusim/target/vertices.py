@@ -47,6 +47,7 @@ ROWS = {
     **_rows("pool", "setup tap vector maximum_gradient", "to start; for a tap; for a vector under it"),
     **_rows("top_k", "piece level", "to start a heap; to sink an element by one level"),
     **_rows("lookup", "setup index pair", "to start; for an index; for two elements of its row"),
+    **_rows("dequantize", "setup group vector", "to start a panel; for a group; for a vector of its weights"),
     **_rows("fourier", "row term", "for a row; for a complex product and sum"),
     **_rows("seed", "hash", "making a random seed"),
 }

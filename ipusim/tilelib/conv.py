@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product, starmap
 
@@ -30,7 +30,7 @@ from ipusim.tilelib.conv_cycles import (
     packing_cycles,
     slicing_cycles,
 )
-from ipusim.tilelib.conv_grid import lay_out
+from ipusim.tilelib.conv_grid import Grid, lay_out
 from ipusim.tilelib.conv_plan import Plan, Problem
 from ipusim.tilelib.elementwise import scaled_add_to
 from ipusim.tilelib.reduce import reduce_into
@@ -149,13 +149,27 @@ def matmul(
     left = left.transpose(shared + rows + columns).reshape((groups, m, k))
     right = right.transpose(shared + columns + rows).reshape((groups, n, k))
 
-    problem = Problem(m, groups, k, n, (), (), _NO_WINDOW, *_dtypes(a, b, dtype, partials, name))
+    problem = matmul_problem(m, groups, k, n, a, b, dtype, partials, name)
     if not (groups and m and n and k):
         out = full((groups, m, n), 0, problem.result)
     else:
         out = g.variable(problem.result, (groups, m, n), name)
         _convolve(g, problem, out, (1, 0, 2), left.transpose((1, 0, 2)), right, memory_proportion, name)
     return out.reshape(extents).transpose(np.argsort(shared + rows + columns).tolist())
+
+
+def matmul_problem(
+    m: int,
+    groups: int,
+    k: int,
+    n: int,
+    a: Tensor,
+    b: Tensor,
+    result: DTypeLike | None,
+    partials: DTypeLike,
+    name: str,
+) -> Problem:
+    return Problem(m, groups, k, n, (), (), _NO_WINDOW, *_dtypes(a, b, result, partials, name))
 
 
 def conv(
@@ -230,12 +244,38 @@ def _convolve(
     memory_proportion: float,
     name: str,
 ) -> None:
-    """The result is `stored.transpose(order)`, and its temporaries are stored alike."""
     plan = conv_plan.plan(problem, g.target, len(g.tiles), memory_proportion)
     if plan.swapped:
         leading = (1, 0, *range(2, x.rank))
-        problem, x, w = problem.swapped, w.transpose(leading), x.transpose(leading)
-        order = (order[2], order[1], order[0], *order[3:])
+        x, w = w.transpose(leading), x.transpose(leading)
+
+    def multiply(grid: Grid, sums: Operand, inputs: tuple[int, int], outputs: tuple[int, int]) -> None:
+        image, weights = x.along(2, *inputs), w.along(1, *outputs).along(2, *inputs)
+        g.suggest(image, lambda: grid.input_layout)
+        g.suggest(weights, lambda: grid.weights_layout)
+        misplaced = grid.misplaced_bytes(image.layout, weights.layout)
+        codelet = ConvPartial(grid.arithmetic, problem.window, plan, grid.term_cuts, misplaced)
+        g.execute(name, codelet, sums, Operand(image, grid.input), Operand(weights, grid.weights))
+
+    carry_out(g, problem, plan, stored, order, multiply, name)
+
+
+def carry_out(
+    g: Graph,
+    problem: Problem,
+    plan: Plan,
+    stored: Tensor,
+    order: Shape,
+    multiply: Callable[[Grid, Operand, tuple[int, int], tuple[int, int]], None],
+    name: str,
+) -> None:
+    """The result is `stored.transpose(order)`, and its temporaries are stored alike.
+
+    `multiply` adds the step that makes the partial sums of one serial slice, given its input and output
+    channels. Those are the plan's, which may have swapped the operands.
+    """
+    if plan.swapped:
+        problem, order = problem.swapped, (order[2], order[1], order[0], *order[3:])
     _, in_grain, out_grain = conv_plan.grains(problem, g.target)
     in_cuts = mapping.even_cuts(problem.inputs, plan.serial_inputs, in_grain).tolist()
     out_cuts = mapping.even_cuts(problem.outputs, plan.serial_outputs, out_grain).tolist()
@@ -246,30 +286,25 @@ def _convolve(
         variable = g.variable(problem.partials, shape, f"{name}/{label}", partial_axes=partial_axes)
         return variable.transpose((0, *(axis + 1 for axis in order)))
 
-    def one_slice(out: Tensor, x: Tensor, w: Tensor) -> None:
-        grid = lay_out(replace(problem, inputs=w.shape[2], outputs=w.shape[1]), plan, g.target, g.tiles)
+    def one_slice(out: Tensor, inputs: tuple[int, int], outputs: tuple[int, int]) -> None:
+        part = replace(problem, inputs=inputs[1] - inputs[0], outputs=outputs[1] - outputs[0])
+        grid = lay_out(part, plan, g.target, g.tiles)
         direct = grid.pieces == 1 and out.dtype == problem.partials
         sums = out[None] if direct else temporary(out, grid.pieces, "partials")
         g.suggest(sums, lambda: grid.sums_layout)
-        g.suggest(x, lambda: grid.input_layout)
-        g.suggest(w, lambda: grid.weights_layout)
-        operands = Operand(sums, grid.sums, Access.OUTPUT), Operand(x, grid.input), Operand(w, grid.weights)
-        codelet = ConvPartial(
-            grid.arithmetic, problem.window, plan, grid.term_cuts, grid.misplaced_bytes(x.layout, w.layout)
-        )
-        g.execute(name, codelet, *operands)
+        multiply(grid, Operand(sums, grid.sums, Access.OUTPUT), inputs, outputs)
         if not direct:
             g.suggest(out[None], lambda: grid.result_layout)
             reduce_into(g, out[None], sums, "add", 1.0, f"{name}/reduce", is_planned=True)
 
     for outputs in pairwise(out_cuts):
-        out, weights = stored.transpose(order).along(2, *outputs), w.along(1, *outputs)
+        out = stored.transpose(order).along(2, *outputs)
         total = (
             out if plan.serial_inputs == 1 or out.dtype == problem.partials else temporary(out, 1, "total")[0]
         )
         for inputs in pairwise(in_cuts):
             term = temporary(out, 1, "term")[0] if inputs[0] else total
-            one_slice(term, x.along(2, *inputs), weights.along(2, *inputs))
+            one_slice(term, inputs, outputs)
             if term is not total:
                 scaled_add_to(g, total, term, 1, name=f"{name}/accumulate")
         if total is not out:

@@ -146,22 +146,26 @@ class Grid:
 
     @cached_property
     def _input_users(self) -> Array:
-        return self._users(self._batch, self._groups, _INPUTS, *range(self._groups + 1, self.tiles.ndim - 1))
+        return self.users(self._batch, self._groups, _INPUTS, *range(self._groups + 1, self.tiles.ndim - 1))
 
     @cached_property
     def _weights_users(self) -> Array:
-        return self._users(self._groups, _OUTPUTS, *range(self._batch))
+        return self.users(self._groups, _OUTPUTS, *range(self._batch))
 
-    def _users(self, *axes: int) -> Array:
+    def users(self, *axes: int) -> Array:
         """For each cell of these axes, the tiles that work on it."""
         moved = np.moveaxis(self.tiles, axes, range(len(axes)))
         return moved.reshape(*moved.shape[: len(axes)], -1)
 
-    def _shared_out(self, cuts: list[Ints], users: Array, order: _Order) -> Layout:
+    @staticmethod
+    def holders(users: Array, block_bytes: int) -> Array:
         """A small block goes to only some of its users, since each holder costs every user a message."""
+        count = min(mapping.ceil_div(block_bytes, mapping.LEAST_BYTES), users.shape[-1])
+        return users.take(np.arange(count) * users.shape[-1] // count, -1)
+
+    def _shared_out(self, cuts: list[Ints], users: Array, order: _Order) -> Layout:
         block_bytes = math.prod(int(widths(each).max()) for each in cuts) * device_bytes(self.problem.dtype)
-        holders = min(mapping.ceil_div(block_bytes, mapping.LEAST_BYTES), users.shape[-1])
-        users = users.take(np.arange(holders) * users.shape[-1] // holders, -1)
+        users = self.holders(users, block_bytes)
         grain = order.grouping or self._vector(self.problem.dtype)
         return mapping.shared_out(cuts, users, grain, order.inner).grouped(order.grouping)
 

@@ -32,6 +32,7 @@ from ipusim.tile.mapping import (
 )
 from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, block_of, slicing_cycles, span_of
 from ipusim.tilelib.reduce_cycles import cast_cycles, gathering_cycles, step_overhead
+from ipusim.tilelib.widening import Packing
 
 _SERIAL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SHORT_KERNEL = 9  # taps, however small the field
@@ -53,6 +54,7 @@ class Problem:
     dtype: DType
     partials: DType
     result: DType
+    packing: Packing | None = None  # of a matmul's quantised weights
 
     @property
     def has_long_kernel(self) -> bool:
@@ -63,12 +65,15 @@ class Problem:
     def can_swap(self) -> bool:
         """The kernel lies once over the whole input, as in a matmul, so either can serve as the weights."""
         window = self.window
+        if self.packing and self.packing.backward:  # the batch is cut anywhere, which would break up groups
+            return False
         is_plain = not any(window.pads) and {*window.dilations, *window.input_dilations} <= {1}
         return is_plain and self.input_field == window.kernel and math.prod(self.field) == 1
 
     @property
     def swapped(self) -> Problem:
-        return replace(self, batch=self.outputs, outputs=self.batch)
+        packing = self.packing and replace(self.packing, swapped=True)
+        return replace(self, batch=self.outputs, outputs=self.batch, packing=packing)
 
 
 @dataclass(frozen=True)
@@ -118,11 +123,11 @@ def grains(problem: Problem, target: Target) -> Grains:
     arithmetic = Arithmetic(target, problem.dtype, problem.partials)
     narrow = target.narrow_convolutions and math.prod(problem.window.kernel) > 1
     channels = max(problem.batch if problem.has_long_kernel else problem.inputs, problem.outputs)
-    return Grains(
-        max(arithmetic.depth // channels, 1) if narrow else 1,
-        1 if problem.has_long_kernel else arithmetic.depth,
-        arithmetic.units or 1,
-    )
+    inputs, outputs = 1 if problem.has_long_kernel else arithmetic.depth, arithmetic.units or 1
+    if packing := problem.packing:
+        inputs = inputs if packing.backward else math.lcm(inputs, packing.group)
+        outputs = math.lcm(outputs, packing.group) if packing.backward else outputs
+    return Grains(max(arithmetic.depth // channels, 1) if narrow else 1, inputs, outputs)
 
 
 @lru_cache(4096)
@@ -245,12 +250,11 @@ class _Candidates:
     def _costs(self) -> tuple[Array, Array]:
         """By method and split."""
         problem, block = self.problem, self.block
-        input_bytes, weight_bytes = (
-            each * device_bytes(problem.dtype) for each in (block.input_elements, block.weight_elements)
-        )
+        input_bytes, weight_bytes, widening, panel_bytes = self._operands()
         depth = self.terms.prod(axis=1)
         results = np.ceil(block.sums / depth)
         around = self._fetching_cycles(input_bytes, weight_bytes) + self._finishing_cycles(results, depth)
+        around = around + widening
         costs = [self.arithmetic.cost(method, block) for method in self.methods]
         setup = self.target.copy_setup_cycles
         cycles = np.array([around + x.compute + x.rearranging + setup * (x.rearranging > 0) for x in costs])
@@ -259,13 +263,23 @@ class _Candidates:
         running_bytes = (
             2 * results * device_bytes(problem.partials) * (self.serial[0] > 1)
         )  # a sum, and a term
-        operand_bytes = np.array([input_bytes + weight_bytes + each.scratch_bytes for each in costs])
+        operand_bytes = np.array([input_bytes + weight_bytes + panel_bytes + x.scratch_bytes for x in costs])
         needed = partial_bytes + running_bytes + np.maximum(operand_bytes, partial_bytes * (depth > 1))
         if interleaved := Regions.of(self.target).interleaved_bytes:
             # Partial sums that overflow their region use up the tile, however little else there is.
             overflow = np.outer([each in STREAMING for each in self.methods], partial_bytes > interleaved)
             needed = np.maximum(needed, overflow * (partial_bytes - interleaved + self.target.tile_bytes))
         return cycles * math.prod(self.serial), needed
+
+    def _operands(self) -> tuple[Array, Array, Array | int, Array | int]:
+        """The bytes of a tile's input and weights as stored, and the cycles and bytes to widen them."""
+        elements = self.block.input_elements, self.block.weight_elements
+        x, w = (each * device_bytes(self.problem.dtype) for each in elements)
+        if not (packing := self.problem.packing):
+            return x, w, 0, 0
+        count, item_bytes = elements[not packing.swapped], self.arithmetic.item_bytes
+        x, w = (packing.stored_bytes(count), w) if packing.swapped else (x, packing.stored_bytes(count))
+        return x, w, packing.cycles(self.target, item_bytes, count), packing.panel_bytes(item_bytes, count)
 
     def _fetching_cycles(self, input_bytes: Array, weight_bytes: Array) -> Array:
         """The tiles that need a block hold it between them, and each multicasts its part."""

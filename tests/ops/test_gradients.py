@@ -115,6 +115,7 @@ CASES = [
 TESTED_APART = {
     ops.RunningAverage,
     ops.Bitcast,
+    ops.QuantizedMatMul,
     ops.Detach,
     ops.WithGradient,
     ops.SquaredNorm,

@@ -81,7 +81,7 @@ class Pieces:
 
 
 def _serializable(nodes: Collection[Node]) -> list[str]:
-    chosen = (node for node in nodes if isinstance(node.op, ops.MatMul | ops.Gather))
+    chosen = (node for node in nodes if isinstance(node.op, ops.MatMul | ops.QuantizedMatMul | ops.Gather))
     return [
         each.name if each.name in each.origin.sources else each.origin.sources[-1]
         for each in chosen

@@ -14,6 +14,7 @@ from ipusim.onnx_io.converters import (  # noqa: F401  (importing them registers
     linear,
     losses,
     microsoft_layers,
+    microsoft_quantization,
     normalization,
     pools,
     quantization,

@@ -13,6 +13,7 @@ from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.kernels.indexing import checked_indices
 from ipusim.onnx_io.converters.views import repeat
+from ipusim.onnx_io.quantized_weights import rows_of
 from ipusim.onnx_io.registry import OnnxBuilder, Operand, check_rank, check_shape, converts
 
 _MOST_INSPECTED = 2**16  # indices; more are not worth working out in the hope of a view
@@ -24,6 +25,8 @@ _KEEPING_REPEATS = (ops.Broadcast, ops.Cast, ops.Identity, ops.Reshape, ops.Slic
 def gather(b: OnnxBuilder, table: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = b.axis(axis, table)
     result = ops.Gather(axis).infer(table.type, indices.type)
+    if axis == 0 and (rows := rows_of(b, table, indices)):
+        return rows
     known = b.known(indices) if 0 < indices.type.size <= _MOST_INSPECTED else None
     if known is not None and (view := _as_view(b, table, axis, known.ravel())):
         return b.reshape(view, result.shape)

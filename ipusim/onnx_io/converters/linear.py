@@ -7,6 +7,7 @@ from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.converters.reductions import arg_max
 from ipusim.onnx_io.limits import check_nodes
+from ipusim.onnx_io.quantized_weights import product_with
 from ipusim.onnx_io.registry import OnnxBuilder, check_rank, converts
 from ipusim.ops import rules
 
@@ -15,7 +16,7 @@ _NODES_A_PIVOT = 40
 
 @converts("MatMul")
 def matmul(b: OnnxBuilder, x: Value, y: Value) -> Value:
-    return product(b, ops.MatMul(), x, y)
+    return product_with(b, x, y) or product(b, ops.MatMul(), x, y)
 
 
 def product(b: OnnxBuilder, op: ops.MatMul, x: Value, y: Value) -> Value:

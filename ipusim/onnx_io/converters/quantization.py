@@ -20,6 +20,7 @@ from ipusim.kernels.expr import integer_range
 from ipusim.onnx_io.converters import linear, windows
 from ipusim.onnx_io.converters.arithmetic import cast_to
 from ipusim.onnx_io.converters.views import repeat
+from ipusim.onnx_io.quantized_weights import note_matrix
 from ipusim.onnx_io.registry import OnnxBuilder, check_rank, converts
 from ipusim.onnx_io.tensors import element_type
 
@@ -99,7 +100,9 @@ def dequantize(
         return (steps * scale.astype(working)).astype(dtype)
 
     parameters = (_aligned(b, x, each, axis, block_size) for each in (scale, zero) if each)
-    return b.reshape(b.map(formula, _in_blocks(b, x, axis, block_size), *parameters), x.shape)
+    result = b.reshape(b.map(formula, _in_blocks(b, x, axis, block_size), *parameters), x.shape)
+    note_matrix(b, result, x, scale, zero, axis, block_size)
+    return result
 
 
 def _centred(b: OnnxBuilder, x: Value, zero: Value | None, dtype: DType) -> Value:

@@ -16,7 +16,7 @@ from ipusim.passes.inplace.variants import DEFAULT_PRIORITY, offered
 
 BONUS = 10.0
 
-_PRODUCTS = (ops.MatMul, ops.Conv)
+_PRODUCTS = (ops.MatMul, ops.QuantizedMatMul, ops.Conv)
 _TRANSPARENT = (ops.Dropout, ops.Identity, ops.Reshape)
 _GROUP_NORMS = (ops.GroupNormalization, ops.LayerNormalization)  # one op in PopART, unlike the other norms
 

@@ -55,7 +55,7 @@ class Estimator:
         target = self.target
         step = target.sync_cycles + target.exchange_latency_cycles + target.launch_cycles
         touched = sum(x.type.bytes for x in (*node.inputs, *node.outputs)) / target.tiles
-        if isinstance(node.op, ops.MatMul | ops.Conv):
+        if isinstance(node.op, ops.MatMul | ops.QuantizedMatMul | ops.Conv):
             narrow = device_bytes(node.inputs[0].dtype) < 4
             rate = target.tiles * (4 * target.amp_units_half if narrow else target.amp_units_float)
             moving = _PRODUCT_TRIPS * touched / target.exchange_bytes_per_cycle
@@ -112,6 +112,4 @@ def _by_piece(chain: Chain, cost: Callable[[Node], float]) -> Array:
 
 def _multiplications(node: Node) -> int:
     x, w = node.inputs[:2]
-    return node.output.type.size * (
-        x.shape[-1] if isinstance(node.op, ops.MatMul) else math.prod(w.shape[1:])
-    )
+    return node.output.type.size * (math.prod(w.shape[1:]) if isinstance(node.op, ops.Conv) else x.shape[-1])

@@ -153,7 +153,7 @@ class FloatNeeds:
             return step.exponent > 1 and bool(uses & (Use.SUMMED | Use.STEEP))
         if step.kind not in ("multiply", "product") or any(x.constant for x in step.floats):
             return False
-        first, second = step.floats
+        first, second, *_ = step.floats
         is_summed = step.kind == "product" or Use.SUMMED in uses
         if _unscaled(first) is not _unscaled(second):
             return is_summed and all(Use.SQUARED in self._uses[x.unmoved] for x in step.floats)

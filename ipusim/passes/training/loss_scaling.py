@@ -82,6 +82,8 @@ def _watched_at(node: Node, every_gradient: bool) -> list[Value]:
         return node.inputs[1:2]
     if isinstance(node.op, ops.MatMul | ops.Conv):
         return [*node.inputs, node.output]
+    if isinstance(node.op, ops.QuantizedMatMul):
+        return [node.inputs[0], node.output]
     if every_gradient and not node.op.is_view:
         return [y for y in node.outputs if y.kind is Kind.GRADIENT]
     return []
