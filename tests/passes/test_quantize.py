@@ -133,7 +133,7 @@ def test_a_profile_reads_no_weight_and_holds_none_whole():
     graph.values["w"].data = Data(unreadable, deferred=True)
     model = Model(graph)
     half, narrow = (ipusim.compile(model, target=SMALL, precision="half", weight_bits=x) for x in (None, 4))
-    assert narrow.profile().memory.peak_bytes < 0.4 * half.profile().memory.peak_bytes
+    assert narrow.profile().peak_bytes.max() < 0.4 * half.profile().peak_bytes.max()
 
 
 def test_the_gradient_passes_through_frozen_weights():
