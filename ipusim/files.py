@@ -5,8 +5,8 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -38,6 +38,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
                 os.replace(scratch, target)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_all(files: Mapping[Path, bytes]) -> None:
+    """None is replaced until all are written."""
+    with ExitStack() as stack:
+        for path, contents in files.items():
+            stack.enter_context(replacing(path)).write_bytes(contents)
 
 
 def write_csv(

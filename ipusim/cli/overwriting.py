@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from ipusim.compiler.families import Family
 from ipusim.compiler.model import Model
-from ipusim.compiler.sources import Opened
+from ipusim.decoder.either import Subject
+from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error
 from ipusim.target import builtin_names
 
@@ -29,9 +30,9 @@ def refuse_overwriting(reads: Iterable[File], writes: Iterable[File]) -> None:
         outputs[identity] = path
 
 
-def model_files(model: Opened) -> Sequence[Path]:
+def model_files(model: Subject) -> Sequence[Path]:
     """With those of its external data."""
-    if isinstance(model, Family):
+    if isinstance(model, Family | DecoderSource):
         return model.files
     return () if isinstance(model, Model) else [file.path for file in model.storage.files]
 

@@ -5,29 +5,36 @@ from collections.abc import Iterable
 
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.numerics import NumericsReport
+from ipusim.decoder.either import main_program
 from ipusim.errors import listed
-from ipusim.profile import Finding, Profile
+from ipusim.profile import DecoderProfile, Finding, Profile
+from ipusim.profile.limits import Decoding
 from ipusim.profile.records import Setup
 from ipusim.profile.shards import ipu_numbers
 from ipusim.profile.words import counted, duration, percent
 
 _ROWS = 8
 _FINDINGS = 3
+_NOTICEABLE = 0.01  # of a run
 
 
-def print_summary(profile: Profile) -> None:
-    target, worst, total = profile.target, profile.worst_tile, profile.cycles.total
+def print_summary(whole: Profile | DecoderProfile) -> None:
+    profile = main_program(whole)
+    worst, total = profile.worst_tile, profile.cycles.total
     out = console()
-    system = f"{profile.ipus * profile.replicas} x {target.name} ({target.tiles:,} tiles)"
-    out.print(plain(f"{profile.setup.model} on {system}"), style="bold")
+    out.print(plain(f"{profile.setup.model} on {system_of(profile)}"), style="bold")
     out.print(
         f"{profile.verdict.capitalize()}: {profile.verdict_reason}; "
         f"the mean is {profile.peak_bytes.mean():,.0f}",
         style=verdict_style(profile),
         soft_wrap=True,
     )
-    rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
-    out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
+    if isinstance(whole, DecoderProfile):
+        print_rates(whole.decoding)
+        out.print(f"\nThe rest is for the program that decodes one token, in {total:,} cycles")
+    else:
+        rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
+        out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
     out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.cycles), total)} of the run")
     print_facts(profile.setup)
     _print_findings(profile.findings[:_FINDINGS])
@@ -54,6 +61,21 @@ def print_summary(profile: Profile) -> None:
     if guessed := profile.guessed:
         note = f"This rests on {counted(len(guessed), 'guessed constant')}: {listed(guessed, 4)}."
         out.print(plain(f"{note} See `ipusim targets NAME`."), style="dim", soft_wrap=True)
+
+
+def system_of(profile: Profile) -> str:
+    return f"{profile.ipus * profile.replicas} x {profile.target.name} ({profile.target.tiles:,} tiles)"
+
+
+def print_rates(x: Decoding) -> None:
+    prompts = f"{counted(x.batch, 'prompt')} of up to {counted(x.prompt_length, 'token')}"
+    step = f"{duration(x.token_seconds)} a step, with a cache of {x.max_length:,} positions"
+    for line, limits in (
+        (f"First token: {duration(x.first_token_seconds)}, for {prompts}", x.prefill_limits),
+        (f"Decoding: {x.tokens_per_second:,.1f} tokens/s, {step}", x.decode_limits),
+    ):
+        shares = (f"{name} {percent(share, 1)}" for name, share in limits.items() if share >= _NOTICEABLE)
+        console().print(f"{line}\n   Limited by {', '.join(shares)}", soft_wrap=True)
 
 
 def verdict_style(profile: Profile) -> str:

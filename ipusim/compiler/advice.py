@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ipusim.compiler.options import Options
-from ipusim.compiler.remedies import compromises, less_code, savings
+from ipusim.compiler.remedies import compromises, less_code, offloading, savings
 from ipusim.profile import Finding
 from ipusim.profile.figures import Figures
 from ipusim.profile.findings.finding import LARGE_INPUT, LAYOUTS, LITTLE_ROOM, PARTIAL_SUMS, SERIAL_SLICES
@@ -24,6 +24,9 @@ def advice(options: Options, profile: Figures, finding: Finding) -> str:
         full = profile.fullness
         start = "Once it fits, try" if full > 1 else "If memory allows, try" if full > LITTLE_ROOM else "Try"
         return f"{start} {', or '.join(_for_products(options, finding.causes))}."
+    if finding.kind == "serial IPUs" and options.decoder_sizes:  # each token waits for the one before
+        placed = " in place of the split" * bool(options.split or options.stage_ipus)
+        return f"Try --tensor-parallel {profile.ipus}{placed}, so that all work on each layer."
     return " ".join([finding.remedy, *_options_for(options, finding)])
 
 
@@ -42,15 +45,20 @@ def _for_memory(options: Options, profile: Figures, ipu: int, causes: tuple[str,
     peaks = profile.peak_bytes
     tile = profile.tile(ipu, int(peaks[ipu].argmax()))
     changed: set[str] = set()
-    for remedy in (*savings(profile, options, tile, {}), *compromises(profile, options)):
-        is_barred = remedy.is_by_ipu or ("ipus" in remedy.changes and (options.split or options.stage_ipus))
+    for remedy in (
+        *savings(profile, options, tile, {}),
+        *compromises(profile, options),
+        *offloading(profile, options),
+    ):
+        adds_stages = remedy.changes.keys() == {"ipus"}
+        is_barred = remedy.is_by_ipu or (adds_stages and (options.split or options.stage_ipus))
         if set(causes).intersection(remedy.relieves) and changed.isdisjoint(remedy.changes) and not is_barred:
             changed.update(remedy.changes)
             yield str(remedy)
     if causes[0] == OPTIMIZER_STATE:
         yield "an optimiser with less state"
     if causes[0] in (STASHES, TEMPORARIES, EXCHANGE_BUFFERS):
-        yield from ["a smaller batch"] * ("dims" not in changed)
+        yield from ["a smaller batch"] * (changed.isdisjoint({"dims", "batch"}) and options.batch != 1)
     elif "ipus" not in changed:
         yield "more IPUs (--ipus)"
     if peaks.max(axis=1).min() < _ROOMY * profile.target.tile_bytes:
@@ -71,12 +79,12 @@ def _for_products(options: Options, causes: tuple[str, ...]) -> Iterator[str]:
 def _options_for(options: Options, finding: Finding) -> Iterator[str]:
     """Sentences to follow the profiler's own."""
     micro_batches = "--accumulation" if options.optimizer else "--iterations"
-    if LARGE_INPUT in finding.causes:
+    if LARGE_INPUT in finding.causes and not options.decoder_sizes:
         yield "An image can go as bytes (--uint8-input)."
     if LAYOUTS in finding.causes:
         yield "Another batch size or --memory-proportion may align them."
     match finding.kind:
-        case "host" if not options.io_tiles:
+        case "host" if not (options.io_tiles or options.decoder_sizes):
             yield "With --iterations, --io-tiles overlaps transfers with compute."
         case "streaming memory" if options.replicas > 1 and not options.shard_state:
             yield "Raise --accumulation, or add --shard-state."
@@ -85,6 +93,6 @@ def _options_for(options: Options, finding: Finding) -> Iterator[str]:
         case "shard collectives":
             yield "Lower --tensor-parallel, and keep --ipus."
         case "serial IPUs":
-            yield f"Try --pipeline, with {micro_batches}."
+            yield f"Try --pipeline, with {micro_batches}, or --tensor-parallel."
         case "pipeline balance":
             yield "--split says where each stage starts."

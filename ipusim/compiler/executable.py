@@ -65,6 +65,11 @@ class Executable:
         return self._lowered.program
 
     @property
+    def programs(self) -> dict[str, Sequence]:
+        """The same by name, for a model that has several."""
+        return {name: self._lowered.programs[name] for name in self.graph.programs}
+
+    @property
     def inputs(self) -> dict[str, Type]:
         """The dtype and shape of each array that `run` takes."""
         return dict(self._signature.inputs)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -120,11 +121,17 @@ class _HuggingFace(Family):
         return replace(model, name=self.name, loss=_OWN_LOSS if labelled else None, sampler=sampler)
 
 
-def pretrained_named(name: str) -> Pretrained:
+def require_transformers() -> None:
     try:
-        from ipusim.torch_io.hugging_face import Pretrained
+        import_module("ipusim.torch_io.hugging_face")
     except (ImportError, Error) as error:  # the package refuses to load without torch
         raise Error("Hugging Face models need the extra `hf`: pip install 'ipusim[hf]'") from error
+
+
+def pretrained_named(name: str) -> Pretrained:
+    require_transformers()
+    from ipusim.torch_io.hugging_face import Pretrained
+
     with concerning(name):
         return Pretrained(name.removeprefix(HUGGING_FACE))
 

@@ -37,12 +37,13 @@ class ModelNotes(Notes):
         batches = options.iterations * options.accumulation * options.replicas
         return records.Setup(
             self._name,
-            int(options.dims.get("batch", leading) * batches),
+            int((options.batch or options.dims.get("batch", leading)) * batches),
             changed,
             self._graph.kept_in_float,
             {x.name: x.type.size for x in self._graph.values.values() if x.is_trained},
             [count for node in self._graph if (count := _classes(node)) is not None],
             assumptions=assumptions(self._graph),
+            decoder=options.decoder_sizes,
         )
 
     def place(self, source: str) -> Place | None:

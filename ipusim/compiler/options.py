@@ -26,6 +26,8 @@ from ipusim.tile.graph import MOST_IPUS
 
 _MODEL, _ARITHMETIC, _MEMORY = "Chip and shapes", "Arithmetic", "Memory"
 _IPUS, _TRAINING, _ANCHORS, _PASSES = "IPUs and loops", "Training", "Anchors", "Passes"
+LENGTHS = ("max_length", "prompt_length")
+DECODER_SIZES = (*LENGTHS, "batch")
 _DTYPES: dict[str | None, DType] = {"float": FLOAT, "half": HALF, "fp8": F143}
 
 
@@ -74,6 +76,22 @@ class Options:
             'after each micro-batch. In Python, a dict such as `{"past": "present"}`',
         ),
     ] = field(default_factory=dict)
+    max_length: Annotated[
+        int | None,
+        Option(
+            _MODEL,
+            Whole(2),
+            "The positions in a [decoder's](decoders.md) cache, for a prompt and its new tokens. With this "
+            "or `prompt_length`, the commands, `fit` and `sweep` take the model as a decoder",
+            unset="1,024, or twice a longer prompt",
+        ),
+    ] = None
+    prompt_length: Annotated[
+        int | None, Option(_MODEL, Whole(1), "The most tokens in a decoder's prompt", unset="128")
+    ] = None
+    batch: Annotated[
+        int | None, Option(_MODEL, Whole(1), "The prompts that each replica of a decoder takes", unset="1")
+    ] = None
     trips: Annotated[
         Mapping[str, int],
         Option(
@@ -376,6 +394,11 @@ class Options:
     @property
     def dropped_outputs(self) -> list[str]:
         return [name for name in self.anchors if name not in self.returns]
+
+    @property
+    def decoder_sizes(self) -> dict[str, int]:
+        """Those that are given. A compiled decoder has them all."""
+        return {name: size for name in DECODER_SIZES if (size := getattr(self, name))}
 
     @property
     def state_dtype(self) -> DType | None:

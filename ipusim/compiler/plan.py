@@ -10,7 +10,7 @@ from ipusim.compiler.options import SCHEMA
 from ipusim.compiler.plan_file import Stored, options_as_toml, read_options
 from ipusim.errors import Error, listed
 from ipusim.files import replacing
-from ipusim.profile import Profile
+from ipusim.profile import DecoderProfile, Profile
 
 _BY_NAME = [name for name, option in SCHEMA.items() if isinstance(option.kind, ByName)]
 
@@ -21,7 +21,7 @@ class Plan:
 
     options: Mapping[str, Any]
     """The keywords of `compile`: those that were given, and those that were chosen."""
-    profile: Profile
+    profile: Profile | DecoderProfile
     notes: tuple[str, ...] = ()
     """What limited the search, and if nothing fits, what would."""
     trials: int = 0
@@ -36,11 +36,14 @@ class Plan:
         return self.profile.marginal
 
     def to_toml(self) -> str:
-        profile = self.profile
+        if isinstance(profile := self.profile, DecoderProfile):
+            speed, profile = f"It makes {profile.tokens_per_second:,.1f} tokens a second", profile.decode
+        else:
+            speed = f"One run takes {profile.cycles.total:,} cycles"
         return (
             f"# A plan for {profile.setup.model!r}. Use it with --plan or plan=.\n"
             f"# It {profile.verdict.replace('not', 'NOT')}: {profile.verdict_reason}. "
-            f"One run takes {profile.cycles.total:,} cycles.\n{options_as_toml(self.options)}"
+            f"{speed}.\n{options_as_toml(self.options)}"
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -53,26 +56,29 @@ def with_plan(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = dict(keywords)
     if (plan := given.pop("plan", None)) is None:
         return given
-    planned, needs = _opened(plan)
+    planned, needs = stored_in(plan)
     if missing := [name for name in needs if given.get(name) is None]:
         raise Error(f"the plan {plan} was made with a Python object for {listed(missing)}; give that too")
     return given | overridden(planned, {name: x for name, x in given.items() if x is not None})
 
 
 def overridden(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A split is for one number of IPUs, so another number drops it."""
+    """A split is for one number of stages, so other IPUs drop it, unless `tensor_parallel` keeps pace."""
     kept = dict(options)
-    if "ipus" in changes and changes["ipus"] != kept.get("ipus", changes["ipus"]):
-        kept = {name: x for name, x in kept.items() if name not in ("split", "stage_ipus")}
-        if isinstance(proportions := kept.get("memory_proportion"), list | tuple):
+    if (ipus := kept.get("ipus")) is not None:
+        shards, new_ipus = kept.get("tensor_parallel", 1), changes.get("ipus", ipus)
+        new_shards = changes.get("tensor_parallel", shards)
+        if new_ipus != ipus and isinstance(proportions := kept.get("memory_proportion"), list | tuple):
             kept["memory_proportion"] = min(proportions)
-        if changes["ipus"] == 1:
-            kept.pop("pipeline", None)
+        if new_ipus * shards != ipus * new_shards:
+            kept = {name: x for name, x in kept.items() if name not in ("split", "stage_ipus")}
+            if new_ipus == new_shards:
+                kept.pop("pipeline", None)
     tables = (name for name in _BY_NAME if isinstance(changes.get(name), Mapping))
     return {**kept, **changes, **{name: {**kept.get(name, {}), **changes[name]} for name in tables}}
 
 
-def _opened(plan: object) -> Stored:
+def stored_in(plan: object) -> Stored:
     if isinstance(plan, Plan):
         return Stored(dict(plan.options), [])
     if not isinstance(plan, str | os.PathLike):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ipusim.profile.records import (
     TEMPORARIES,
     WEIGHTS,
 )
+from ipusim.tile.graph import MOST_IPUS
 
 PROPORTIONS = (0.05, 0.1, 0.2, 0.35, 0.6, 0.9)
 _PLANNED = ("MatMul", "Conv")  # the types of op that heed the memory proportion start with these
@@ -72,17 +73,46 @@ def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
     elif options.partials != "half":
         yield Remedy({"partials": "half"}, (TEMPORARIES, EXCHANGE_BUFFERS), caveat="rounds more")
     yield from _narrower_storage(options)
-    if (batch := options.dims.get("batch", 1)) > 1:
+    if (batch := options.batch or options.dims.get("batch", 1)) > 1:
         smaller = next(size for size in range(batch // 2, 0, -1) if batch % size == 0)
         changes = {"dims": {"batch": smaller}}
-        if options.optimizer:
+        if options.batch:
+            yield Remedy({"batch": smaller}, (MODEL_STATE, *_ACTIVATIONS), runs=batch / smaller)
+        elif options.optimizer:
             yield Remedy({**changes, "accumulation": options.accumulation * batch // smaller}, _ACTIVATIONS)
         else:
             yield Remedy(changes, _ACTIVATIONS, runs=batch / smaller)
-    yield Remedy({"ipus": 2 * profile.ipus}, _STORED, caveat="takes more IPUs")
+    yield from _shorter_texts(options)
+    yield from _more_ipus(profile, options)
+
+
+def offloading(profile: Figures, options: Options) -> Iterator[Remedy]:
+    """It changes no value, but costs so much time that it is a last resort."""
+    if profile.target.streaming_bytes and not options.offload_weights:
+        yield Remedy({"offload_weights": True}, (WEIGHTS,))
+
+
+def _shorter_texts(options: Options) -> Iterator[Remedy]:
+    length, prompt = options.max_length or 0, options.prompt_length or 0
+    if length // 2 > prompt:
+        yield Remedy({"max_length": length // 2}, (MODEL_STATE,), caveat="makes shorter texts")
+    if prompt > 1:
+        yield Remedy({"prompt_length": prompt // 2}, _ACTIVATIONS, caveat="takes shorter prompts")
+
+
+def _more_ipus(profile: Figures, options: Options) -> Iterator[Remedy]:
+    """More stages would leave a decoder's new IPUs waiting, so it gets more shards first."""
+    if (ipus := 2 * profile.ipus) > MOST_IPUS:
+        return
+    stages = Remedy({"ipus": ipus}, _STORED, caveat="takes more IPUs")
+    shards = replace(stages, changes={"ipus": ipus, "tensor_parallel": 2 * options.tensor_parallel})
+    yield from (shards, stages) if options.decoder_sizes else (stages, shards)
 
 
 def _narrower_storage(options: Options) -> Iterator[Remedy]:
+    if not options.optimizer and options.precision != "fp8":
+        for bits in (each for each in (8, 4) if each < (options.weight_bits or 16)):
+            yield Remedy({"weight_bits": bits}, (WEIGHTS,), caveat="rounds more")
     if options.optimizer and options.optimizer.moments and options.state_precision != "half":
         yield Remedy({"state_precision": "half"}, (OPTIMIZER_STATE,), caveat="rounds more")
     if options.optimizer and options.pipeline and options.stash_precision != "fp8":

@@ -48,7 +48,10 @@ def open_model(source: Given, inputs: object = None) -> Opened:
 
 def load(source: Given, options: Options) -> Model:
     """With the options `dims`, `shapes` and `fixed` applied. The graph is the caller's to change."""
-    if isinstance(source := open_model(source), Model):
+    source = open_model(source)
+    if options.decoder_sizes:
+        return _decoder(source, options)
+    if isinstance(source, Model):
         check_fixed_shapes(source, options)
         model = source.copy()
     elif isinstance(source, Family):
@@ -57,6 +60,18 @@ def load(source: Given, options: Options) -> Model:
         return _imported(source, options)
     fix_inputs(model.graph, options.fixed)
     return model
+
+
+def _decoder(source: Opened, options: Options) -> Model:
+    """It comes with its programs joined, and its front end has applied the options."""
+    if isinstance(source, Model) and len(source.graph.programs) > 1:
+        return source.copy()
+    if (name := next(iter(options.decoder_sizes))) == "batch":
+        raise Error(
+            "batch is for a decoder, which also takes max_length; the batch of any other model is one of its "
+            "dims (--dim batch=N)"
+        )
+    raise Error(f"{name} is for a decoder; use ipusim.compile_decoder, or the command generate")
 
 
 def check_fixed_shapes(model: Model, options: Options) -> None:

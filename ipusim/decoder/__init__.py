@@ -2,6 +2,6 @@
 
 from ipusim.decoder.decoder import Decoder, compile_decoder
 from ipusim.decoder.opening import open_decoder
-from ipusim.decoder.profile import DecoderProfile
+from ipusim.profile import DecoderProfile
 
 __all__ = ["Decoder", "DecoderProfile", "compile_decoder", "open_decoder"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,6 @@ from ipusim.compiler.options import Options
 from ipusim.compiler.plan import with_plan
 from ipusim.decoder import requests
 from ipusim.decoder.opening import open_decoder
-from ipusim.decoder.profile import DecoderProfile
 from ipusim.decoder.programs import (
     DECODE,
     KEY,
@@ -26,10 +26,11 @@ from ipusim.decoder.programs import (
     decoder_model,
     vocabulary,
 )
-from ipusim.decoder.source import LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource, Sizes
+from ipusim.decoder.source import LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource
 from ipusim.dtypes import FLOAT, INT64, Array
 from ipusim.engine import Mode
 from ipusim.errors import within_memory
+from ipusim.profile import DecoderProfile
 from ipusim.profile.collector import collector_paused
 
 _GREEDY = Choice()
@@ -39,7 +40,7 @@ def compile_decoder(
     model: object,
     max_length: int | None = None,
     prompt_length: int | None = None,
-    batch: int = 1,
+    batch: int | None = None,
     **options: Any,
 ) -> Decoder:
     """Compile "hf:NAME", a Hugging Face module, a decoder's ONNX file or "example:llama2-7b".
@@ -48,10 +49,9 @@ def compile_decoder(
     The options are those of `ipusim.compile`.
     """
     with collector_paused(), within_memory():
-        checked = Options.of(with_plan(options))
-        requests.check_options(checked)
-        source = open_decoder(model)
-        decoder = Decoder(source, requests.checked_sizes(source, max_length, prompt_length, batch), checked)
+        sizes = {"max_length": max_length, "prompt_length": prompt_length, "batch": batch}
+        checked = Options.of(with_plan(options | sizes))
+        decoder = Decoder(open_decoder(model), checked)
         decoder.executable()
         return decoder
 
@@ -59,10 +59,11 @@ def compile_decoder(
 class Decoder:
     """What `ipusim.compile_decoder` returns. Large weights are read by `generate`, and never by `profile`."""
 
-    def __init__(self, source: DecoderSource, sizes: Sizes, options: Options) -> None:
-        self.sizes = sizes
+    def __init__(self, source: DecoderSource, options: Options) -> None:
+        requests.check_options(options)
+        self.sizes = sizes = requests.checked_sizes(source, options)
         self._models = source.prefill(sizes, options), source.decode(sizes, options)
-        self._options = Options(**vars(options) | {"dims": {}, "shapes": {}, "fixed": {}})  # the source's
+        self._options = replace(options, **vars(sizes))
         self._compiled: dict[Choice, Executable] = {}
         self._lock = threading.Lock()  # there is one cache
 

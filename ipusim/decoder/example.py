@@ -23,7 +23,11 @@ from ipusim.passes.fixed_inputs import fix_inputs
 class ExampleDecoder(DecoderSource):
     def __init__(self, name: str) -> None:
         self._example = language_model(short := name.removeprefix("example:"))
-        self.name, self.most_positions = f"example:{short}", self._example.positions
+        self.name = self.definition = f"example:{short}"
+        self.dims, self.most_positions = self._example.dims, self._example.positions
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ExampleDecoder, (self.name,)
 
     def prefill(self, sizes: Sizes, options: Options) -> Model:
         return self._model(_Prompt(Layers(training=False), sizes, sizes.prompt_length), options)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ipusim.compiler.families import HUGGING_FACE, concerning, pretrained_named
+from ipusim.compiler.families import HUGGING_FACE, concerning, pretrained_named, require_transformers
 from ipusim.compiler.model import Model
 from ipusim.compiler.modules import Module
 from ipusim.compiler.options import Options
@@ -34,6 +34,7 @@ class HuggingFaceDecoder(DecoderSource):
             self._model = (
                 LanguageModel.of_pretrained(pretrained) if pretrained else LanguageModel.of_module(model)
             )
+        self.definition = type(self._model.module).__name__ + self._model.module.config.to_json_string()
         self.most_positions = self._model.most_positions
         self._given = self.name if pretrained else model
         self._prefills: dict[Sizes, Model] = {}
@@ -93,9 +94,9 @@ class HuggingFaceDecoder(DecoderSource):
 
 
 def tokenizer_of(name: str) -> Tokenizer:
-    """That of the model "hf:NAME"."""
-    pretrained = pretrained_named(name)
+    """Of "hf:NAME", or the name or the folder alone."""
+    require_transformers()
     from ipusim.torch_io.decoders.text import Tokenizer
 
     with concerning(name):
-        return Tokenizer(pretrained)
+        return Tokenizer(name.removeprefix(HUGGING_FACE))

@@ -30,16 +30,16 @@ def check_options(options: Options) -> None:
             raise Error(f"a decoder does not take {name}: {reason}")
 
 
-def checked_sizes(source: DecoderSource, max_length: object, prompt_length: object, batch: object) -> Sizes:
+def checked_sizes(source: DecoderSource, options: Options) -> Sizes:
     """A length that is None is the usual one, or as much as the other limits allow."""
     most = source.most_positions or math.inf
-    length = whole("max_length", min(1024, most) if max_length is None else max_length, 2)
+    length = options.max_length or int(min(max(1024, 2 * (options.prompt_length or 0)), most))
     if length > most:
         raise Error(f"max_length is {length}, but {source.name} has only {most} positions")
-    prompt = whole("prompt_length", min(128, length // 2) if prompt_length is None else prompt_length, 1)
+    prompt = options.prompt_length or min(128, length // 2)
     if prompt > length:
         raise Error(f"max_length counts the prompt too, so {length} is too little for prompt_length={prompt}")
-    return Sizes(length, prompt, whole("batch", batch, 1))
+    return Sizes(length, prompt, options.batch or 1)
 
 
 def checked_choice(temperature: object, top_k: object, returns_logits: bool = False) -> Choice:

@@ -13,12 +13,16 @@ must set all of the cache, whatever it held. Where a token lies in the cache is 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
+
+if TYPE_CHECKING:
+    from ipusim.onnx_io.reader import OnnxModel
 
 TOKENS, PROMPT_LENGTHS, GENERATED, LOGITS = "tokens", "prompt_lengths", "generated", "logits"
 
@@ -35,8 +39,14 @@ class DecoderSource(ABC):
     """It may be compiled many times. Each model that it returns is the caller's to change."""
 
     name: str
+    definition: str
+    """All that decides its graphs."""
+    dims: Collection[str] = ()
+    """The names of those that it takes."""
     files: Sequence[Path] = ()
     """Those that it may read."""
+    file: "OnnxModel | None" = None
+    """If that is all there is to it. A sweep sends its workers this, without the weights."""
     most_positions: int | None = None
     """If the model has a limit of its own, such as a table of positions."""
 

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ipusim.compiler.compile import compile
-from ipusim.compiler.options import Options
 from ipusim.compiler.plan import overridden
-from ipusim.compiler.remedies import compromises, less_code, savings
-from ipusim.compiler.sources import Opened
+from ipusim.compiler.remedies import compromises, less_code, offloading, savings
+from ipusim.decoder.either import Subject, main_program, profile_of
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.profile import Profile
@@ -28,16 +26,18 @@ class Suggestion:
     marginal: bool
 
 
-def suggest(model: Opened, keywords: Mapping[str, Any], profile: Profile) -> list[Suggestion]:
+def suggest(model: Subject, keywords: Mapping[str, Any], profile: Profile) -> list[Suggestion]:
     """Those that save memory or code: first the ones that fit, fastest first, and then by what they save."""
     keywords = {name: x for name, x in keywords.items() if x is not None}
     before, found = int(profile.peak_bytes.max()), []
-    options, serializable = Options.of(keywords), Pieces(model, keywords).serializable
+    pieces = Pieces(model, keywords)
+    options, serializable = pieces.options, pieces.serializable
     remedies = [*savings(profile, options, profile.worst_tile, serializable), *compromises(profile, options)]
+    remedies += offloading(profile, options)
     remedies += less_code(profile, options) if profile.code_need.share > 1 else ()
     for remedy in (each for each in remedies if not each.is_by_ipu):
         try:
-            after = compile(model, **overridden(keywords, remedy.changes)).profile()
+            after = main_program(profile_of(model, overridden(keywords, remedy.changes)))
         except Error:  # not every option suits every model
             continue
         peak, cycles = int(after.peak_bytes.max()), round(remedy.runs * after.cycles.total)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,12 +13,13 @@ from typing import Any, ClassVar, TypeAlias
 import msgspec
 import numpy as np
 
-from ipusim.files import replacing
+from ipusim.files import replacing, write_all
 from ipusim.profile import stored
 from ipusim.profile.collector import collector_paused
 from ipusim.profile.execution import record_execution
 from ipusim.profile.figures import Figures, Parts
 from ipusim.profile.findings import Evidence, Finding, findings_of
+from ipusim.profile.limits import Decoding
 from ipusim.profile.measured_error import MEMORY_ERROR, measured_error
 from ipusim.profile.notes import Notes
 from ipusim.profile.ops import critical_cycles, ops_csv
@@ -126,13 +126,15 @@ class Profile(Figures):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write profile.json, report.html and trace.json. None is replaced until all are written."""
+        write_all({Path(folder, name): contents for name, contents in self.files().items()})
+
+    def files(self, decoding: Decoding | None = None, program: str = "") -> dict[str, bytes]:
+        """What `save` writes. A decoder's program also tells of the whole."""
         from ipusim.profile.report import page, trace  # Jinja is slow to import
 
-        data = msgspec.json.encode(self.to_dict())
-        files = zip(self.FILES, (data, page(self, self.findings, data), trace(self)), strict=True)
-        with ExitStack() as stack:
-            for name, contents in files:
-                stack.enter_context(replacing(Path(folder, name))).write_bytes(contents)
+        data = msgspec.json.encode(self.to_dict() | ({"decoding": decoding} if decoding else {}))
+        report = page(self, self.findings, data, decoding, program)
+        return dict(zip(self.FILES, (data, report, trace(self)), strict=True))
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the table of ops."""

@@ -39,6 +39,7 @@ class Setup:
     trained: dict[str, int] = field(default_factory=dict)  # the elements of each weight
     classes: list[int] = field(default_factory=list)  # of each loss over classes
     assumptions: list[str] = field(default_factory=list)  # a sentence for each place where data decides
+    decoder: dict[str, int] = field(default_factory=dict)  # its max_length, prompt_length and batch
 
     @property
     def float_nodes_by_reason(self) -> dict[str, list[str]]:

@@ -31,7 +31,7 @@ class Pretrained:
     """Making one reads the config, and nothing else."""
 
     def __init__(self, name: str, config: Any = None) -> None:
-        folder = _folder(name)
+        folder = folder_named(name)
         self.location = str(folder or name)
         """Which means the same in any working directory."""
         self.files = [file for pattern in _FILES for file in folder.glob(pattern)] if folder else []
@@ -121,7 +121,7 @@ def silenced() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
-def _folder(name: str) -> Path | None:
+def folder_named(name: str) -> Path | None:
     """None for a name on the hub."""
     if not name:
         raise Error("give a name on the hub or a folder, as in hf:google-bert/bert-base-uncased")

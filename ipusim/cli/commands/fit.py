@@ -12,13 +12,14 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 from ipusim.cli.flags import files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
-from ipusim.cli.summary import verdict_style
+from ipusim.cli.summary import print_rates, verdict_style
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.plan import Plan
-from ipusim.compiler.sources import open_model
+from ipusim.decoder.either import has_lengths, main_program, open_subject
 from ipusim.errors import Error
 from ipusim.explore.fit import fit
-from ipusim.profile import Profile
+from ipusim.profile import DecoderProfile, Profile
+from ipusim.profile.shards import ipu_numbers
 from ipusim.profile.words import counted, duration, percent
 
 
@@ -41,7 +42,8 @@ def command(
     """Search for the fastest set-up that fits, keeping the flags given. The exit status is 1 if none does."""
     if output and output.is_dir():
         raise Error(f"{output} is a folder; name a TOML file")
-    keywords, source = keywords_of(typed), open_model(model)
+    keywords = keywords_of(typed)
+    source = open_subject(model, has_lengths(keywords))
     refuse_overwriting([*model_files(source), *files_of(typed)], [output])
     freedoms = [each.strip() for text in allow for each in text.split(",")]
     with _progress() as progress:
@@ -61,35 +63,44 @@ def command(
 
 
 def _print_plan(plan: Plan) -> None:
-    out, profile = console(), plan.profile
+    out, profile = console(), main_program(plan.profile).one_shard
     for line in plan.to_toml().split("\n"):
         out.print(plain(line), soft_wrap=True)
     if profile.ipus > 1:
+        shards = main_program(plan.profile).shards
         figures = enumerate(zip(profile.idle_cycles, profile.peak_bytes.max(axis=1), strict=True))
-        rows = ([str(ipu), percent(idle, profile.cycles.total), f"{peak:,}"] for ipu, (idle, peak) in figures)
+        rows = (
+            [ipu_numbers(ipu, shards), percent(idle, profile.cycles.total), f"{peak:,}"]
+            for ipu, (idle, peak) in figures
+        )
         print_table(["IPU", ">idle", ">fullest tile, bytes"], rows)
         out.print()
     out.print(
         f"{profile.verdict.capitalize() if plan.fits else 'Nothing fits'}. "
-        f"The best of {counted(plan.trials, 'profile')} {_verdict(profile)}.",
+        f"The best of {counted(plan.trials, 'profile')} {_verdict(plan.profile)}.",
         style=verdict_style(profile),
         soft_wrap=True,
     )
+    if isinstance(plan.profile, DecoderProfile):
+        print_rates(plan.profile.decoding)
     for note in plan.notes:
         out.print(plain(note), soft_wrap=True)
 
 
-def _verdict(profile: Profile) -> str:
+def _verdict(whole: Profile | DecoderProfile) -> str:
+    profile = main_program(whole)
     if (code := profile.code_need).share > max(1, profile.memory_need.share):
         return f"needs {code.bytes:,} bytes of code, where {code.limit:,} are executable"
     if not profile.fits:
         return f"needs {profile.peak_bytes.max():,} of a tile's {profile.target.tile_bytes:,} bytes"
+    if isinstance(whole, DecoderProfile):
+        return f"makes {whole.tokens_per_second:,.1f} tokens/s"
     rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
     return f"takes {profile.cycles.total:,} cycles, {duration(profile.seconds)}{rate}"
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, Profile], None] | None]:
+def _progress() -> Iterator[Callable[[int, Profile | DecoderProfile], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from ipusim.cli.flags import keywords_of, on_a_model
-from ipusim.compiler.compile import Compilation
 from ipusim.compiler.options import Options
+from ipusim.decoder.either import compilation_of, has_lengths, open_subject
 from ipusim.errors import Error
 
 
@@ -18,6 +18,12 @@ def command(model: str, after: str | None, lowered: bool, **typed: Any) -> None:
     """Print a model's IR, or its tile program."""
     if after and lowered:
         raise Error("the tile program comes after all passes; give --after or --lowered")
-    job = Compilation(model, Options.of(keywords_of(typed)))
+    options = Options.of(keywords := keywords_of(typed))
+    job = compilation_of(open_subject(model, has_lengths(keywords)), options)
     job.run_passes(last=after)
-    print(job.lower().program if lowered else job.graph)
+    if not lowered:
+        print(job.graph)
+        return
+    programs = job.lower().programs
+    for name, program in programs.items():
+        print(f"program {name}\n" * (len(programs) > 1) + str(program))

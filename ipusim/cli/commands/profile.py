@@ -13,9 +13,8 @@ from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.suggestions import print_suggestions
 from ipusim.cli.summary import print_summary
 from ipusim.cli.terminal import working
-from ipusim.compiler.compile import compile
-from ipusim.compiler.sources import open_model
-from ipusim.profile import Profile
+from ipusim.decoder.either import has_lengths, main_program, open_subject, profile_of
+from ipusim.profile import DecoderProfile, Profile
 
 
 @click.command
@@ -32,16 +31,22 @@ from ipusim.profile import Profile
 def command(
     model: str, output: Path | None, csv: Path | None, as_json: bool, suggesting: bool, **typed: Any
 ) -> None:
-    """Predict a model's cycles and memory. The exit status is 1 if it does not fit."""
-    keywords, source = keywords_of(typed), open_model(model)
-    saved = [output, *(output / name for name in Profile.FILES)] if output else []
+    """Predict a model's cycles and memory. The exit status is 1 if it does not fit.
+
+    With --max-length or --prompt-length the model is a decoder, and this predicts its tokens a second.
+    """
+    keywords = keywords_of(typed)
+    source = open_subject(model, decodes := has_lengths(keywords))
+    names = DecoderProfile.FILES if decodes else Profile.FILES
+    saved = [output, *(output / name for name in names)] if output else []
     refuse_overwriting([*model_files(source), *files_of(typed)], [*saved, csv])
     with working("profiling"):
-        result = compile(source, **keywords).profile()
+        result = profile_of(source, keywords)
+        main = main_program(result)
         if output:
             result.save(output)
         if csv:
-            result.save_csv(csv)
+            main.save_csv(csv)
     if not as_json:
         print_summary(result)
     suggestions = []
@@ -49,10 +54,10 @@ def command(
         from ipusim.explore.suggest import suggest  # only then, for a quick start
 
         with working("profiling changes"):
-            suggestions = suggest(source, keywords, result)
+            suggestions = suggest(source, keywords, main)
     if as_json:
         more = {"suggestions": list(map(asdict, suggestions))} if suggesting else {}
         print(json.dumps(result.to_dict() | more))
     elif suggesting:
-        print_suggestions(suggestions, result)
+        print_suggestions(suggestions, main)
     sys.exit(0 if result.fits else 1)

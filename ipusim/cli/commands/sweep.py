@@ -14,8 +14,8 @@ from rich.progress import Progress as Bar
 from ipusim.cli.flags import LOAD, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
-from ipusim.cli.vary import grid_files, grid_of
-from ipusim.compiler.sources import open_model
+from ipusim.cli.vary import grid_files, grid_of, is_of_decoder
+from ipusim.decoder.either import open_subject
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import text
 from ipusim.explore.sweep.parcel import Parcel
@@ -26,6 +26,8 @@ from ipusim.explore.sweep.table import record_path
 from ipusim.profile.words import counted, duration, size, yes_or_no
 
 _MOST_PRINTED = 40  # rows, when a file has them all
+_FIGURES = ("fits", ">cycles", ">time", ">samples/s", ">fullest tile", "bottleneck")
+_DECODER_FIGURES = ("fits", ">first token", "limited by", ">tokens/s", "limited by", ">fullest tile")
 
 
 @click.command
@@ -49,8 +51,8 @@ def command(
     **typed: Any,
 ) -> None:
     """Profile every combination of some dimensions, options and target fields."""
-    parcel = Parcel.of(source := open_model(model), typed[LOAD.name])
-    grid = grid_of(vary, typed, parcel.dims)
+    parcel = Parcel.of(source := open_subject(model, is_of_decoder(vary, typed)), typed[LOAD.name])
+    grid = grid_of(vary, typed, parcel)
     if output and not output.is_dir():
         written = [output, record_path(output), plot_path(output)]
         refuse_overwriting([*model_files(source), *grid_files(grid, typed)], written)
@@ -65,9 +67,8 @@ def command(
     if len(errors) == len(results):
         raise Error(f"every point failed; the first: {errors[0]}")
     if not output or len(results) <= _MOST_PRINTED:
-        figures = ["fits", ">cycles", ">time", ">samples/s", ">fullest tile", "bottleneck"]
         print_table(
-            [*grid.names, *figures],
+            [*grid.names, *(_DECODER_FIGURES if grid.decodes else _FIGURES)],
             ([*map(text, point), *_cells(result)] for point, result in results.items()),
         )
     if marginal := [result for result in results.values() if result.marginal]:
@@ -83,6 +84,15 @@ def command(
 def _cells(result: Result) -> list[str]:
     if result.error:
         return ["failed"]
+    if result.first_token_seconds is not None:
+        return [
+            yes_or_no(result.fits, result.marginal),
+            duration(result.first_token_seconds),
+            text(result.prefill_limit),
+            f"{result.tokens_per_second:,.1f}",
+            text(result.decode_limit),
+            size(result.peak_tile_bytes or 0),
+        ]
     return [
         yes_or_no(result.fits, result.marginal),
         f"{result.cycles:,}",

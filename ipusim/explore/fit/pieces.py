@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ipusim import ops
-from ipusim.compiler.compile import Compilation
 from ipusim.compiler.distribution import Partition, estimator
 from ipusim.compiler.options import Options
-from ipusim.compiler.sources import Opened
+from ipusim.decoder.either import Subject, compilation_of
 from ipusim.ir import Node, Role
 from ipusim.origin import Origin
 from ipusim.passes.multi.balance import balanced_splits
@@ -18,13 +17,14 @@ from ipusim.passes.multi.placement import Placement, place_by_split
 
 
 class Pieces:
-    def __init__(self, model: Opened, keywords: Mapping[str, Any]) -> None:
-        job = Compilation(model, Options.of(keywords))
-        job.run_passes(last="SetPrecision")
+    def __init__(self, model: Subject, keywords: Mapping[str, Any]) -> None:
+        job = compilation_of(model, Options.of(keywords))
+        job.run_passes(last="AssumeTrips")
         graph, positions = job.graph, job.graph.facts(Partition).positions
         self.options, self.estimator = job.options, estimator(job.options, job.target)
         by_attributes = max((node.settings.ipu or 0 for node in graph), default=0) + 1
-        self.ipus = job.options.ipus or max(graph.facts(Partition).ipus, by_attributes)
+        self.ipus = job.options.ipu_groups or max(graph.facts(Partition).ipus, by_attributes)
+        """As placement counts them: each is a group of `tensor_parallel`."""
 
         if split := tuple(self.options.split):  # which refuses a bad one
             place_by_split(graph, Placement(split, (0,) * (len(split) + 1)), positions)

@@ -11,12 +11,14 @@ from ipusim.compiler.families import Family
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
-from ipusim.compiler.sources import Given, Opened, open_model
+from ipusim.compiler.remedies import offloading
+from ipusim.compiler.sources import Given
+from ipusim.decoder.either import Subject, has_lengths, open_subject
+from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error, unknown
 from ipusim.explore.fit.pieces import Pieces
-from ipusim.explore.fit.search import CAUTION, Clock, Search, Trial
+from ipusim.explore.fit.search import CAUTION, Clock, Progress, Search, Trial
 from ipusim.explore.fit.shortfall import shortfall
-from ipusim.profile import Profile
 from ipusim.profile.words import counted
 from ipusim.target import Target
 
@@ -37,19 +39,20 @@ class _Outcome(NamedTuple):
 
 
 def fit(
-    model: Given,
+    model: Given | DecoderSource,
     *,
     inputs: object = None,
     allow: Collection[str] = (),
     batch_dim: str = "batch",
     budget: float | None = None,
-    progress: Callable[[int, Profile], object] | None = None,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Plan:
     """The fastest plan that fits, or else the one that comes closest. Options that are given stay.
 
     `inputs` is for a module, as in `compile`. `allow` may name "batch", "ipus" and "precision", and `budget`
-    is in seconds. `progress` is told the number of profiles so far, and the best. docs/fit.md has more.
+    is in seconds. `progress` is told the number of profiles so far, and the best.
+    With `max_length` or `prompt_length`, the model is a decoder. docs/fit.md has more.
     """
     allow = [allow] if isinstance(allow, str) else allow
     if strange := [each for each in allow if each not in _FREEDOMS]:
@@ -62,35 +65,39 @@ def fit(
         raise Error("split and stage_ipus fix the number of IPUs; leave them out, or do not allow ipus")
     if "batch" not in allow and batch_dim != "batch":
         raise Error("batch_dim names the dimension to change; allow batch too")
-    return _Fit(open_model(model, inputs), allow, batch_dim, Clock(budget, progress)).plan(given)
+    subject = open_subject(model, has_lengths(given), inputs)
+    kind = _DecoderFit if isinstance(subject, DecoderSource) else _Fit
+    return kind(subject, allow, batch_dim, Clock(budget, progress)).plan(given)
 
 
 class _Fit:
-    def __init__(self, model: Opened, allow: Collection[str], batch_dim: str, clock: Clock) -> None:
+    def __init__(self, model: Subject, allow: Collection[str], batch_dim: str, clock: Clock) -> None:
         self._model, self._allow, self._batch_dim, self._clock = model, allow, batch_dim, clock
 
     def plan(self, given: dict[str, Any]) -> Plan:
-        if "batch" in self._allow:
-            if isinstance(self._model, Model):
-                raise Error(
-                    f"the shapes of {self._model.title} are fixed by its inputs, so fit cannot change the "
-                    "batch; call fit for each size"
-                )
-            defaults = self._model.dims if isinstance(self._model, Family) else {}
-            if not (batch := {**defaults, **given.get("dims", {})}.get(self._batch_dim)):
-                raise Error(
-                    f"to change the batch, its dimension needs a value to start from, and "
-                    f"{self._batch_dim!r} has none; give it one, or name another dimension with batch_dim"
-                )
-            given = overridden(given, {"dims": {self._batch_dim: batch}})
+        best, notes = self._best(
+            self._with_batch(given, self._first_batch(given)) if "batch" in self._allow else given
+        )
+        if best.trial.profile.marginal and not best.trial.overflow:
+            notes.append(
+                f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
+            )
+        notes += _limits(best)
+        if self._clock.ran_out:
+            notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
+        return Plan(best.trial.keywords, best.trial.whole, tuple(notes), self._clock.trials)
+
+    def _best(self, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+        """With what would fit, if it does not."""
         best = self._over_precisions(given)
         notes: list[str] = []
         if "ipus" in self._allow and "ipus" in given:
-            counts = (1 << n for n in reversed(range((given["ipus"] - 1).bit_length())))
+            shards = given.get("tensor_parallel", 1)
+            counts = (shards << n for n in reversed(range((given["ipus"] // shards - 1).bit_length())))
             fewer = (
                 overridden(given, {"ipus": count})
                 for count in counts
-                if count > 1 or not given.get("pipeline")
+                if count > shards or not given.get("pipeline")
             )
             best = self._best_of(best, fewer, self._over_precisions) if not best.trial.overflow else best
         if best.trial.overflow:
@@ -98,23 +105,38 @@ class _Fit:
             if ipus and "ipus" in self._allow and "ipus" not in given:
                 best = self._best_of(best, [overridden(given, {"ipus": ipus})], self._over_precisions)
                 notes = notes if best.trial.overflow else []
-        elif best.trial.profile.marginal:
-            notes.append(
-                f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
+        return best, notes
+
+    def _first_batch(self, given: dict[str, Any]) -> int:
+        if isinstance(self._model, Model):
+            raise Error(
+                f"the shapes of {self._model.title} are fixed by its inputs, so fit cannot change the "
+                "batch; call fit for each size"
             )
-        notes += _limits(best)
-        if self._clock.ran_out:
-            notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
-        return Plan(best.trial.keywords, best.trial.profile, tuple(notes), self._clock.trials)
+        defaults = self._model.dims if isinstance(self._model, Family) else {}
+        if not (batch := {**defaults, **given.get("dims", {})}.get(self._batch_dim)):
+            raise Error(
+                f"to change the batch, its dimension needs a value to start from, and "
+                f"{self._batch_dim!r} has none; give it one, or name another dimension with batch_dim"
+            )
+        return int(batch)
+
+    def _batch(self, given: dict[str, Any]) -> int:
+        return int(given.get("dims", {}).get(self._batch_dim, 1))
+
+    def _with_batch(self, given: dict[str, Any], size: int) -> dict[str, Any]:
+        return overridden(given, {"dims": {self._batch_dim: size}})
 
     def _over_precisions(self, given: dict[str, Any]) -> _Outcome:
         best = self._over_batches(given)
-        if "precision" in self._allow:
-            half = {} if given.get("precision") in ("half", "fp8") else {"precision": "half"}
-            for changes in filter(None, (half, half | {"partials": "half"})):
-                if given | changes != given:
-                    best = self._best_of(best, [given | changes], self._over_batches)
+        for changes in self._precisions(given) if "precision" in self._allow else ():
+            if given | changes != given:
+                best = self._best_of(best, [given | changes], self._over_batches)
         return best
+
+    def _precisions(self, given: dict[str, Any]) -> list[dict[str, Any]]:
+        half = {} if given.get("precision") in ("half", "fp8") else {"precision": "half"}
+        return [half, half | {"partials": "half"}]
 
     def _over_batches(self, given: dict[str, Any]) -> _Outcome:
         first = self._search(given)
@@ -142,12 +164,12 @@ class _Fit:
     def _search(self, given: dict[str, Any]) -> _Outcome:
         search = Search(self._model, given, self._clock)
         trial = search.fastest()
-        samples = given.get("dims", {}).get(self._batch_dim, 1) * given.get("accumulation", 1)
+        samples = self._batch(given) * given.get("accumulation", 1)
         return _Outcome(given, search.pieces, trial, trial.caution * trial.profile.seconds / samples)
 
     def _other_batches(self, given: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
         """The smaller ones and the larger ones, nearest first. In training, an update keeps its samples."""
-        batch, training = given["dims"][self._batch_dim], "optimizer" in given
+        batch, training = self._batch(given), "optimizer" in given
         total = batch * given.get("accumulation", 1)
         if training:
             sizes = [size for size in range(1, min(total, _LARGEST_BATCH) + 1) if total % size == 0]
@@ -155,12 +177,50 @@ class _Fit:
             sizes = [1 << n for n in range(_LARGEST_BATCH.bit_length())]
         for series in ([x for x in reversed(sizes) if x < batch], [x for x in sizes if x > batch]):
             yield (
-                overridden(
-                    given,
-                    {"dims": {self._batch_dim: size}} | ({"accumulation": total // size} if training else {}),
-                )
+                self._with_batch(given, size) | ({"accumulation": total // size} if training else {})
                 for size in series
             )
+
+
+class _DecoderFit(_Fit):
+    """For the most tokens a second. No pipeline can fill, so the IPUs share layers instead."""
+
+    def _best(self, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+        if self._batch_dim != "batch":
+            raise Error("a decoder's batch is the option batch; leave out batch_dim")
+        best, notes = super()._best(given := {"pipeline": False} | given)
+        if best.trial.overflow and "offload_weights" not in given:
+            remedies = offloading(best.trial.profile, best.pieces.options)
+            best = self._best_of(best, (given | dict(x.changes) for x in remedies), self._over_precisions)
+            if not best.trial.overflow:
+                notes = [f"The weights are streamed, since they do not fit. To hold them: {notes[-1]}"]
+        return best, notes
+
+    def _first_batch(self, given: dict[str, Any]) -> int:
+        return self._batch(given)
+
+    def _batch(self, given: dict[str, Any]) -> int:
+        return int(given.get("batch", 1))
+
+    def _with_batch(self, given: dict[str, Any], size: int) -> dict[str, Any]:
+        return given | {"batch": size}
+
+    def _precisions(self, given: dict[str, Any]) -> list[dict[str, Any]]:
+        half, *others = super()._precisions(given)
+        return [
+            half,
+            *others,
+            *(half | {"weight_bits": bits} for bits in (8, 4) if "weight_bits" not in given),
+        ]
+
+    def _search(self, given: dict[str, Any]) -> _Outcome:
+        """From the most shards down."""
+        search, ipus = super()._search, given.get("ipus", 1)
+        if ipus == 1 or given.keys() & {"tensor_parallel", "split", "stage_ipus"}:
+            return search(given)
+        most, *fewer = (given | {"tensor_parallel": n} for n in range(ipus, 0, -1) if ipus % n == 0)
+        best = search(most)
+        return best if best.trial.stores_too_much else self._best_of(best, fewer, search)
 
 
 def _limits(outcome: _Outcome) -> Iterator[str]:
@@ -172,12 +232,13 @@ def _limits(outcome: _Outcome) -> Iterator[str]:
     )
     if pieces.options.split or pieces.options.stage_ipus or pieces.ipus == 1:
         return
+    ipus = pieces.ipus * (shards := pieces.options.tensor_parallel)
     if used < pieces.ipus:
-        yield f"Only {used} of the {pieces.ipus} IPUs have work."
+        yield f"Only {shards * used} of the {ipus} IPUs have work."
     is_full = keywords.get("pipeline") and used == pieces.ipus
     if not is_full and not pieces.fills(stages) and outcome.given.get("pipeline") is not False:
         name, least = ("accumulation", 2 * stages - 1) if pieces.options.optimizer else ("iterations", stages)
-        yield f"A pipeline over all {pieces.ipus} IPUs needs {name} of {least} or more; fit never raises it."
+        yield f"A pipeline over all {ipus} IPUs needs {name} of {least} or more; fit never raises it."
 
 
 def _is_empty(option: object) -> bool:

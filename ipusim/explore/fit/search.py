@@ -11,20 +11,22 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
 from ipusim.compiler.remedies import Remedy, less_code, more_room, relaxations, savings
-from ipusim.compiler.sources import Opened
+from ipusim.decoder.either import Subject, main_program, profile_of
 from ipusim.errors import Error
 from ipusim.explore.fit.measure import measured_costs
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.passes.multi.candidates import Candidates
 from ipusim.passes.multi.chain import Split
 from ipusim.passes.multi.costs import Costs
-from ipusim.profile import Profile
+from ipusim.profile import DecoderProfile, Profile
 from ipusim.profile.records import OPTIMIZER_STATE
+
+Progress: TypeAlias = Callable[[int, Any], object]
+"""Is told the number of profiles so far, and the best, which may be a decoder's."""
 
 _LEAST_TRIALS, _MOST_TRIALS = 16, 120
 _NODE_TRIALS = 2400  # trials times nodes: a small model's profiles are cheap, so it gets more
@@ -40,7 +42,7 @@ _LATEST = 4  # profiles of a recipe that its predictions rest on
 class Clock:
     """Counts the profiles of all searches, and says whether there is time for one more."""
 
-    def __init__(self, seconds: float | None, progress: Callable[[int, Profile], object] | None) -> None:
+    def __init__(self, seconds: float | None, progress: Progress | None) -> None:
         self.seconds, self.progress, self.trials, self.ran_out = seconds, progress, 0, False
         self._start = self._last = time.monotonic()
         self._longest = 0.0
@@ -64,12 +66,23 @@ class Trial(NamedTuple):
     keywords: dict[str, Any]
     recipe: dict[str, Any]
     split: Split
-    profile: Profile
+    whole: Profile | DecoderProfile
     costs: Costs
+
+    @property
+    def profile(self) -> Profile:
+        return main_program(self.whole)
 
     @property
     def overflow(self) -> float:
         return max(self.profile.fullness - 1, 0)
+
+    @property
+    def stores_too_much(self) -> bool:
+        """For these IPUs, however it is shared among them."""
+        return bool(
+            self.costs.pieces.stored.sum() > self.profile.one_shard.ipus * self.profile.target.tile_bytes
+        )
 
     @property
     def caution(self) -> float:
@@ -128,11 +141,11 @@ class _History:
 
 
 class Search:
-    def __init__(self, model: Opened, given: Mapping[str, Any], clock: Clock) -> None:
+    def __init__(self, model: Subject, given: Mapping[str, Any], clock: Clock) -> None:
         """What is given stays as it is."""
         self._model, self._clock = model, clock
         self.pieces = Pieces(model, given)
-        self._given = {**given, "ipus": self.pieces.ipus}
+        self._given = {**given, "ipus": self.pieces.ipus * self.pieces.options.tensor_parallel}
         self._guesses = {on: self.pieces.first_guesses(on) for on in (True, False)}
         self._ideas: dict[str, _Idea] = {}
         self._histories: dict[str, _History] = {}
@@ -166,7 +179,7 @@ class Search:
             starts = [({**recipe, "pipeline": True}, True)] * bool(self._guesses[True]) + [(recipe, False)]
         for start, pipelined in starts:
             if not (guesses := self._guesses[bool(pipelined)]):
-                compile(self._model, **self._given | start)  # its refusal says why
+                profile_of(self._model, self._given | start)  # its refusal says why
                 raise Error("no split suits these options; give split and stage_ipus")
             if best := self._try(_Idea(start, guesses[0])):
                 return best
@@ -192,14 +205,14 @@ class Search:
         history.tried.append(idea.split)
         keywords = {**self._given, **self.pieces.keywords(idea.split), **idea.recipe}
         try:
-            profile = compile(self._model, **keywords).profile()
+            profile = main_program(whole := profile_of(self._model, keywords))
         except Error as error:  # not every option suits every model
             self._refusal = error
             return self._best
         options = Options.of(keywords)
-        costs = measured_costs(self.pieces, options, idea.split, profile)
+        costs = measured_costs(self.pieces, options, idea.split, profile.one_shard)
         history.costs.append(costs)
-        trial = Trial(keywords, idea.recipe, idea.split, profile, costs)
+        trial = Trial(keywords, idea.recipe, idea.split, whole, costs)
         if not self._best or trial.rank < self._best.rank:
             self._best = trial
         result = idea.split, profile.cycles, profile.peak_bytes.tobytes()
@@ -208,7 +221,7 @@ class Search:
             self._learn(trial, options, history)
         self._clock.tick()
         if self._clock.progress:
-            self._clock.progress(self._clock.trials, self._best.profile)
+            self._clock.progress(self._clock.trials, self._best.whole)
         return self._best
 
     def _learn(self, trial: Trial, options: Options, history: _History) -> None:
@@ -220,9 +233,7 @@ class Search:
             doubt = (1.3 if found.overflow else 1.003) ** (count - 1)
             self._ideas[_key(trial.recipe)] = _Idea(trial.recipe, *found, doubt)
         cures = list(savings(profile, options, profile.worst_tile, self.pieces.serializable))
-        if (
-            trial.costs.pieces.stored.sum() > profile.ipus * profile.target.tile_bytes
-        ):  # no other cure can be enough
+        if trial.stores_too_much:  # no other cure can be enough
             cures = [each for each in cures if OPTIMIZER_STATE in each.relieves]
         for remedy in (*cures, *relaxations(options)):
             if found := candidates.best(remedy.saved_bytes):

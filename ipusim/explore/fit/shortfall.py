@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipusim.compiler.plan import overridden
-from ipusim.compiler.sources import Opened
+from ipusim.decoder.either import Subject
 from ipusim.errors import Error
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.search import Clock, Search, Trial
@@ -24,7 +24,7 @@ class Shortfall(NamedTuple):
 
 
 def shortfall(
-    model: Opened, given: Mapping[str, Any], pieces: Pieces, closest: Trial, clock: Clock
+    model: Subject, given: Mapping[str, Any], pieces: Pieces, closest: Trial, clock: Clock
 ) -> Shortfall:
     tile_bytes = closest.profile.target.tile_bytes
     free = {name: x for name, x in given.items() if name not in ("split", "stage_ipus")}
@@ -37,14 +37,15 @@ def shortfall(
     recipe = {name: x for name, x in closest.recipe.items() if name != "pipeline"}
     if isinstance(proportions := recipe.get("memory_proportion"), list):
         recipe["memory_proportion"] = min(proportions)
-    ipus = tried = pieces.ipus
-    least = closest.costs.pieces.stored.sum() / tile_bytes
+    shards = pieces.options.tensor_parallel
+    ipus = tried = shards * pieces.ipus
+    least = shards * closest.costs.pieces.stored.sum() / tile_bytes
     may_fit = stored < tile_bytes and needed < _DOUBT * tile_bytes
     while ipus < _MOST_IPUS and (may_fit or pieces.options.split):
-        if (ipus := 1 << ipus.bit_length()) < min(least, _MOST_IPUS):
+        if (ipus := shards << (ipus // shards).bit_length()) < min(least, _MOST_IPUS):
             continue
         if not clock.allows_another():
-            guess = max(ipus, 1 << int(least).bit_length())
+            guess = max(ipus, shards << int(least / shards).bit_length())
             return Shortfall([*notes, f"About {guess} IPUs may do; there was no time to profile that."], None)
         try:
             trial = Search(model, overridden(free, {"ipus": ipus}), clock).any_that_fits(recipe)
@@ -56,7 +57,9 @@ def shortfall(
         if stuck and not pieces.options.split:
             break
     verdict = (
-        "No number of IPUs would do" if tried == pieces.ipus else f"Even {counted(tried, 'IPU')} would not do"
+        "No number of IPUs would do"
+        if tried == shards * pieces.ipus
+        else f"Even {counted(tried, 'IPU')} would not do"
     )
     return Shortfall(
         [*notes, f"{verdict}; it takes a smaller batch, a narrower precision or larger tiles."], None

@@ -11,10 +11,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ipusim.compiler.options import SCHEMA, Options
+from ipusim.compiler.options import LENGTHS, SCHEMA, Options
 from ipusim.compiler.plan import with_plan
 from ipusim.errors import Error, unknown
-from ipusim.explore.sweep.point import COLUMNS
+from ipusim.explore.sweep.parcel import Parcel
+from ipusim.explore.sweep.point import COLUMNS, DECODER_COLUMNS
 from ipusim.target import CONSTANTS, Target
 
 MOST_POINTS = 10_000
@@ -41,6 +42,7 @@ class Axis:
 class Grid:
     axes: Sequence[Axis]
     keywords: Keywords
+    decodes: bool = False
 
     def __post_init__(self) -> None:
         if not self.axes:
@@ -54,6 +56,11 @@ class Grid:
     @property
     def names(self) -> list[str]:
         return [axis.name for axis in self.axes]
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """Of the results."""
+        return DECODER_COLUMNS if self.decodes else COLUMNS
 
     @property
     def points(self) -> list[Point]:
@@ -70,8 +77,17 @@ class Grid:
         return replace(options, dims={**options.dims, **changes["dim"]}, target=target)
 
 
-def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS) -> tuple[Kind, str]:
-    """A name may lead with its kind, as in `dim.seed`, and must where it could mean two things."""
+def varies_lengths(names: Iterable[object]) -> bool:
+    """Which makes the model a decoder."""
+    return any(str(name).removeprefix("option.").replace("-", "_") in LENGTHS for name in names)
+
+
+def resolve(name: str, parcel: Parcel, options: Collection[str] = OPTIONS) -> tuple[Kind, str]:
+    """A name may lead with its kind, as in `dim.seed`, and must where it could mean two things.
+
+    The batch is an option of a decoder, and a dimension of any other model.
+    """
+    dims, options = parcel.dims, [key for key in options if key != "batch" or parcel.decodes]
     kinds: dict[Kind, Collection[str]] = {"dim": dims, "option": options, "target": CONSTANTS}
     meanings: dict[str, list[tuple[Kind, str]]] = {}
     for kind, keys in kinds.items():
@@ -81,18 +97,22 @@ def resolve(name: str, dims: Collection[str], options: Collection[str] = OPTIONS
                 meanings.setdefault(f"{kind}.{spelling}", []).append((kind, key))
     if name not in meanings:
         refusal = unknown("dimension, option or target field", name, [*dims, *options, *CONSTANTS])
-        raise refusal if dims else Error(f"the model's shapes are fixed, so it has no dimensions: {refusal}")
+        raise (
+            refusal
+            if dims or parcel.decodes
+            else Error(f"the model's shapes are fixed, so it has no dimensions: {refusal}")
+        )
     choices = " or ".join(f"{kind}.{key}" for kind, key in meanings[name])
     if len(meanings[name]) > 1:
         raise Error(f"{name!r} is ambiguous; write {choices}")
-    if name in COLUMNS:
+    if name in DECODER_COLUMNS:
         raise Error(f"{name!r} is also a column of the results; write {choices}")
     return meanings[name][0]
 
 
-def axis_of(name: str, values: object, dims: Collection[str]) -> Axis:
+def axis_of(name: str, values: object, parcel: Parcel) -> Axis:
     """From a list of values, or a dict of them by label."""
-    kind, key = resolve(name, dims)
+    kind, key = resolve(name, parcel)
     if isinstance(values, Mapping):
         return Axis(name, kind, key, by_label(name, ((_label(k), x) for k, x in values.items())))
     if not isinstance(values, Iterable) or isinstance(values, str | bytes):

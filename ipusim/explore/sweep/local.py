@@ -17,7 +17,6 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from ipusim.compiler.families import Family
 from ipusim.compiler.options import Options
 from ipusim.explore.sweep.grid import Point
 from ipusim.explore.sweep.parcel import Parcel
@@ -39,9 +38,8 @@ def run_locally(
         while waiting or running:
             while waiting and len(running) < jobs:
                 point = waiting.popleft()
-                if isinstance(parcel.code, Family):
-                    with suppress(Exception):  # the worker will fail likewise, and say why
-                        parcel.code.prepare(tasks[point])
+                with suppress(Exception):  # the worker will fail likewise, and say why
+                    parcel.prepare(tasks[point])
                 with _interrupt_deferred():
                     pipe, process = _start(parcel, tasks[point])
                     running[pipe] = point, process

@@ -9,13 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeAlias
 
 from ipusim.compiler.families import Family, Resumed
 from ipusim.compiler.model import Model
-from ipusim.compiler.sources import Given, open_model
+from ipusim.compiler.options import DECODER_SIZES, Options
+from ipusim.compiler.sources import Given
+from ipusim.decoder import Decoder
+from ipusim.decoder.either import Subject, open_subject
+from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error
 from ipusim.onnx_io import opened
 from ipusim.scripts import Script
+
+Code: TypeAlias = Family | DecoderSource | Model | None
 
 _MODEL_FILE = "model.onnx"
 
@@ -25,31 +32,46 @@ class Parcel:
     name: str
     dims: tuple[str, ...]
     scripts: tuple[Script, ...]  # that must be loaded to compile it
-    code: Family | Model | None  # a Model does not travel, but a forked worker inherits it
+    code: Code  # a Model does not travel, but a forked worker inherits it
     files: dict[str, bytes] = field(default_factory=dict)  # an ONNX model, or the checkpoint of a family
+    decodes: bool = False
 
     @staticmethod
-    def of(model: Given, scripts: tuple[Script, ...] = ()) -> Parcel:
-        if isinstance(source := open_model(model), Model):
+    def of(model: Given | DecoderSource, scripts: tuple[Script, ...] = ()) -> Parcel:
+        source, family = open_subject(model, decodes=False), None
+        if isinstance(source, Model):
             return Parcel(source.title, (), scripts, source)
-        if isinstance(source, Resumed):
+        if isinstance(source, DecoderSource):
+            if source.file is None:
+                return Parcel(source.name, tuple(source.dims), scripts, source, decodes=True)
+            file = source.file
+        elif isinstance(source, Resumed):
             family, file = source.family, source.checkpoint
         elif isinstance(source, Family):
             return Parcel(source.name, tuple(source.dims), scripts, source)
         else:
-            family, file = None, source
+            file = source
         from ipusim.explore.sweep.weightless import DATA_FILE, without_weights
         from ipusim.onnx_io.inputs import dimension_names
 
         proto, data = without_weights(file)
         dims = family.dims if family else dimension_names(proto.graph.input)
+        decodes = isinstance(source, DecoderSource)
         files = {_MODEL_FILE: proto.SerializeToString(deterministic=True), DATA_FILE: data}
-        return Parcel(file.path or proto.graph.name, tuple(dims), scripts, family, files)
+        names = tuple(dim for dim in dims if not (decodes and dim in DECODER_SIZES))
+        return Parcel(file.path or proto.graph.name, names, scripts, family, files, decodes)
+
+    def prepare(self, options: Options) -> None:
+        """Do now the slow work that forked workers can share."""
+        if isinstance(self.code, Family):
+            self.code.prepare(options)
+        elif isinstance(self.code, DecoderSource):
+            Decoder(self.code, options)
 
     @contextmanager
-    def opened(self) -> Iterator[Given]:
-        """Yield what `compile` takes."""
+    def opened(self) -> Iterator[Subject]:
         if not self.files:
+            assert self.code
             yield self.code
             return
         with TemporaryDirectory(prefix="ipusim-") as folder:
@@ -57,7 +79,11 @@ class Parcel:
                 Path(folder, name).write_bytes(contents)
             path = os.path.join(folder, _MODEL_FILE)
             try:
-                yield Resumed(self.code, opened(path)) if isinstance(self.code, Family) else path
+                yield (
+                    Resumed(self.code, opened(path))
+                    if isinstance(self.code, Family)
+                    else open_subject(path, self.decodes)
+                )
             except Error as error:  # the folder's name is random, and means nothing to the user
                 raise Error(str(error).replace(path, self.name).replace(folder + os.sep, "")) from None
 
@@ -69,9 +95,9 @@ class Parcel:
         return {"model": model.hexdigest()[:16]} | ({"the files of --load": loaded} if loaded else {})
 
 
-def _definition(code: Family | Model | None) -> Iterator[bytes]:
+def _definition(code: Code) -> Iterator[bytes]:
     """Of a Model, that includes the constants that passes may look at."""
-    if isinstance(code, Family):
+    if isinstance(code, Family | DecoderSource):
         yield code.definition.encode()
     elif code:
         graph = code.copy().graph

@@ -64,11 +64,13 @@ def draw(title: str, grid: Grid, results: Mapping[Point, Result]) -> Figure:
         name = ", ".join(f"{name}={text(point[index])}" for index, name in others)
         series.setdefault(name, {})[point[across]] = results[point]
 
-    longest = max(result.seconds or 0 for result in results.values())
+    waits = "first_token_seconds" if grid.decodes else "seconds"
+    longest = max(getattr(result, waits) or 0 for result in results.values())
+    time, made = ("to first token", "tokens") if grid.decodes else ("of one run", "samples")
     unit, scale = ("s", 1) if longest >= 1 else ("ms", 1e-3) if longest >= 1e-3 else ("µs", 1e-6)
     quantities: dict[str, Callable[[Result], float]] = {
-        f"time of one run ({unit})": lambda result: _scaled(result.seconds, scale),
-        "throughput (samples/s)": lambda result: _scaled(result.throughput, 1),
+        f"time {time} ({unit})": lambda result: _scaled(getattr(result, waits), scale),
+        f"throughput ({made}/s)": lambda result: _scaled(result.throughput, 1),
         "memory of the fullest tile (KiB)": lambda result: _scaled(result.peak_tile_bytes, 1024),
     }
     figure = Figure(figsize=(13, 4.6 + 0.07 * min(len(series), len(_STYLES))), layout="constrained")

@@ -5,19 +5,22 @@ from __future__ import annotations
 import hashlib
 import threading
 import warnings
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
+from ipusim.decoder.either import main_program, profile_of
 from ipusim.errors import Error, SimulationWarning
 from ipusim.explore.sweep.parcel import Parcel
 from ipusim.passes.registry import registered_passes
+from ipusim.profile import DecoderProfile
 from ipusim.target import Target
 
 COLUMNS = ("fits", "cycles", "seconds", "peak_tile_bytes", "bottleneck", "error")
+_RATES = ("first_token_seconds", "prefill_limit", "tokens_per_second", "decode_limit")
+DECODER_COLUMNS = (*COLUMNS[:-1], *_RATES, "error")
 
 # A compilation sets the process's warning filters and pauses its collector, and threads would gain nothing.
 _ONE_AT_A_TIME = threading.Lock()
@@ -38,13 +41,17 @@ class Result:
     marginal: bool | None = None
     memory_error: float | None = None
 
+    first_token_seconds: float | None = None
+    prefill_limit: str | None = None
+    tokens_per_second: float | None = None
+    decode_limit: str | None = None
+
     @staticmethod
     def failure(cause: object) -> Result:
         return Result(error=" ".join(str(cause).split()))
 
-    @property
-    def columns(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in COLUMNS}
+    def cells(self, columns: Sequence[str]) -> dict[str, object]:
+        return {name: getattr(self, name) for name in columns}
 
 
 def evaluate(parcel: Parcel, options: Options) -> Result:
@@ -52,7 +59,10 @@ def evaluate(parcel: Parcel, options: Options) -> Result:
         warnings.simplefilter("always", SimulationWarning)
         try:
             with parcel.opened() as model:
-                profile = compile(model, **vars(options)).profile()
+                profile = main_program(whole := profile_of(model, vars(options)))
+            rates = (
+                {x: getattr(whole.decoding, x) for x in _RATES} if isinstance(whole, DecoderProfile) else {}
+            )
             return Result(
                 fits=profile.fits,
                 marginal=profile.marginal,
@@ -64,6 +74,7 @@ def evaluate(parcel: Parcel, options: Options) -> Result:
                 throughput=profile.throughput,
                 tile_bytes=profile.target.tile_bytes,
                 warnings=tuple(str(x.message) for x in caught if x.category is SimulationWarning),
+                **rates,
             )
         except Error as error:
             return Result.failure(error)

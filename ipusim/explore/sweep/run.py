@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ipusim.compiler.model import Model
-from ipusim.compiler.sources import Given, check_fixed_shapes, open_model
+from ipusim.compiler.sources import Given, check_fixed_shapes
+from ipusim.decoder.either import has_lengths, open_subject
+from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error, SimulationWarning
-from ipusim.explore.sweep.grid import Grid, Point, axis_of
+from ipusim.explore.sweep.grid import Grid, Point, axis_of, varies_lengths
 from ipusim.explore.sweep.parcel import Parcel
 from ipusim.explore.sweep.plot import plot_path, save_plot
 from ipusim.explore.sweep.point import Result
@@ -23,7 +25,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 
 def sweep(
-    model: Given,
+    model: Given | DecoderSource,
     vary: Mapping[str, Iterable[Any]],
     *,
     inputs: object = None,
@@ -35,15 +37,21 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """A row for each combination of the values in `vary`, with `inputs` and `options` as for `compile`.
 
+    With `max_length` or `prompt_length`, given or varied, the model is a decoder.
+
     With `output`, write a CSV file and a plot, and resume from that file. docs/sweep.md has the details.
     """
     if not isinstance(vary, Mapping):
         raise Error(f"vary must be a dict such as {{'batch': [1, 2, 4]}}, not {vary!r}")
-    parcel = Parcel.of(open_model(model, inputs))
-    axes = [axis_of(name, values, parcel.dims) for name, values in vary.items()]
-    grid = Grid(axes, lambda varied: options | varied)
+    decodes = varies_lengths(vary) or has_lengths(options)
+    parcel = Parcel.of(open_subject(model, decodes, inputs))
+    axes = [axis_of(name, values, parcel) for name, values in vary.items()]
+    grid = Grid(axes, lambda varied: options | varied, parcel.decodes)
     results = run_sweep(parcel, grid, None if output is None else Path(output), scheduler, jobs, progress)
-    return [dict(zip(grid.names, point, strict=True)) | result.columns for point, result in results.items()]
+    return [
+        dict(zip(grid.names, point, strict=True)) | result.cells(grid.columns)
+        for point, result in results.items()
+    ]
 
 
 def run_sweep(

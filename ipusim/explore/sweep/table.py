@@ -20,7 +20,7 @@ from ipusim.compiler.options import SCHEMA, Options
 from ipusim.errors import Error, listed
 from ipusim.explore.sweep import released
 from ipusim.explore.sweep.grid import Grid, Point, meaning, text
-from ipusim.explore.sweep.point import COLUMNS, Result, compiler, fingerprints
+from ipusim.explore.sweep.point import Result, compiler, fingerprints
 from ipusim.files import replacing, write_csv
 
 FORMAT = 1
@@ -55,7 +55,8 @@ class Table:
         self._globs = {point: _ordered_globs(options) for point, options in tasks.items()}
         self._tasks = tasks
         self._path, self._record = path, record_path(path)
-        self._headings, self._points = [*grid.names, *COLUMNS], grid.points
+        self._columns, self._points = grid.columns, grid.points
+        self._headings = [*grid.names, *grid.columns]
         self._last_seen = _contents(self._record)
 
     def finished(self) -> dict[Point, Result]:
@@ -72,7 +73,7 @@ class Table:
                     f"{self._path} cannot be resumed without {self._record.name} beside it; {_AFRESH}"
                 )
             entry = entries.get(_key(labels))
-            if not entry or not all(map(_agrees, cells, entry.result.columns.values())):
+            if not entry or not all(map(_agrees, cells, entry.result.cells(self._columns).values())):
                 raise Error(f"{where} is not what the sweep wrote; delete that row, or write to another file")
             if (point := points.get(_key(labels))) is None:
                 setting = " ".join(f"{x}={label}" for x, label in zip(self._headings, labels, strict=False))
@@ -108,7 +109,7 @@ class Table:
         self._last_seen = msgspec.json.encode(_Record(FORMAT, entries))
         with replacing(self._record) as scratch:
             scratch.write_bytes(self._last_seen)
-        rows = ([*point, *results[point].columns.values()] for point in points)
+        rows = ([*point, *results[point].cells(self._columns).values()] for point in points)
         write_csv(
             self._path, self._headings, ([text(x) if isinstance(x, bool) else x for x in r] for r in rows)
         )
@@ -134,7 +135,11 @@ class Table:
         if not rows:
             return []
         (_, headings), *rows = rows
-        if tuple(headings[-len(COLUMNS) :]) == COLUMNS and all(_is_blank(row, headings) for _, row in rows):
+        count = len(self._columns)
+        varied = len(headings) - count
+        if headings[-count:] == self._headings[-count:] and not any(
+            any(row[varied : len(headings) - 1]) for _, row in rows
+        ):
             return []  # a sweep's table, whatever it varied, without one result to lose
         if list(map(meaning, headings)) != list(map(meaning, self._headings)):
             raise Error(
@@ -143,10 +148,7 @@ class Table:
             )
         if long := [line for line, row in rows if len(row) > len(headings)]:
             raise Error(f"line {long[0]} of {self._path} has more cells than there are headings")
-        varied = len(headings) - len(COLUMNS)
-        return [
-            (line, row[:varied], (row[varied:] + [""] * len(COLUMNS))[: len(COLUMNS)]) for line, row in rows
-        ]
+        return [(line, row[:varied], (row[varied:] + [""] * count)[:count]) for line, row in rows]
 
 
 def _ordered_globs(options: Options) -> tuple[str, ...]:
@@ -174,10 +176,6 @@ def _trimmed(row: Sequence[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
-
-
-def _is_blank(row: Sequence[str], headings: Sequence[str]) -> bool:
-    return not any(row[len(headings) - len(COLUMNS) : len(headings) - 1])
 
 
 def _agrees(cell: str, value: object) -> bool:

@@ -9,9 +9,10 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ipusim.profile import words
+from ipusim.profile import limits, words
 from ipusim.profile.figures import Figures
 from ipusim.profile.findings import Finding
+from ipusim.profile.limits import Decoding
 from ipusim.profile.ops import ops_csv
 
 _SCRIPTS = (
@@ -27,15 +28,29 @@ _SCRIPTS = (
     "program",
     "main",
 )
+_COLOURS = {
+    limits.COMPUTE: "compute",
+    limits.EXCHANGE: "exchange",
+    limits.COLLECTIVES: "collectives",
+    limits.LINKS: "link",
+    limits.STREAMING: "streaming",
+    limits.HOST: "host",
+    limits.WAITING: "sync",
+}
 
 
-def page(profile: Figures, findings: list[Finding], as_json: bytes) -> bytes:
+def page(
+    profile: Figures, findings: list[Finding], as_json: bytes, decoding: Decoding | None, program: str
+) -> bytes:
     return (
         _templates()
         .get_template("report.html")
         .render(
             profile=profile,
             findings=findings,
+            decoding=decoding,
+            program=program,
+            has_links=True,
             style=_asset("summary.css") + _asset("report.css"),
             script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
             packed_profile=_packed(as_json),
@@ -45,16 +60,23 @@ def page(profile: Figures, findings: list[Finding], as_json: bytes) -> bytes:
     )
 
 
-def notebook_summary(profile: Figures, findings: list[Finding]) -> str:
+def notebook_summary(profile: Figures, findings: list[Finding], decoding: Decoding | None = None) -> str:
     template = _templates().get_template("notebook.html")
-    return template.render(profile=profile, findings=findings, style=_asset("summary.css"))
+    return template.render(
+        profile=profile,
+        findings=findings,
+        decoding=decoding,
+        program="decode",
+        has_links=False,
+        style=_asset("summary.css"),
+    )
 
 
 @cache
 def _templates() -> Environment:
     loader = PackageLoader("ipusim.profile.report", "assets")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.globals["words"] = words
+    environment.globals |= {"words": words, "colours": _COLOURS}
     environment.filters["commas"] = "{:,}".format
     return environment
 

@@ -7,12 +7,13 @@ from typing import Any
 import transformers
 
 from ipusim.errors import Error
-from ipusim.torch_io.hugging_face import Pretrained, gist, silenced
+from ipusim.torch_io.hugging_face import folder_named, gist, silenced
 
 
 class Tokenizer:
-    def __init__(self, pretrained: Pretrained) -> None:
-        location, ends = pretrained.location, pretrained.config.get_text_config(decoder=True)
+    def __init__(self, name: str) -> None:
+        """Of a name on the hub, or a folder. It needs no model beside it."""
+        location = str(folder_named(name) or name)
         try:
             with silenced():
                 self._own: Any = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
@@ -20,9 +21,8 @@ class Tokenizer:
             raise Error(f"its tokenizer cannot be loaded: {gist(error)}") from None
         if set(self._own.get_vocab()) <= set(self._own.all_special_tokens):  # what it makes without files
             raise Error("it has no tokenizer; save one beside config.json, with save_pretrained")
-        with suppress(OSError), silenced():  # the file is optional
-            ends = transformers.GenerationConfig.from_pretrained(location)
-        end = getattr(ends, "eos_token_id", None)
+        end = _end_in_configs(location)
+        end = self._own.eos_token_id if end is None else end
         self.stop: tuple[int, ...] = (end,) if isinstance(end, int) else tuple(end or ())
         """The tokens that end a text."""
 
@@ -33,3 +33,12 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         """Without the special tokens."""
         return str(self._own.decode([int(x) for x in tokens], skip_special_tokens=True))
+
+
+def _end_in_configs(location: str) -> int | list[int] | None:
+    """Both files are optional."""
+    end = None
+    with suppress(OSError), silenced():
+        end = transformers.PreTrainedConfig.get_config_dict(location)[0].get("eos_token_id")
+        end = transformers.GenerationConfig.from_pretrained(location).eos_token_id
+    return end

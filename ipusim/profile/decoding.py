@@ -1,0 +1,91 @@
+"""What a decoder's two programs cost."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ipusim.errors import Error
+from ipusim.files import write_all
+from ipusim.profile.limits import Decoding, limits
+from ipusim.profile.profile import Profile
+
+_PREFILL = "prefill"
+
+
+@dataclass(frozen=True, repr=False)
+class DecoderProfile:
+    """Both programs are on the device together, so their profiles have the same memory."""
+
+    FILES: ClassVar = (*Profile.FILES, *(f"{_PREFILL}/{name}" for name in Profile.FILES))
+    """Those that `save` writes."""
+
+    prefill: Profile
+    """Of a batch of prompts, up to their first new tokens."""
+    decode: Profile
+    """Of one further token for each prompt. That costs the same at any position."""
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> DecoderProfile:
+        """From the folder that `save` wrote, or its profile.json."""
+        decode = Profile.load(path)
+        if not decode.setup.decoder:
+            raise Error(f"{path} is not the profile of a decoder; open it with Profile.load")
+        prefill = Profile.load(Path(path if os.path.isdir(path) else Path(path).parent, _PREFILL))
+        if (prefill.setup, prefill.target) != (decode.setup, decode.target):
+            raise Error(f"the two programs in {path} are from different compilations; save the profile again")
+        return DecoderProfile(prefill, decode)
+
+    @property
+    def fits(self) -> bool:
+        return self.decode.fits
+
+    @property
+    def marginal(self) -> bool:
+        return self.decode.marginal
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.prefill.seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        """After the first, over the batch and the replicas."""
+        return self.decode.throughput or 0.0
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        """The two rates, and what limits each."""
+        shares = limits(self.prefill), limits(self.decode)
+        return Decoding(
+            self.first_token_seconds,
+            self.tokens_per_second,
+            self.decode.seconds,
+            *(next(iter(each)) for each in shares),
+            *shares,
+            **self.decode.setup.decoder,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What profile.json holds: the profile of decode, and `decoding`."""
+        return self.decode.to_dict() | {"decoding": asdict(self.decoding)}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files of decode, and in the folder prefill those of prefill. The reports link."""
+        files = self.decode.files(self.decoding, "decode"), self.prefill.files(self.decoding, _PREFILL)
+        contents = (data for each in files for data in each.values())
+        write_all({Path(folder, name): data for name, data in zip(self.FILES, contents, strict=True)})
+
+    def __repr__(self) -> str:
+        return (
+            f"<DecoderProfile on {self.decode.target.name}: {self.decode.verdict}, first token after "
+            f"{self.first_token_seconds * 1e3:,.3f} ms, then {self.tokens_per_second:,.1f} tokens/s>"
+        )
+
+    def _repr_html_(self) -> str:
+        from ipusim.profile.report import notebook_summary
+
+        return notebook_summary(self.decode, self.decode.findings, self.decoding)
