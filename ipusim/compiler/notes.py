@@ -9,9 +9,9 @@ from functools import cached_property
 from ipusim import ops
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
-from ipusim.ir import Kind, Node, Role, Value
+from ipusim.ir import Kind, Node, Role, Value, aliases
 from ipusim.ops.projected_loss import ProjectedNll
-from ipusim.ops.state_location import RemoteLoad
+from ipusim.ops.remote import RemoteLoad
 from ipusim.opx import Lowering
 from ipusim.origin import Origin, Place
 from ipusim.passes.regions.trips import assumptions
@@ -86,7 +86,8 @@ def _category(x: Value) -> str | None:
     if x.kind is Kind.STASHED:
         return records.STASHES
     if x.producer and isinstance(x.producer.op, RemoteLoad):
-        return records.LOADED_STATE
+        is_state = aliases.owner(x.producer.inputs[0]).kind is Kind.STATE
+        return records.LOADED_STATE if is_state else records.LOADED_WEIGHTS
     return records.OPTIMIZER_STATE if x.role is Role.VARIABLE and x.kind is not Kind.PLAIN else None
 
 

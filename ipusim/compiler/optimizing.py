@@ -1,5 +1,6 @@
 """The passes that any optimiser shares, as the options configure them, and its settings between runs."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,10 +19,10 @@ from ipusim.optim.combos import add_combos, scalar_values
 from ipusim.optim.values import Hyper, retuned
 from ipusim.passes.globs import matches_node
 from ipusim.passes.manager import Pass
+from ipusim.passes.remote.offload import offload_state
 from ipusim.passes.training.clipping import ClipGroup, clip_by_norm
 from ipusim.passes.training.decompose import decompose, pass_name
 from ipusim.passes.training.loss_scaling import AutomaticScaling, automatic_loss_scale
-from ipusim.passes.training.offloading import offload_state
 from ipusim.passes.training.sharding import shard_state
 from ipusim.passes.training.state import dtype_name, state_variable
 
@@ -77,7 +78,7 @@ def shard(graph: Graph, options: Options) -> None:
 def offload(graph: Graph, options: Options) -> None:
     if options.offload_state:
         accumulates = _batching(options, _loss_scale(options)).accumulates
-        offload_state(graph, _large_state(graph, "offload_state"), accumulates, options.returns)
+        offload_state(_large_state(graph, "offload_state"), accumulates, options.returns)
 
 
 def inspects_gradients(options: Options) -> bool:
@@ -112,6 +113,8 @@ class Hyperparameters:
 def _batching(options: Options, scale: Hyper) -> Batching:
     assert options.optimizer
     inspected, handling = inspects_gradients(options), options.optimizer.handling
+    if options.offload_weights:  # or every gradient would wait on the tiles
+        handling = replace(handling, delay_updates=False)
     return Batching(options.accumulation, options.replicas, scale, inspected, handling, options.state_dtype)
 
 

@@ -1,6 +1,6 @@
 """Every pass, in order. docs/options.md says what each does."""
 
-from ipusim.compiler import distribution, optimizing, signature, state, training
+from ipusim.compiler import distribution, offloading, optimizing, signature, state, training
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.precision import apply_precision
@@ -44,9 +44,11 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
     has_programs = len(model.graph.programs) > 1
     has_state = bool(model.state or o.state) or has_programs
     sums_stages = o.pipeline and o.accumulation > 1
+    is_offloaded = o.offload_weights or o.offload_state
+    inlines = trains or has_state or bool(o.precision) or o.pipeline or o.offload_weights
     return [
         # What is fed, minimised, trained and returned, before anything folds
-        Pass("InlineCalls", inline_calls, when=trains or has_state or bool(o.precision) or o.pipeline),
+        Pass("InlineCalls", inline_calls, when=inlines),
         Pass("CheckPrograms", check_programs, o, when=has_programs),
         Pass("Uint8Inputs", take_as_uint8, o.uint8_inputs),
         Pass("ShareBatchNorms", share_batch_norms, o.norm_replicas, when=o.norm_replicas > 1),
@@ -90,6 +92,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         *optimizing.DECOMPOSITIONS,  # SGD0Decompose and its like
         Pass("ShardState", optimizing.shard, o),
         Pass("OffloadState", optimizing.offload, o),
+        Pass("OffloadWeights", offloading.offload_weights, o, target, when=o.offload_weights),
         Pass("UpdateOrdering", training.finish_updates),
         # Memory, and several IPUs
         Pass("Recompute", distribution.recompute_as_asked, o, when=trains),
@@ -112,5 +115,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("InPlace", in_place, optional=True),
         Pass("OverlapUpdates", overlap_updates, when=trains, optional=True),
         Pass("MergeCollectives", merge_collectives, target, when=o.replicas > 1, optional=True),
+        Pass("RemoteTransfers", offloading.transfers, o, target, when=is_offloaded),
+        Pass("Prefetch", offloading.prefetch, o, target, when=o.offload_weights and o.io_tiles > 0, optional=True),
         Pass("Outline", outline, optional=True),
     ]

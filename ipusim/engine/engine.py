@@ -24,6 +24,7 @@ from ipusim.engine.memory import Memory
 from ipusim.engine.tiles import TileMemory
 from ipusim.engine.traps import launch_checked
 from ipusim.errors import Error, unknown
+from ipusim.kernels.indexing import checked_indices
 from ipusim.kernels.numerics import Launch, Numerics, Overflow
 from ipusim.kernels.threads import cores
 from ipusim.sharding import Sharding
@@ -35,6 +36,7 @@ from ipusim.tile.groups import Group, Replicas, Shards
 from ipusim.tile.layout import Layout
 from ipusim.tile.liveness import Liveness, analyse
 from ipusim.tile.memory import MemoryMap
+from ipusim.tile.moves import move_array
 from ipusim.tile.program import (
     Call,
     Collective,
@@ -279,14 +281,23 @@ class Engine:
                     if shard == 0:
                         sent = run.results.setdefault(stream, {}).setdefault(replica, [])
                         sent.append(memories[runner].read(source))
-            case RemoteLoad(remote, tensor):
+            case RemoteLoad():
                 for runner in runners:
-                    memories[runner].write(tensor, self._streaming_memory(remote)[runner])
+                    self._remote_load(program, runner)
             case RemoteStore(tensor, remote):
                 for runner in runners:
                     self._streaming_memory(remote)[runner] = memories[runner].read(tensor)
             case Collective():
                 self._collective(program, runners, run)
+
+    def _remote_load(self, step: RemoteLoad, runner: int) -> None:
+        memory, contents = self._memories[runner], self._streaming_memory(step.remote)[runner]
+        for move in step.moves:
+            contents = move_array(move, contents)
+        if step.indices is not None:
+            rows = checked_indices(memory.read(step.indices), contents.shape[step.axis])
+            contents = np.asarray(contents.take(rows, step.axis))
+        memory.write(step.tensor, contents)
 
     def _collective(self, step: Collective, runners: list[int], run: _Run) -> None:
         seed = run.next_seed() if step.op in ("add", "mean") else 0

@@ -1,4 +1,4 @@
-"""Ops that move optimiser state: between replicas, and to and from streaming memory.
+"""Ops that divide optimiser state among replicas.
 
 Unlike an ordinary reduce-scatter's, a weight's shards are no slices of it. Each tile divides its own
 elements, so nothing is rearranged, and only element-wise work and norms can be done on a shard.
@@ -49,21 +49,3 @@ class GatherWeight(Collective):
         if shard != shard_type(whole, self.replicas):
             raise ShapeError(f"{shard} is not one of {self.replicas} shards of {whole}")
         return whole
-
-
-@op
-class RemoteLoad(Op):
-    """A copy, on the tiles, of a variable in streaming memory."""
-
-    def infer(self, remote: Type) -> Type:
-        return remote
-
-
-@op
-class RemoteStore(Op):
-    updates: ClassVar[int | None] = 0
-
-    def infer(self, remote: Type, x: Type) -> Type:
-        if remote != x:
-            raise ShapeError(f"cannot store {x} in {remote}")
-        return remote

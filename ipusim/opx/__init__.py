@@ -8,6 +8,7 @@ from ipusim.opx import (  # noqa: F401  (they register their Opxs)
     projected_loss,
     quantized,
     regions,
+    remote,
     serial,
     training,
     transfer,

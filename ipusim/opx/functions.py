@@ -72,9 +72,6 @@ class CallSite:
         """Copies with blanks for names and no data, so that an Opx sees nothing that is one call's alone."""
         values = enumerate(self.operands + self.results, len(self.nodes))
         twins = {x: Value(blank(number), x.type, Role.INPUT) for number, x in values}
-        for x in self.operands:
-            if x.is_remote and x.mapped_like:
-                twins[x].is_remote, twins[x].mapped_like = True, twins[x.mapped_like]
         copies = {node: self._stand_in(node, number, twins) for number, node in enumerate(self.nodes)}
         for span in {span: None for node in self.nodes for span in node.spans if span is not self.callee}:
             inner = Span(span.function, tuple(copies[node] for node in span.nodes))
@@ -91,10 +88,9 @@ class CallSite:
         }
 
     def _operands(self) -> list[Value]:
-        """State in streaming memory brings the weight that it is laid out like, and a region its weights."""
+        """A region brings its own weights."""
         made = set(self.results)
         read = {x: None for node in self.nodes for x in node.inputs if x not in made}
-        read |= {x.mapped_like: None for x in read if x.is_remote and x.mapped_like}
         regions = self.callee.subgraphs() if isinstance(self.callee, Graph) else ()
         return [*read, *(x for each in regions for x in each.values.values() if x.data)]
 

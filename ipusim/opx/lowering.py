@@ -275,10 +275,12 @@ class Lowering(tile.Graph):
 
     def _variable_for(self, value: Value) -> Tensor:
         initial, constant = value.data.load if value.data else None, value.role is Role.CONSTANT
+        layout = self.layout_for(value)
         if value.is_remote and initial:
-            tensor = self.remote_variable(value.dtype, value.shape, value.name, initial)
+            layout = self.balanced(value.shape, value.dtype) if value.is_trained else layout
+            ipus = {node.input_ipu(node.inputs.index(value)) or 0 for node in value.consumers}
+            tensor = self.remote_variable(value.dtype, value.shape, value.name, initial, layout, ipus)
         else:
-            layout = self.layout_for(value)
             tensor = self.variable(
                 value.dtype, value.shape, value.name, layout=layout, initial=initial, constant=constant
             )

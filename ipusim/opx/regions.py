@@ -15,6 +15,7 @@ from functools import partial
 from ipusim import ops, tile, tilelib
 from ipusim.ir import Graph, Node, Value
 from ipusim.opx.lowering import Lowering, opx
+from ipusim.opx.remote import load
 from ipusim.opx.transfer import landing
 from ipusim.tile import Tensor
 from ipusim.tilelib.stash import Stacks, read_rows, restore, write_rows
@@ -25,14 +26,18 @@ def loop(g: Lowering, node: Node, op: ops.Loop, *operands: Tensor) -> list[Tenso
     varying, results = op.carried + op.scanned, list(op.body.outputs.values())
     # These get their layouts from the body, so a carried value keeps the one that suits its readers.
     trip, *own = (_variable(g, node, x) for x in op.body.inputs[: 1 + varying])
-    carried, rows = own[: op.carried], own[op.carried :]
+    carried = own[: op.carried]
     body, made = _lowered(g, op.body, [trip, *own, *operands[varying:]])
     nexts, stacks = made[: op.carried], Stacks(g, op.length or 0)
     for x, y in zip(carried, nexts, strict=True):
         _suggest_like(g, x, y)
 
-    scanned, filled = [], []
+    scanned, rows, remote, filled = [], [], [], []
     for index in range(op.carried, varying):
+        if operands[index].source in g.remote:
+            remote.append(index)
+            continue
+        rows.append(own[index])
         with g.on_ipu(_ipu(node, op.parameters[index])):
             scanned.append(stacks.holding(operands[index], own[index]))
     for index in range(op.carried, len(results)):
@@ -40,11 +45,13 @@ def loop(g: Lowering, node: Node, op: ops.Loop, *operands: Tensor) -> list[Tenso
             filled.append(stacks.empty(made[index], node.outputs[index].name))
 
     is_reversed = isinstance(op, ops.Scan) and op.reverse
-    is_counted = bool(scanned or filled or op.body.inputs[0].consumers or op.body.inputs[0] in results)
+    is_counted = bool(op.scanned or filled or op.body.inputs[0].consumers or op.body.inputs[0] in results)
     start = [(tile.full((), (op.length or 0) - 1 if is_reversed else 0, trip.dtype), trip)] * is_counted
     _copy(g, [*start, *zip(operands, carried, strict=False)], f"{node.name} starts from them")
     with g.sequence() as one_trip:
         read_rows(g, scanned, rows, trip, f"{node.name}/read")
+        for index in remote:
+            load(g, operands[index], own[index], trip)
         g.append(body)
         write_rows(g, made[op.carried :], filled, trip, f"{node.name}/write")
         _copy(g, zip(nexts, carried, strict=True), f"{node.name} carries them to its next trip")
@@ -90,7 +97,7 @@ def _lowered(g: Lowering, region: Graph, arguments: Sequence[Tensor]) -> tuple[t
 def _where_read(g: Lowering, parameter: Value, x: Tensor) -> Tensor:
     """An operand comes to the IPU on which one branch reads it, and the other may need it elsewhere."""
     source = next((variable.home.start // g.target.tiles for variable in x.variables()), None)
-    if source is None or (destination := parameter.ipu) is None or destination == source:
+    if source is None or parameter.is_remote or (destination := parameter.ipu) is None or destination == source:
         return x
     landed, pairs = landing(g, x, parameter.name, source, destination)
     _copy(g, pairs, f"a branch reads {parameter.name} on IPU {destination}")

@@ -26,7 +26,7 @@ def store(g: tile.Graph, x: Tensor, stream: tile.Stream) -> None:
 
 def _buffer(g: tile.Graph, stream: tile.Stream) -> Tensor:
     """It has contents from the start, and so is always live, since the host uses it at any time."""
-    with g.on_tiles(range(g.tiles.stop, g.tiles.stop + g.io_tiles)):
+    with g.on_io_tiles():
         buffer = g.variable(
             stream.dtype, stream.shape, f"{stream.name}/io", initial=np.zeros((), stream.dtype)
         )

@@ -21,6 +21,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import Ints
 from ipusim.ir import Graph, Node, Op, Span, Value, aliases
+from ipusim.ops.remote import RemoteLoad
 
 _LEAST_CALLS = 3  # in a layer; with fewer, passing its arguments takes as much code as the calls would
 _ODD = 2  # appearances at most: a node, and its recomputation
@@ -45,8 +46,7 @@ def outline(graph: Graph) -> None:
                 if is_inside:
                     _mark_layers(list(nodes), repeated, names)
     for node, kind in repeated.items():
-        # A function of its own could not leave the state's layout to a later reader.
-        if not (node.op.is_view or isinstance(node.op, ops.WriteIntoState)):
+        if not (node.op.is_view or _leaves_layout(node.op)):
             node.spans += (Span(names.of(node.op.type, kind), (node,)),)
 
 
@@ -72,7 +72,7 @@ def _kinds(nodes: Sequence[Node]) -> dict[Node, int]:
             continue
         if id(node.op) not in attributes:
             attributes[id(node.op)] = _exact(node.op)
-        operands = [(x.type, node.inputs.index(x), x.is_remote and bool(x.mapped_like)) for x in node.inputs]
+        operands = [(x.type, node.inputs.index(x)) for x in node.inputs]
         own = node.overwrites, node.settings.partials, node.settings.memory_proportion, node.origin.type
         try:
             kinds[node] = numbers.setdefault((attributes[id(node.op)], own, *operands), len(numbers))
@@ -85,6 +85,11 @@ def _stays_outside(op: Op) -> bool:
     """A collective over shards is part of every layer, and on one of the graph's IPUs. Others are not."""
     is_apart = isinstance(op, ops.IpuCopy | ops.Collective) and not isinstance(op, ops.AcrossShards)
     return is_apart or bool(op.regions())
+
+
+def _leaves_layout(op: Op) -> bool:
+    """Whether the first reader of its result lays that out, which a function of its own would prevent."""
+    return isinstance(op, ops.WriteIntoState) or (isinstance(op, RemoteLoad) and not op.for_update)
 
 
 def _exact(attribute: object) -> object:
@@ -142,11 +147,11 @@ def _mark_layers(nodes: list[Node], kinds: dict[Node, int], names: _Names) -> No
 def _delays(nodes: list[Node]) -> Ints:
     """How far after each node a layer can next begin.
 
-    A write into state stays with the first node to read the result, which chooses the layout for both.
+    A load, or a write into state, stays with the first node to read the result, which chooses its layout.
     """
     place, delays = {node: index for index, node in enumerate(nodes)}, np.zeros(len(nodes) + 1, np.int64)
     for index, node in reversed(list(enumerate(nodes))):
-        if isinstance(node.op, ops.WriteIntoState):
+        if _leaves_layout(node.op):
             readers = aliases.readers(aliases.views(node.output))
             last = min((place[each] for each in readers if each in place), default=index)
             delays[index + 1 : last + 1] = np.arange(last - index, 0, -1) + delays[last + 1]

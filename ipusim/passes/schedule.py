@@ -75,6 +75,8 @@ class _Memory:
                 elif owner is y and not isinstance(node.op, ops.Stash):
                     temporaries[y], self._readers[y] = (y, size := y.type.bytes), {}
                     self.taken[node] += size
+        remote = [x for x in graph.values.values() if x.is_remote]
+        self._loading = {node for x in remote for node in aliases.writers(x)}
         self._returned = {aliases.owner(y) for y in graph.outputs.values()}
         self._freed = dict.fromkeys(nodes, 0)  # the bytes that a node would free if it ran now
         for x in self._readers:
@@ -85,6 +87,8 @@ class _Memory:
 
     def shrinks(self, node: Node) -> bool:
         """A view of a weight takes nothing, but gains nothing either, so it waits for its reader."""
+        if node in self._loading:  # unless it frees something, it waits for the others that share its load
+            return self._freed[node] > self.taken[node]
         return (
             bool(self._reads[node] or node.overwrites is not None) and self._freed[node] >= self.taken[node]
         )

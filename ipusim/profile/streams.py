@@ -17,7 +17,8 @@ from ipusim.profile.blocks import Block, TimedStep
 from ipusim.profile.phases import Cycles, added, host_loads
 from ipusim.target.links import by_machine, channel
 from ipusim.tile.graph import Graph
-from ipusim.tile.program import RemoteLoad, RemoteStore, StreamIn, StreamOut
+from ipusim.tile.program import RemoteLoad, RemoteStore, StreamIn, StreamOut, accesses
+from ipusim.tile.tensor import Variable
 
 _STREAMS = (StreamIn, StreamOut)
 
@@ -49,10 +50,12 @@ def sharing_links(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
     """
     if graph.ipus == 1:
         return {}
-    transfers = {x for x in main.executions if _is_transfer(x) and not _is_on_io_tiles(x, graph)}
+    transfers = {x for x in main.executions if _is_transfer(x) and not _is_buffered(x, graph)}
     demands = {step: _demands(step, graph, step.work.is_remote) for step in transfers}
     by_link: defaultdict[Hashable, list[_Flow]] = defaultdict(list)
-    for step, end in _ends(main, transfers, 0):
+    # A prefetch flows for all its own time, although the steps after it start sooner.
+    for step, start in _starts(main, main.retimed(prefetched(main, graph)), transfers, 0):
+        end = start + step.duration
         flowing = step.cycles.host - _latency(step, graph) * bool(
             step.cycles.sync
         )  # one that is joined has neither
@@ -75,13 +78,14 @@ def _delays(flows: list[_Flow]) -> list[int]:
     return [round(delay) for delay in (meanwhile - (end - start)).tolist()]
 
 
-def _ends(block: Block, steps: Set[TimedStep], start: int) -> Iterator[tuple[TimedStep, int]]:
-    for event in block.events:
+def _starts(block: Block, retimed: Block, steps: Set[TimedStep], start: int) -> Iterator[tuple[TimedStep, int]]:
+    """When the steps of a block start, once it is retimed."""
+    for event, timed in zip(block.events, retimed.events, strict=True):
         if isinstance(event.what, TimedStep):
             if event.what in steps:
-                yield event.what, start + event.end
-        elif not event.what.executions.keys().isdisjoint(steps):
-            yield from _ends(event.what, steps, start + event.start)
+                yield event.what, start + timed.start
+        elif isinstance(timed.what, Block) and not event.what.executions.keys().isdisjoint(steps):
+            yield from _starts(event.what, timed.what, steps, start + timed.start)
 
 
 def _demands(step: TimedStep, graph: Graph, is_remote: bool) -> dict[Hashable, float]:
@@ -92,6 +96,39 @@ def _demands(step: TimedStep, graph: Graph, is_remote: bool) -> dict[Hashable, f
     rate = channel(target, is_remote).machine_bytes_per_second / target.clock_hz
     way = None if is_remote else type(step.step)
     return {(way, machine): size / rate for machine, size in by_machine(target, loads).items()}
+
+
+def prefetched(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
+    """A load to the I/O tiles stays in its place, and counts only for as long as the IPU waits for it.
+
+    It hides behind what its IPU does until a step needs the I/O tiles' copy, except behind other transfers
+    with the streaming memory, which take the same wire.
+    """
+    waits: dict[TimedStep, int] = {}
+    blocks = [main] * bool(graph.io_tiles and graph.remote)
+    for block in blocks:  # they grow in number as inner ones are found
+        blocks += {x.what for x in block.events if isinstance(x.what, Block)}.difference(blocks)
+        flowing: defaultdict[int, list[TimedStep]] = defaultdict(list)  # by IPU, the earliest first
+        for what, _ in block.parts:
+            for ipu in what.ipus:
+                if isinstance(what, Block) or any(_waits_for(what, load) for load in flowing[ipu]):
+                    flowing[ipu].clear()
+                elif isinstance(what.step, RemoteLoad) and _is_on_io_tiles(what, graph):
+                    flowing[ipu].append(what)
+                    waits[what] = what.cycles.host
+                elif not what.work.is_remote:
+                    spare = what.duration
+                    for load in flowing[ipu]:
+                        waits[load], spare = max(waits[load] - spare, 0), max(spare - waits[load], 0)
+    return {load: load.cycles._replace(host=wait) for load, wait in waits.items()}
+
+
+def _waits_for(step: TimedStep, load: TimedStep) -> bool:
+    return not _variables(load).isdisjoint(_variables(step))
+
+
+def _variables(step: TimedStep) -> set[Variable]:
+    return {step.frame.variable(x) for tensor, _ in accesses(step.step) for x in tensor.variables()}
 
 
 def overlapped(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
@@ -131,7 +168,7 @@ def overlapped(main: Block, graph: Graph) -> dict[TimedStep, Cycles]:
 def _background(step: TimedStep, graph: Graph) -> dict[Hashable, float]:
     """The cycles for which it keeps each IPU's I/O tiles, and each link, busy while the IPU computes."""
     lanes: dict[Hashable, float] = {}
-    if _is_on_io_tiles(step, graph):
+    if _is_buffered(step, graph):
         lanes |= dict.fromkeys(step.ipus, step.duration) | _demands(step, graph, step.work.is_remote)
     if isinstance(step.step, StreamIn) and step.work.is_remote and step.work.host_bytes:
         lanes |= _demands(step, graph, is_remote=False)
@@ -176,6 +213,11 @@ def _latency(step: TimedStep, graph: Graph) -> int:
 
 def _is_transfer(step: TimedStep) -> bool:
     return isinstance(step.step, (*_STREAMS, RemoteLoad, RemoteStore)) and bool(step.work.host_bytes)
+
+
+def _is_buffered(step: TimedStep, graph: Graph) -> bool:
+    """Whether it is a host stream that goes through the I/O tiles."""
+    return isinstance(step.step, _STREAMS) and _is_on_io_tiles(step, graph)
 
 
 def _is_on_io_tiles(step: TimedStep, graph: Graph) -> bool:

@@ -34,6 +34,7 @@ def timeline(memory: MemoryMap, program: Program | None = None) -> Block:
     graph = memory.graph
     main = _Timer(memory).block("main", "main", program or graph.program, graph.frame, NO_ORIGIN)
     main = main.retimed(streams.sharing_links(main, graph))
+    main = main.retimed(streams.prefetched(main, graph))
     return main.retimed(streams.overlapped(main, graph))
 
 

@@ -6,7 +6,7 @@ import copy
 import math
 import operator
 import os
-from collections import abc
+from collections import Counter, abc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
@@ -71,8 +71,8 @@ class Graph:
         self.prefetch = prefetch
         """Its streams are `prefetched`."""
         self.variables: list[Variable] = []
-        self.remote: dict[Variable, int] = {}
-        """The variables in streaming memory, which are on no tile, each with the IPU that it serves."""
+        self.remote: dict[Variable, frozenset[int]] = {}
+        """The variables in streaming memory, which are on no tile, each with the IPUs that it serves."""
         self.sharded: dict[Variable, Shape] = {}
         """The variables of which each replica has its own shard, each with the shape of the whole."""
         self.divided_like: dict[Variable, Tensor] = {}
@@ -125,10 +125,23 @@ class Graph:
         )
         return view_of(self.variables[-1])
 
-    def remote_variable(self, dtype: DType, shape: Shape, name: str, initial: Callable[[], Array]) -> Tensor:
-        """In streaming memory, where only `RemoteLoad` and `RemoteStore` reach it."""
-        variable = Variable(name, dtype, shape, mapping.unmapped(shape), self.origin, self.tiles, initial)
-        self.remote[variable] = self.tiles.start // self.target.tiles
+    def remote_variable(
+        self,
+        dtype: DType,
+        shape: Shape,
+        name: str,
+        initial: Callable[[], Array],
+        layout: Layout | None = None,
+        ipus: abc.Collection[int] = (),
+    ) -> Tensor:
+        """In streaming memory, where only `RemoteLoad` and `RemoteStore` reach it.
+
+        It takes no tile's memory: `layout` is for the copies that are loaded to be updated. It serves `ipus`,
+        or else the current one.
+        """
+        layout = layout or mapping.unmapped(shape)
+        variable = Variable(name, dtype, shape, layout, self.origin, self.tiles, initial)
+        self.remote[variable] = frozenset(ipus or [self.tiles.start // self.target.tiles])
         return view_of(variable)
 
     def shard(self, tensor: Tensor, sharding: Sharding) -> None:
@@ -200,21 +213,19 @@ class Graph:
             self._complete(variable)
 
     def check_streaming_memory(self) -> None:
-        """The IPUs of a machine share its streaming memory, whichever replica they are in."""
-        if not self.remote:
-            return
-        held = np.zeros(self.ipus, np.int64)
-        for variable, ipu in self.remote.items():
-            held[ipu] += math.prod(variable.shape) * device_bytes(variable.dtype)
-        machines = np.arange(self.system.size) // self.target.machine_ipus
-        needed, room = (
-            int(np.bincount(machines, np.tile(held.repeat(self.shards), self.replicas)).max()),
-            self.target.streaming_bytes,
-        )
-        if needed > room:
+        """Each replica and shard has its own copy of a variable, in every machine whose IPUs load it."""
+        sizes: Counter[frozenset[int]] = Counter()
+        for variable, ipus in self.remote.items():
+            sizes[ipus] += math.prod(variable.shape) * device_bytes(variable.dtype)
+        held: Counter[int] = Counter()
+        for ipus, size in sizes.items():
+            for alike in zip(*map(self.system.all_real, ipus), strict=True):
+                held.update(dict.fromkeys({ipu // self.target.machine_ipus for ipu in alike}, size))
+        if (needed := max(held.values(), default=0)) > (room := self.target.streaming_bytes):
             raise Error(
-                f"offload_state needs {needed:,} bytes of streaming memory in one machine, but "
-                f"{self.target.name} has {f'{room:,}' if room else 'none'} (streaming_bytes)"
+                f"what is offloaded needs {needed:,} bytes of streaming memory in one machine, but "
+                f"{self.target.name} has {f'{room:,}' if room else 'none'} (streaming_bytes); spread it over "
+                "more machines, store it in a narrower type, or offload less"
             )
 
     def balanced(self, shape: Shape, dtype: DType, offset: int = 0) -> Layout:
@@ -262,6 +273,10 @@ class Graph:
         if not 0 <= ipu < self.ipus:
             raise Error(f"there is no IPU {ipu} in a graph of {self.ipus}")
         return self.on_tiles(range(ipu * self.target.tiles, (ipu + 1) * self.target.tiles - self.io_tiles))
+
+    def on_io_tiles(self) -> AbstractContextManager[None]:
+        """Those of the IPU that is current."""
+        return self.on_tiles(range(self.tiles.stop, self.tiles.stop + self.io_tiles))
 
     def _complete(self, variable: Variable) -> None:
         if not variable.layout.is_complete:

@@ -14,6 +14,7 @@ from ipusim.origin import Origin
 from ipusim.tile.compute import Access, ComputeSet, Family
 from ipusim.tile.groups import Group, Ipus, Replicas
 from ipusim.tile.labels import filled
+from ipusim.tile.moves import Move
 from ipusim.tile.tensor import Tensor, Variable
 
 
@@ -173,10 +174,15 @@ class AllGather(Collective):
 
 @dataclass(frozen=True, eq=False)
 class RemoteLoad:
-    """Fetch a variable of the streaming memory."""
+    """Fetch a variable of the streaming memory, or a part of it. A load to I/O tiles overlaps compute."""
 
     remote: Variable
     tensor: Tensor
+    moves: tuple[Move, ...] = ()
+    """From the variable to the view of it that is meant."""
+    indices: Tensor | None = None
+    """If given, only these along the view's `axis`, as a gather picks them."""
+    axis: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,6 +296,8 @@ def accesses(step: Step | Test) -> list[tuple[Tensor, Access]]:
             return [(x.tensor, x.access) for family in compute_set.families for x in family.operands]
         case Copy(pairs=pairs):
             return [each for x, y in pairs for each in ((x, Access.INPUT), (y, Access.OUTPUT))]
+        case RemoteLoad(tensor=tensor, indices=Tensor() as indices):
+            return [(indices, Access.INPUT), (tensor, Access.OUTPUT)]
         case StreamIn(destination=tensor) | RemoteLoad(tensor=tensor):
             return [(tensor, Access.OUTPUT)]
         case StreamOut(source=tensor) | RemoteStore(tensor=tensor):
@@ -393,8 +401,9 @@ def _step_lines(step: Step) -> abc.Iterator[str]:
             )
             words = step.kind, step.op, " -> ".join(filter(None, sides))
             yield " ".join(filter(None, words)) + f"  # over {step.group}"
-        case RemoteLoad(remote, tensor):
-            yield f"remote load {remote.name} -> {_tensor(tensor)}"
+        case RemoteLoad(remote, tensor, _, indices):
+            rows = "" if indices is None else f" at {_tensor(indices)}"
+            yield f"remote load {remote.name}{rows} -> {_tensor(tensor)}"
         case RemoteStore(tensor, remote):
             yield f"remote store {_tensor(tensor)} -> {remote.name}"
         case Sync():

@@ -1,4 +1,4 @@
-"""The Opxs of sharded and offloaded state.
+"""The Opxs of sharded state.
 
 Each tile divides its own part of a weight among the replicas, so taking a shard and gathering it back move
 nothing between the tiles of an IPU.
@@ -11,7 +11,6 @@ from ipusim.ops import state_location as ops
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Copy, Tensor, program
 from ipusim.tile.shares import shard_layout
-from ipusim.tile.tensor import Variable
 
 
 @opx(ops.ReplicaShard)
@@ -32,21 +31,6 @@ def scatter_gradient(
 def gather_weight(g: Lowering, node: Node, op: ops.GatherWeight, weight: Tensor, shard: Tensor) -> Tensor:
     g.append(program.AllGather(shard, weight))
     return weight
-
-
-@opx(ops.RemoteLoad)
-def remote_load(g: Lowering, node: Node, op: ops.RemoteLoad, remote: Tensor) -> Tensor:
-    assert isinstance(remote.source, Variable)
-    loaded = g.variable(remote.dtype, remote.shape, remote.name, layout=g.layout_for(node.inputs[0]))
-    g.append(program.RemoteLoad(remote.source, loaded))
-    return loaded
-
-
-@opx(ops.RemoteStore)
-def remote_store(g: Lowering, node: Node, op: ops.RemoteStore, remote: Tensor, x: Tensor) -> Tensor:
-    assert isinstance(remote.source, Variable)
-    g.append(program.RemoteStore(x, remote.source))
-    return remote
 
 
 def _scatter(

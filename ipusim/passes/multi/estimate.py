@@ -18,6 +18,7 @@ from ipusim.target import Target
 _AMP_SHARE = 0.5  # of its peak that a large product reaches
 _PRODUCT_TRIPS = 4  # times that a product's operands and partial sums cross the exchange
 _PASSES = 3  # over its operands, of any other op
+_BACKWARD_TRANSFERS = 3  # of a streamed weight's bytes: itself, and its accumulator both ways
 _USABLE = 0.6  # of an IPU's memory; code, temporaries and uneven tiles take the rest
 
 
@@ -30,6 +31,7 @@ class Estimator:
     loaded_bytes: float = 0  # that it brings from streaming memory for the update
     accumulator_type: Callable[[DType], DType | None] | None = None  # None follows the weight
     shards: int = 1  # among which matrices are divided, with the work on them
+    streams_weights: bool = False  # matrices are loaded from streaming memory for each use
 
     def costs(self, chain: Chain, pipelined: bool) -> Costs:
         graph, tiles = chain.graph, self.target.tiles
@@ -43,6 +45,8 @@ class Estimator:
             pieces.kept[:] = _by_piece(chain, _kept_bytes) / tiles
         for x in chain.readers:
             piece = chain.first_piece(x)
+            pieces.forward[piece] += (loading := self._load_cycles(x))
+            pieces.backward[piece] += _BACKWARD_TRANSFERS * self.training * loading
             pieces.stored[piece] += self._stored_bytes(x) / self._holders(x) / tiles
             pieces.passing[piece] = max(
                 pieces.passing[piece], self._update_bytes(x) / self._holders(x) / tiles
@@ -65,6 +69,15 @@ class Estimator:
         steps = 1 if isinstance(node.op, ops.Elementwise) else 4
         return _PASSES * touched / target.vector_bytes + steps * step
 
+    def _is_streamed(self, x: Value) -> bool:
+        return self.streams_weights and x.type.rank > 1 and not x.is_state
+
+    def _load_cycles(self, x: Value) -> float:
+        """A table that is only looked up in is not loaded whole."""
+        if not self._is_streamed(x) or all(isinstance(node.op, ops.Gather) for node in x.consumers):
+            return 0
+        return self.target.cycles(x.type.bytes / self.shards / self.target.streaming_ipu_bytes_per_second)
+
     def _holders(self, x: Value) -> int:
         return self.shards if x.type.rank > 1 else 1
 
@@ -75,6 +88,8 @@ class Estimator:
 
     def _stored_bytes(self, x: Value) -> float:
         """Of a constant, or of a weight with its gradient and state."""
+        if self._is_streamed(x):
+            return x.type.size * self.state_bytes * x.is_trained
         if x.role is Role.VARIABLE and not x.is_state:
             gradient = device_bytes((self.accumulator_type and self.accumulator_type(x.dtype)) or x.dtype)
             return x.type.bytes + x.type.size * (gradient + self.state_bytes)

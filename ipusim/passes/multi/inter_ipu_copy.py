@@ -6,6 +6,7 @@ from math import inf
 from ipusim import ops
 from ipusim.errors import Error, listed
 from ipusim.ir import Builder, Context, Graph, Node, Role, Settings, Value, aliases
+from ipusim.passes.remote.room import remote_source
 
 _PASS = "InterIpuCopy"
 
@@ -42,6 +43,8 @@ class _Router:
         self.copies: list[Node] = []
 
     def route(self, x: Value, source: int | None, stage: int | None = None) -> None:
+        if (remote := remote_source(x)) and remote.data and not aliases.writers(remote):
+            return  # each IPU loads it for itself
         if not (reads := [(node, index) for node, index in _reads(x) if node.input_ipu(index) != source]):
             return
         copies = (node for node in x.consumers if isinstance(node.op, ops.IpuCopy))

@@ -57,6 +57,7 @@ const CATEGORY_COLOURS = new Map([
   ["I/O buffers", "#d9739b"],
   ["other always-live", "#c9a8e8"],
   ["temporaries", "#21a593"],
+  ["weights loaded from streaming memory", "#a9c8f0"],
   ["state loaded from streaming memory", "#8fd9c9"],
   ["exchange buffers", "#f0a030"],
   ["gaps", "#b9c1cf"],

@@ -1,0 +1,64 @@
+"""Fetch the next node's weights to the I/O tiles while the other tiles compute.
+
+    before   load a,              MatMul a,   load b,                MatMul b,   load c,   MatMul c
+    after    load a, prefetch b,  MatMul a,   take b,  prefetch c,   MatMul b,   take c,   MatMul c
+
+The I/O tiles hold one node's weights at a time. What exceeds their room is loaded directly, as before.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ops.remote import PrefetchedLoad, RemoteLoad, RemotePrefetch
+from ipusim.passes.remote.room import Room
+from ipusim.passes.remote.transfers import section
+
+
+def prefetch_weights(graph: Graph, room: Room) -> None:
+    for each in (*graph.subgraphs(), graph):
+        # A region has the I/O tiles to itself.
+        runs = groupby(list(each), lambda node: (section(node), node.settings.ipu, node.op.regions()))
+        each.arrange([node for _, nodes in runs for node in _with_prefetches(each, list(nodes), room)])
+
+
+def _with_prefetches(graph: Graph, nodes: list[Node], room: Room) -> list[Node]:
+    places: dict[Node, float] = {node: place for place, node in enumerate(nodes)}
+    free = None  # the place after which the I/O tiles hold no weight
+    for loads in _loads_by_reader(nodes):
+        if free is not None and sum(load.output.type.bytes for load in loads) <= room.prefetched:
+            for load in loads:
+                views, stored = _views(load.inputs[0])
+                if not stored.producer or places.get(stored.producer, -1) < free:
+                    for node in (*views, _prefetch(graph, load)):
+                        places.pop(node, None)
+                        places[node] = free + 0.5
+        free = places[loads[-1]]
+    return sorted(places, key=places.__getitem__)
+
+
+def _loads_by_reader(nodes: list[Node]) -> Iterator[list[Node]]:
+    others = (node for node in nodes if not node.op.is_view)
+    for are_loads, group in groupby(others, lambda node: isinstance(node.op, RemoteLoad)):
+        if are_loads:
+            yield list(group)
+
+
+def _views(x: Value) -> tuple[list[Node], Value]:
+    """In order, and what they are views of."""
+    views: list[Node] = []
+    while x.producer and x.producer.op.is_view:
+        views.insert(0, x.producer)
+        x = x.producer.inputs[0]
+    return views, x
+
+
+def _prefetch(graph: Graph, load: Node) -> Node:
+    """The load then reads its result."""
+    assert isinstance(load.op, RemoteLoad)
+    b = Builder(graph, added_by="Prefetch").like(load)
+    fetch = b.node(RemotePrefetch(), *load.inputs, outputs=[graph.temporary_name(load.output)])
+    load.op = PrefetchedLoad(load.op.for_update)
+    load.inputs.append(load.inputs[0])
+    graph.set_input(load, 1, fetch.output)
+    return fetch
