@@ -45,7 +45,14 @@ def estimator(options: Options, target: Target) -> Estimator:
         partial(optimizer.accumulator_type, micro_batches=options.accumulation) if optimizer else None
     )
     return Estimator(
-        target, bool(optimizer), bool(options.recompute), held, loaded, accumulator, options.tensor_parallel, options.offload_weights
+        target,
+        bool(optimizer),
+        bool(options.recompute),
+        held,
+        loaded,
+        accumulator,
+        options.tensor_parallel,
+        options.offload_weights,
     )
 
 

@@ -116,6 +116,13 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("OverlapUpdates", overlap_updates, when=trains, optional=True),
         Pass("MergeCollectives", merge_collectives, target, when=o.replicas > 1, optional=True),
         Pass("RemoteTransfers", offloading.transfers, o, target, when=is_offloaded),
-        Pass("Prefetch", offloading.prefetch, o, target, when=o.offload_weights and o.io_tiles > 0, optional=True),
+        Pass(
+            "Prefetch",
+            offloading.prefetch,
+            o,
+            target,
+            when=o.offload_weights and o.io_tiles > 0,
+            optional=True,
+        ),
         Pass("Outline", outline, optional=True),
     ]

@@ -97,7 +97,12 @@ def _lowered(g: Lowering, region: Graph, arguments: Sequence[Tensor]) -> tuple[t
 def _where_read(g: Lowering, parameter: Value, x: Tensor) -> Tensor:
     """An operand comes to the IPU on which one branch reads it, and the other may need it elsewhere."""
     source = next((variable.home.start // g.target.tiles for variable in x.variables()), None)
-    if source is None or parameter.is_remote or (destination := parameter.ipu) is None or destination == source:
+    if (
+        source is None
+        or parameter.is_remote
+        or (destination := parameter.ipu) is None
+        or destination == source
+    ):
         return x
     landed, pairs = landing(g, x, parameter.name, source, destination)
     _copy(g, pairs, f"a branch reads {parameter.name} on IPU {destination}")

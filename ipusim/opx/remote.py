@@ -24,7 +24,9 @@ def remote_prefetch(g: Lowering, node: Node, op: ops.RemotePrefetch, remote: Ten
 
 
 @opx(ops.PrefetchedLoad)
-def prefetched_load(g: Lowering, node: Node, op: ops.PrefetchedLoad, remote: Tensor, buffer: Tensor) -> Tensor:
+def prefetched_load(
+    g: Lowering, node: Node, op: ops.PrefetchedLoad, remote: Tensor, buffer: Tensor
+) -> Tensor:
     loaded = _destination(g, op, remote)
     g.append(Copy(buffer, loaded, f"{remote.name} has arrived on the I/O tiles"))
     return loaded
@@ -50,4 +52,6 @@ def load(g: Lowering, remote: Tensor, to: Tensor, indices: Tensor | None = None,
 
 
 def _destination(g: Lowering, op: ops.RemoteLoad, remote: Tensor) -> Tensor:
-    return g.variable(remote.dtype, remote.shape, remote.name, layout=remote.layout if op.for_update else None)
+    return g.variable(
+        remote.dtype, remote.shape, remote.name, layout=remote.layout if op.for_update else None
+    )

@@ -78,7 +78,9 @@ def _delays(flows: list[_Flow]) -> list[int]:
     return [round(delay) for delay in (meanwhile - (end - start)).tolist()]
 
 
-def _starts(block: Block, retimed: Block, steps: Set[TimedStep], start: int) -> Iterator[tuple[TimedStep, int]]:
+def _starts(
+    block: Block, retimed: Block, steps: Set[TimedStep], start: int
+) -> Iterator[tuple[TimedStep, int]]:
     """When the steps of a block start, once it is retimed."""
     for event, timed in zip(block.events, retimed.events, strict=True):
         if isinstance(event.what, TimedStep):

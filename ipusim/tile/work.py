@@ -93,7 +93,9 @@ def work_of(step: Step | Test, target: Target, system: System = ONE_IPU) -> Work
             return _stream(mapped(tensor), device_bytes(tensor.dtype), is_output=True)
         case RemoteLoad(tensor=tensor, indices=Tensor() as indices):  # the indices go out first
             asked = mapped(indices.before_broadcast()).elements * device_bytes(indices.dtype)
-            return Work(host_bytes=mapped(tensor).elements * device_bytes(tensor.dtype) + asked, is_remote=True)
+            return Work(
+                host_bytes=mapped(tensor).elements * device_bytes(tensor.dtype) + asked, is_remote=True
+            )
         case RemoteLoad(tensor=tensor) | RemoteStore(tensor=tensor):
             return _stream(mapped(tensor), device_bytes(tensor.dtype), is_remote=True)
         case Collective():

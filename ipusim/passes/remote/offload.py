@@ -35,7 +35,9 @@ def offload_weights(graph: Graph, target: Target, anchored: Collection[str]) -> 
     staying = {x for y in returned for x in aliases.owners(y)}
     weights = [x for x in graph.values.values() if _is_weight(x) and x not in staying]
     if not weights:
-        raise Error("offload_weights has nothing to work on: the model has no weights that it does not return")
+        raise Error(
+            "offload_weights has nothing to work on: the model has no weights that it does not return"
+        )
     least_bytes = target.streaming_latency_seconds * target.streaming_ipu_bytes_per_second
     for x in [x for x in weights if _is_worth_loading(x, least_bytes)] or weights:
         x.is_remote = True

@@ -58,7 +58,9 @@ def _width(size: int, extent: int, room: Room) -> int:
 def _replace(graph: Graph, node: Node, cut: _Cut, spans: list[range]) -> None:
     b, pieces = Builder(graph, added_by=node.origin.added_by).like(node), []
     for span in spans:
-        inputs = (_sliced(b, x, cut.axis, span) if i in cut.operands else x for i, x in enumerate(node.inputs))
+        inputs = (
+            _sliced(b, x, cut.axis, span) if i in cut.operands else x for i, x in enumerate(node.inputs)
+        )
         pieces.append(b(node.op, *inputs))
     joined = b.node(ops.Concat(cut.result_axis % node.output.type.rank), *pieces, outputs=node.outputs)
     graph.move_constraints(node, joined)

@@ -108,7 +108,11 @@ class _Transfers:
             if takes_remote(node, index):
                 self._drop(ipu, [variable] if copy else [])
                 return self._remote(b, x, node)
-            if isinstance(node.op, ops.Gather) and not (index or copy) and node.output.type.size < x.type.size:
+            if (
+                isinstance(node.op, ops.Gather)
+                and not (index or copy)
+                and node.output.type.size < x.type.size
+            ):
                 node.op = RemoteGather(node.op.axis)
                 return self._remote(b, x, node)
         if isinstance(node.op, ReplicaShard | GatherWeight) and copy and not copy.for_update:
