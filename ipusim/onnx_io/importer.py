@@ -19,7 +19,7 @@ from ipusim.onnx_io.attributes import check_input_types, read_attributes
 from ipusim.onnx_io.evaluate import Evaluator, NotConstant
 from ipusim.onnx_io.fills import store_filled_weights
 from ipusim.onnx_io.functions import LocalFunctions, bound_nodes, has_standard_body, schema_of, standard_body
-from ipusim.onnx_io.inputs import input_types
+from ipusim.onnx_io.inputs import input_types, output_extents
 from ipusim.onnx_io.limits import MOST_NESTING, OLDEST_OPSET, check_nodes
 from ipusim.onnx_io.nodes import at_any_depth, in_order, outside_reads, shaped_by_data, uniquely_named
 from ipusim.onnx_io.parameters import kinds_of_initializers
@@ -48,7 +48,7 @@ def import_model(
 
     initialised = {tensor.name for tensor in model.graph.initializer} - fixed.keys()
     types = input_types([x for x in model.graph.input if x.name not in initialised], dims, shapes, fixed)
-    graph = importer.graph
+    graph, importer.declared = importer.graph, output_extents(model.graph, types)
     frame.scope.update({name: graph.add_value(name, type, Role.INPUT) for name, type in types.items()})
     fix_inputs(graph, fixed)
     try:
@@ -94,6 +94,7 @@ class Importer:
         evaluator: Evaluator | None = None,
     ) -> None:
         self.graph = Graph() if graph is None else graph
+        self.declared: Mapping[str, Sequence[int | None]] = {}  # the extents of the model's outputs
         self._functions = LocalFunctions(model)
         self._storage = storage
         self._producer = model.producer_name
@@ -170,6 +171,7 @@ class Importer:
             settings=settings,
             opset=opset,
             wanted=tuple(map(bool, node.output)),
+            declared=tuple(self.declared.get(each, ()) for each in node.output),
             training=self._training,
             evaluator=self._evaluator,
         )

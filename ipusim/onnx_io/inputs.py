@@ -55,6 +55,20 @@ def input_types(
     return types
 
 
+def output_extents(graph: onnx.GraphProto, types: Mapping[str, Type]) -> dict[str, list[int | None]]:
+    """As the file declares them, with the symbols that the inputs' `types` bind."""
+    bound = {
+        dim.dim_param: extent
+        for x in graph.input
+        if x.name in types
+        for dim, extent in zip(x.type.tensor_type.shape.dim, types[x.name].shape, strict=False)
+    }
+    declared = {y.name: map(_declared_extent, y.type.tensor_type.shape.dim) for y in graph.output}
+    return {
+        name: [bound.get(n) if isinstance(n, str) else n for n in each] for name, each in declared.items()
+    }
+
+
 def dimension_names(inputs: Iterable[onnx.ValueInfoProto]) -> list[str]:
     """Those that `dims` may bind: the inputs' own, and the variables of their formulas."""
     extents = (_declared_extent(dim) for x in inputs for dim in x.type.tensor_type.shape.dim)

@@ -67,6 +67,7 @@ class OnnxBuilder(Builder):
 
     opset: int = 0
     wanted: tuple[bool, ...] = ()  # for each output of the node, whether it has a name
+    declared: tuple[Sequence[int | None], ...] = ()  # for each output, the extents that the file gives it
     training: bool = False
     evaluator: Evaluator = field(default_factory=Evaluator)
 
@@ -85,6 +86,14 @@ class OnnxBuilder(Builder):
 
     def wants(self, output: int) -> bool:
         return any(self.wanted[output : output + 1])
+
+    def declared_extent(self, output: int, axis: int) -> int | None:
+        extents = self.declared[output] if output < len(self.declared) else ()
+        return extents[axis] if axis < len(extents) else None
+
+    def extent(self, x: Value, axis: int) -> Value:
+        """As a number to compute with. In a decoder's file it may differ from run to run, unlike `x.shape`."""
+        return self.constant(x.shape[axis], INT64)
 
     def known(self, x: Value) -> Array | None:
         return self.evaluator.peek(x)

@@ -13,6 +13,7 @@ from ipusim.onnx_io.converters import (  # noqa: F401  (importing them registers
     indexing,
     linear,
     losses,
+    microsoft_attention,
     microsoft_layers,
     microsoft_quantization,
     normalization,
