@@ -37,7 +37,8 @@ class Sharding:
     @staticmethod
     def even(whole: Shape, axis: int, shards: int) -> Sharding:
         """In runs of equal length, with padding after the last index."""
-        indices = np.arange(whole[axis] + -whole[axis] % shards).reshape(shards, -1)
+        extent = -(-whole[axis] // shards)
+        indices = np.arange(shards * extent).reshape(shards, extent)
         return Sharding(whole, axis, np.where(indices < whole[axis], indices, PADDING))
 
     @property
@@ -50,6 +51,7 @@ class Sharding:
         return *self.whole[: self.axis], self.indices.shape[1], *self.whole[self.axis + 1 :]
 
     def split(self, whole: Array) -> list[Array]:
+        whole = np.ascontiguousarray(whole)  # or `take` would copy it for each shard
         parts = [whole.take(own, self.axis) for own in self.indices]
         for part, own in zip(parts, self.indices, strict=True):
             part.swapaxes(0, self.axis)[own == PADDING] = 0

@@ -5,13 +5,17 @@ import pytest
 
 import ipusim
 from ipusim import ops, tile
-from ipusim.ir import Builder, Data, Sharding, Type, verify
+from ipusim.dtypes import INT32
+from ipusim.ir import Builder, Data, Graph, Role, Sharding, Type, verify
+from ipusim.ops.regions import PREDICATE
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
 from ipusim.passes.fold import fold_constants
 from ipusim.passes.outline import outline
 from ipusim.passes.schedule import schedule
 from ipusim.sharding import PADDING
+from ipusim.tile.program import RemoteLoad
+from ipusim.tile.shares import shard_layout
 from ipusim.tilelib.shard_index import shard_index
 from tests.support.tiles import assert_bytes_charged
 
@@ -25,14 +29,15 @@ def numbers(*shape, seed=0):
 
 
 def dealt(b, whole, sharding, name="w"):
-    x = b.graph.add_value(name, Type(whole.dtype, sharding.shape), ipusim.ir.Role.CONSTANT, Data.of(whole))
+    x = b.graph.add_value(name, Type(whole.dtype, sharding.shape), Role.CONSTANT, Data.of(whole))
     x.sharding = sharding
     return x
 
 
 def lowered(graph, shards, ipus=1, replicas=1, passes=(), target=SMALL):
     for each in (fold_constants, schedule, *passes):
-        each(graph)
+        for part in (*graph.subgraphs(), graph):
+            each(part)
     verify(graph)
     g = Lowering(target, ipus, replicas, Defaults(), shards=shards)
     lower(g, graph, {}, 1, 1)
@@ -155,3 +160,38 @@ def test_shards_that_part_ways_before_a_collective_are_reported():
 def test_a_sharding_that_makes_no_sense_is_refused(make, message):
     with pytest.raises(ipusim.Error, match=message):
         make()
+
+
+@MODES
+def test_collectives_and_parts_of_weights_inside_a_loop_and_a_branch(mode):
+    x, up, down, rows = numbers(3, 6), numbers(6, 7, seed=1), numbers(7, 6, seed=2), Type(FLOAT, (3, 6))
+    trip, then, otherwise, b = (Builder(Graph(name)) for name in ("trip", "then", "else", "main"))
+    trip.input("number", Type(INT32, ()))
+    body = trip.finish(mlp(trip, trip.input("h", rows), up, down, 3))
+    looped = then.finish(then(ops.Scan(body, 1, 0, 2), then.input("h", rows)))
+    summed = otherwise.finish(otherwise(ops.ShardAllReduce(3), otherwise.input("h", rows)))
+    y = b(ops.If(looped, summed), b.input("loops", PREDICATE), b.input("x", rows), output="y")
+    engine = ipusim.Engine(lowered(b.finish(y), 3))
+    twice = np.maximum(np.maximum(x @ up, 0) @ down @ up, 0) @ down
+    for loops, expected in ((True, twice), (False, 3 * x)):
+        np.testing.assert_array_equal(engine.run({"x": x, "loops": loops}, mode=mode)["y:out"], expected)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_replicas_divide_each_shards_part_of_a_state_in_either_mode(is_remote):
+    g, whole = tile.Graph(SMALL, shards=3, replicas=2), numbers(5, 7)
+    sharding = Sharding.even(whole.shape, 1, 3)
+    part = g.variable(FLOAT, sharding.shape, layout=g.balanced(sharding.shape, FLOAT))
+    state = own = g.variable(FLOAT, [8], layout=shard_layout(part.layout, 2))
+    if is_remote:
+        state = g.remote_variable(FLOAT, own.shape, "state", lambda: whole)
+        g.append(RemoteLoad(state.source, own))
+    state.source.initial = lambda: whole
+    g.sharded[state.source], g.divided_like[state.source] = part.shape, part
+    g.shard(state, sharding)
+    g.append(tile.AllGather(own, part), tile.AllReduce(part, group=tile.Shards()))
+    g.append(tile.StreamOut(part, g.stream("sum", FLOAT, part.shape)))
+    engine, expected = ipusim.Engine(g), np.pad(whole, [(0, 0), (0, 2)]).reshape(5, 3, 3).sum(1)
+    for factor, mode in enumerate(["buffers", "tiles", "buffers"], 1):
+        np.testing.assert_array_equal(engine.run(mode=mode)["sum"], [factor * expected] * 2)
+        engine.write(state, engine.read(state) + whole)
