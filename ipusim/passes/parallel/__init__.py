@@ -1,0 +1,1 @@
+"""Tensor parallelism: the graph of a whole model becomes that of one shard. See shard.py."""

@@ -1,0 +1,76 @@
+"""The nodes that change how a value is shared."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ipusim import ops
+from ipusim.dtypes import INT32
+from ipusim.ir import Builder, Value
+from ipusim.ops.elementwise import mapped
+from ipusim.ops.views import reshaped
+from ipusim.passes.parallel.division import Division
+
+
+def gathered(b: Builder, part: Value, division: Division) -> Value:
+    """The whole, on every shard."""
+
+    def join(x: Value, axis: int) -> Value:
+        return _sliced(b, b(ops.ShardAllGather(division.shards, axis), x), axis, range(division.units))
+
+    if len(division.segments) == 1 and not division.padding:
+        return b(ops.ShardAllGather(division.shards, division.axis), part)
+    return _by_units(b, part, division, division.own_units, join)
+
+
+def own_part(b: Builder, whole: Value, division: Division) -> Value:
+    """Nothing crosses a link."""
+
+    def pick(x: Value, axis: int) -> Value:
+        if division.padding:
+            last = _sliced(b, x, axis, range(division.units - 1, division.units))
+            padding = b(ops.Broadcast((*x.shape[:axis], division.padding, *x.shape[axis + 1 :])), last)
+            x = b(ops.Concat(axis), x, padding)
+        return b(ops.ShardSlice(division.shards, axis), x)
+
+    if _is_alike_along(whole, division.axis):
+        return _sliced(b, whole, division.axis, range(division.local(whole.shape[division.axis])))
+    if len(division.segments) == 1 and not division.padding:
+        return b(ops.ShardSlice(division.shards, division.axis), whole)
+    return _by_units(b, whole, division, division.units, pick)
+
+
+def without_padding(b: Builder, part: Value, division: Division) -> Value:
+    """With zeros in its place, as a sum needs."""
+    holders = division.holders().reshape(-1, *[1] * (part.type.rank - 1 - division.axis))
+    is_real = b(ops.Less(), b(ops.ShardIndex()), b.constant(holders, INT32))
+    return b(ops.Where(), is_real, part, 0)
+
+
+def as_term(b: Builder, whole: Value) -> Value:
+    """A partial sum that adds up to it."""
+    return mapped(b, lambda x, shard: np.where(shard == 0, x, 0), whole, b(ops.ShardIndex()))
+
+
+def _by_units(
+    b: Builder, x: Value, division: Division, units: int, convert: Callable[[Value, int], Value]
+) -> Value:
+    """Convert each run of equal segments, seen with its `units` along an axis of their own."""
+    axis, parts, start = division.axis, [], 0
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    for count, width in division.runs():
+        run = _sliced(b, x, axis, range(start, start := start + count * units * width))
+        done = convert(b(ops.Reshape((*before, count, units, width, *after)), run), axis + 1)
+        parts.append(reshaped(b, done, (*before, count * done.shape[axis + 1] * width, *after)))
+    return b(ops.Concat(axis), *parts) if parts[1:] else parts[0]
+
+
+def _sliced(b: Builder, x: Value, axis: int, kept: range) -> Value:
+    return x if len(kept) == x.shape[axis] else b(ops.Slice.along(x.shape, axis, kept), x)
+
+
+def _is_alike_along(x: Value, axis: int) -> bool:
+    if not (x.producer and isinstance(x.producer.op, ops.Broadcast)):
+        return False
+    [source] = x.producer.inputs
+    return (*[1] * (x.type.rank - source.type.rank), *source.shape)[axis] == 1

@@ -1,0 +1,78 @@
+"""How every value is shared: whole on each shard, divided along an axis, or as the terms of a sum."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ipusim import ops
+from ipusim.ir import Value
+from ipusim.passes.parallel.choose import choose
+from ipusim.passes.parallel.division import Division
+from ipusim.passes.parallel.families import Family, families
+from ipusim.passes.parallel.flow import Flow
+from ipusim.passes.parallel.sites import Site
+from ipusim.passes.parallel.ways import Way
+
+_ROUNDS = 4  # each does without the ways that went wrong before
+_LINEAR = (ops.Add, ops.Concat, ops.Identity, ops.ReduceSum, ops.Reshape, ops.Transpose)
+
+
+@dataclass
+class Plan:
+    shards: int
+    ways: dict[Site, Way] = field(default_factory=dict)
+    wanted: dict[Site, list[Division | None]] = field(default_factory=dict)  # for each operand
+    divisions: dict[Value, Division] = field(default_factory=dict)
+    partial: set[Value] = field(default_factory=set)
+    on_terms: set[Site] = field(default_factory=set)  # these take partial sums, and give one
+
+
+def plan(flow: Flow, shards: int) -> Plan:
+    banned: set[tuple[Site, Way]] = set()
+    for _ in range(_ROUNDS):
+        choice = choose(flow, banned)
+        found = list(families(choice, flow.sites))
+        wrong = choice.outvoted.union(*(family.culprits() for family in found if family.units == 1))
+        if not (wrong := {(site, way) for site, way in wrong if not flow.leader(site)}):
+            break
+        banned |= wrong
+    made = Plan(shards)
+    for family in (each for each in found if each.units > 1):
+        _deal(made, family, choice.axes)
+    _delay_sums(made, flow)
+    return made
+
+
+def _deal(made: Plan, family: Family, axes: dict[Value, int | None]) -> None:
+    for site, way in family.ways.items():
+        pairs = list(zip((*site.operands, *site.results), way.ports, strict=True))
+        divisions = [port and family.division(site, x, port, made.shards) for x, port in pairs]
+        made.ways[site], made.wanted[site] = way, divisions[: len(site.operands)]
+        for (x, _), division in zip(pairs, divisions, strict=True):
+            if division and division.axis == axes.get(x):
+                made.divisions[x] = division
+        made.partial.update(y for y, port in zip(site.results, way.results, strict=True) if not port)
+
+
+def _delay_sums(made: Plan, flow: Flow) -> None:
+    """Partial sums that are added together need one all-reduce between them, after that addition."""
+    reached = set(made.partial)
+    feeding: dict[Site, list[Value]] = {}
+    for site in flow.sites:
+        if type(site.node.op) in _LINEAR and site not in made.ways and site.node.overwrites is None:
+            if type(site) is Site and (terms := list(_passed_on(flow, site, reached))):
+                feeding[site] = terms
+                reached.update(site.results)
+    for site, terms in reversed(feeding.items()):
+        if len(terms) > 1 or site in made.on_terms:
+            made.on_terms.update([site, *(flow.makers[x] for x in terms if flow.makers[x] in feeding)])
+            made.partial.update(site.results)
+
+
+def _passed_on(flow: Flow, site: Site, terms: set[Value]) -> Iterable[Value]:
+    """Those that nothing else needs summed, and that are made where and when the site runs."""
+    here = site.node.settings
+    for x in site.operands:
+        if x in terms and len(flow.readers[x]) == 1 and x not in flow.returned:
+            there = flow.makers[x].node.settings
+            if (there.ipu, there.stage, there.context) == (here.ipu, here.stage, here.context):
+                yield x

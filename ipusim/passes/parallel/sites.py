@@ -1,0 +1,83 @@
+"""A graph as the planner sees it: one flat list of places where values meet, each with its ways."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ipusim import ops
+from ipusim.ir import Graph, Kind, Node, Role, Value
+from ipusim.passes.parallel.ways import Port, Way, aligned, ways_of
+
+
+@dataclass(eq=False)
+class Site:
+    """A node, unless it is of a subclass."""
+
+    graph: Graph
+    node: Node
+    operands: list[Value]
+    results: list[Value]
+    ways: Sequence[Way] = ()
+
+    def ports(self, way: Way) -> Iterator[tuple[Value, Port]]:
+        """The operands and results that the way divides."""
+        pairs = zip((*self.operands, *self.results), way.ports, strict=True)
+        return ((x, port) for x, port in pairs if port)
+
+
+class Tie(Site):
+    """From a weight to some of its optimiser's state, which is divided as the weight is."""
+
+
+@dataclass(eq=False)
+class Entry(Site):
+    """From one operand of a loop or a branch to its parameters. Only a captured one may be divided."""
+
+    index: int = 0
+
+
+class Exit(Site):
+    """From the results of one region, which is the site's graph, to those of its node. All are whole."""
+
+
+def sites_of(graph: Graph) -> list[Site]:
+    """In an order that can run, with each loop's body in the loop's place."""
+    holders = Counter(region for node in graph.all_nodes() for region in node.op.regions())
+    known: dict[Hashable, list[Way]] = {}  # layers repeat
+
+    def inside(graph: Graph) -> Iterator[Site]:
+        for node in graph.sorted():
+            regions = node.op.regions()
+            if isinstance(node.op, ops.Loop | ops.If) and all(holders[each] == 1 for each in regions):
+                yield from _entries(graph, node)
+                for region in regions:
+                    yield from inside(region)
+                    yield Exit(region, node, list(region.outputs.values()), node.outputs)
+            else:
+                types = [x.type for x in node.inputs]
+                if (key := (node.op, *types)) not in known:
+                    known[key] = ways_of(node.op, types, [y.type for y in node.outputs])
+                yield Site(graph, node, list(node.inputs), node.outputs, known[key])
+
+    return [*_ties(graph), *inside(graph)]
+
+
+def _entries(graph: Graph, node: Node) -> Iterator[Entry]:
+    if isinstance(node.op, ops.Loop):
+        first_captured, parameters = node.op.carried + node.op.scanned, [[x] for x in node.op.parameters]
+    else:
+        first_captured = 1
+        parameters = [[], *map(list, zip(*(each.inputs for each in node.op.regions()), strict=True))]
+    for index, (x, own) in enumerate(zip(node.inputs, parameters, strict=True)):
+        ways = _passing_on(x, len(own)) if index >= first_captured else []
+        yield Entry(graph, node, [x], own, ways, index)
+
+
+def _ties(graph: Graph) -> Iterator[Tie]:
+    for x in graph.with_kind(Kind.STATE, Kind.ACCUMULATOR):
+        if x.role is Role.VARIABLE and x.consumers and x.of and x.of.shape == x.shape:
+            yield Tie(graph, next(iter(x.consumers)), [x.of], [x], _passing_on(x, 1))
+
+
+def _passing_on(x: Value, copies: int) -> list[Way]:
+    return [way for way in aligned([x.type], [x.type] * copies) if way.extent > 1 and x.type.size]
