@@ -18,6 +18,7 @@ from ipusim.passes.multi.recompute import mark_checkpoints
 from ipusim.passes.multi.stages import backward_stages
 from ipusim.passes.multi.tied import accumulate_tied_gradients
 from ipusim.passes.outline import outline
+from ipusim.passes.parallel.shard import shard
 from ipusim.passes.projected_loss import project_losses
 from ipusim.passes.prune import prune
 from ipusim.passes.quantize import note_parameters, quantize_weights
@@ -45,7 +46,8 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
     has_state = bool(model.state or o.state) or has_programs
     sums_stages = o.pipeline and o.accumulation > 1
     is_offloaded = o.offload_weights or o.offload_state
-    inlines = trains or has_state or bool(o.precision) or o.pipeline or o.offload_weights
+    divides = o.tensor_parallel > 1
+    inlines = trains or has_state or bool(o.precision) or o.pipeline or o.offload_weights or divides
     return [
         # What is fed, minimised, trained and returned, before anything folds
         Pass("InlineCalls", inline_calls, when=inlines),
@@ -78,7 +80,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
             "ProjectLosses",
             project_losses,
             o.serialize,
-            when=bool(o.serialize),
+            when=bool(o.serialize) and not divides,
             everywhere=True,
             optional=True,
         ),
@@ -90,6 +92,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("AutomaticLossScale", optimizing.scale_loss, o),
         Pass("ClipWeightGradientsByNorm", optimizing.clip, o),
         *optimizing.DECOMPOSITIONS,  # SGD0Decompose and its like
+        Pass("TensorParallel", shard, o.tensor_parallel, o.returns, when=divides),
         Pass("ShardState", optimizing.shard, o),
         Pass("OffloadState", optimizing.offload, o),
         Pass("OffloadWeights", offloading.offload_weights, o, target, when=o.offload_weights),

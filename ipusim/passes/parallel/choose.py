@@ -100,7 +100,9 @@ class _Chooser:
         """The way that its operands suggest."""
         weights = self._flow.weights.get(site, [])
         led = {way: leading for way in self._ways[site] if (leading := self._leading(site, way))}
-        if not weights:  # it may be cheaper to gather now than later
+        if site in self._flow.forms:
+            options = list(led)
+        elif not weights:  # it may be cheaper to gather now than later
             options = [way for way in led if self._debt(site, way) <= sum(x.type.bytes for x in led[way])]
         elif self._axes.get(weights[0]) is not None:
             options = [way for way in led if weights[0] in led[way]]

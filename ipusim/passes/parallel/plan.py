@@ -23,7 +23,7 @@ class Plan:
     wanted: dict[Site, list[Division | None]] = field(default_factory=dict)  # for each operand
     divisions: dict[Value, Division] = field(default_factory=dict)
     partial: set[Value] = field(default_factory=set)
-    on_terms: set[Site] = field(default_factory=set)  # these take partial sums, and give one
+    terms: dict[Site, list[Value]] = field(default_factory=dict)  # operands that it takes unsummed
 
 
 def plan(flow: Flow, shards: int) -> Plan:
@@ -63,9 +63,9 @@ def _delay_sums(made: Plan, flow: Flow) -> None:
                 feeding[site] = terms
                 reached.update(site.results)
     for site, terms in reversed(feeding.items()):
-        if len(terms) > 1 or site in made.on_terms:
-            made.on_terms.update([site, *(flow.makers[x] for x in terms if flow.makers[x] in feeding)])
-            made.partial.update(site.results)
+        if len(terms) > 1 or site.node.output in made.partial:
+            made.terms[site] = terms
+            made.partial.update([*terms, site.node.output])
 
 
 def _passed_on(flow: Flow, site: Site, terms: set[Value]) -> Iterable[Value]:

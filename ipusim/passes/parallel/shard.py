@@ -66,7 +66,7 @@ class _Rewriter:
         wanted = self._plan.wanted.get(site) or [None] * len(site.operands)
         masked = self._masked(site, way) if way else []
         for index, (x, division) in enumerate(zip(site.operands, wanted, strict=True)):
-            if site in self._plan.on_terms:
+            if site in self._plan.terms:
                 new = self._term(b, site, x)
             else:
                 new = self._part(b, x, division) if division else self._whole(b, x)
@@ -160,5 +160,4 @@ def _key(b: Builder, x: Value, division: Division | None) -> Hashable:
 
 
 def _doing(b: Builder, role: str) -> Builder:
-    """A conversion is free to be recomputed and scheduled, whatever the node beside it must do."""
-    return b.named(f"{b.name}_{role}").with_settings(inplace_priorities=())
+    return b.named(f"{b.name}_{role}")

@@ -61,6 +61,9 @@ def _shard_update(graph: Graph, weight: Value, replicas: int, anchored: Collecti
             for index, x in enumerate(node.inputs):
                 if x is weight or x is updated:
                     graph.set_input(node, index, own if x is weight else stepped)
+                elif x.shape and x not in tensors:  # a mask of the padding that tensor parallelism adds
+                    mask = b.like(node)(ops.Broadcast(weight.shape), x)
+                    graph.set_input(node, index, b.like(node)(ReplicaShard(replicas), mask, weight))
     gather = b.like(step, f"{weight.name}_gather")
     gather.node(GatherWeight(replicas), weight, stepped, outputs=[updated])
     if must_mask:
@@ -94,9 +97,10 @@ def _update_of(weight: Value, step: Node) -> tuple[dict[Node, None], dict[Value,
         node = stack.pop()
         inputs = [] if isinstance(node.op, ops.ReplicatedAllReduce) else node.inputs
         for x in (*inputs, *node.outputs):
-            if x.shape == weight.shape and x is not weight and x not in tensors:
+            if x.shape == weight.shape and x is not weight and x not in tensors and not _is_mask(x):
                 tensors[x] = None
                 new = [each for each in (x.producer, *x.consumers) if each and each not in nodes]
+                new = [each for each in new if x.kind is not Kind.UPDATED or _is_arithmetic(each)]
                 nodes |= dict.fromkeys(new)
                 stack += new
     if any(x.kind is Kind.UPDATE_TERM and _is_reduced(x) for x in tensors):
@@ -105,6 +109,17 @@ def _update_of(weight: Value, step: Node) -> tuple[dict[Node, None], dict[Value,
             "use SGD(separate_accumulator=True), which takes more memory, or leave shard_state off"
         )
     return nodes, tensors
+
+
+def _is_mask(x: Value) -> bool:
+    return x.producer is not None and any(
+        each.producer and isinstance(each.producer.op, ops.ShardIndex) for each in x.producer.inputs
+    )
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """As opposed to gathering the new weight, for an anchor."""
+    return not (node.op.is_view or isinstance(node.op, ops.AcrossShards))
 
 
 def _is_reduced(x: Value) -> bool:
