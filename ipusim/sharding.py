@@ -58,10 +58,11 @@ class Sharding:
         return parts
 
     def join(self, part_of: Callable[[int], Array], dtype: DType) -> Array:
-        """What several shards hold is taken from the first."""
+        """What is held several times is taken from the first shard, and its first place there."""
         whole = np.empty(self.whole, dtype)
         for shard, own in reversed(list(enumerate(self.indices))):
-            held = own != PADDING
+            indices, places = np.unique(own, return_index=True)
+            held = places[indices != PADDING]
             whole.swapaxes(0, self.axis)[own[held]] = part_of(shard).swapaxes(0, self.axis)[held]
         return whole
 

@@ -61,7 +61,9 @@ def transformer(heads=4, groups=None, fused=None, vocabulary=11, layers=2, ratio
     b = net.b
 
     def by_head(x):
-        return b(ops.Transpose((0, 2, 1, 3)), b(ops.Reshape((2, tokens, x.type.size // 6 // depth, depth)), x))
+        return b(
+            ops.Transpose((0, 2, 1, 3)), b(ops.Reshape((2, tokens, x.type.size // 6 // depth, depth)), x)
+        )
 
     def projections(x):
         widths = [width, groups * depth, groups * depth]

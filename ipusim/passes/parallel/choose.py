@@ -119,7 +119,9 @@ class _Chooser:
     def _leading(self, site: Site, way: Way) -> list[Value]:
         """The operands that are divided as the way wants, and that it would cost something to have whole."""
         pairs = zip(site.operands, way.operands, strict=True)
-        return [x for x, port in pairs if port and self._axes.get(x) == port.axis and self._leads(x, port.axis)]
+        return [
+            x for x, port in pairs if port and self._axes.get(x) == port.axis and self._leads(x, port.axis)
+        ]
 
     def _leads(self, x: Value, axis: int) -> bool:
         if source := self._flow.sources.get(x):  # a plain constant can be stored twice

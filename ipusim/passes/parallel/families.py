@@ -39,7 +39,9 @@ class Family:
             else:
                 found.append((site, way))
         cutting = [each for each in self.ways.items() if any(port and port.window for port in each[1].ports)]
-        lapping = [each for each in self.ways.items() if any(port and port.laps > 1 for port in each[1].ports)]
+        lapping = [
+            each for each in self.ways.items() if any(port and port.laps > 1 for port in each[1].ports)
+        ]
         return cutting or found or lapping
 
     def _spread_cuts(self) -> None:
