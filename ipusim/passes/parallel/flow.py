@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import median
 
 from ipusim import ops
-from ipusim.ir import Kind, Value, aliases
+from ipusim.ir import Kind, Op, Value, aliases
 from ipusim.passes.parallel.sites import Site
 
 PRODUCTS = (ops.MatMul, ops.QuantizedMatMul, ops.Conv)
@@ -26,22 +26,24 @@ class Flow:
         for site in sites:
             self._enter(site)
 
-        products = (site for site in sites if isinstance(site.node.op, PRODUCTS))
+        products = (site for site in sites if site.is_a(*PRODUCTS))
         self.weights = {site: found for site in products if (found := self._factors(site))}
         """For the products and look-ups that are worth dividing: the operands that make them so."""
         self.matrices = {self.sources[x] for found in self.weights.values() for x in found}
         typical = median(x.type.bytes for x in self.matrices) if self.matrices else 0
-        for site in sites:
-            if isinstance(site.node.op, ops.Gather) and self._is_matrix(table := site.operands[0]):
-                if self.sources[table] in self.matrices or table.type.bytes >= typical:
-                    self.weights[site] = [table]
-                    self.matrices.add(self.sources[table])
-                    self.forms.discard(site)
+        tables = {site: site.operands[0] for site in sites if site.is_a(ops.Gather)}
+        for site, table in tables.items():
+            if self._is_matrix(table) and (
+                self.sources[table] in self.matrices or table.type.bytes >= typical
+            ):
+                self.weights[site] = [table]
+                self.matrices.add(self.sources[table])
+                self.forms.discard(site)
 
     def leader(self, site: Site) -> Value | None:
         """What the site's result must be divided like: the variable that it writes, or is about to."""
         node = site.node
-        if type(site) is not Site:
+        if not site.is_a(Op):
             return None
         if isinstance(node.op, ops.Assign):
             return site.operands[0]
@@ -52,9 +54,9 @@ class Flow:
     def indivisible(self) -> Iterable[Value]:
         """What is overwritten through a view, or by an op without a rule."""
         for site in self.sites:
-            if (x := aliases.written(site.node)) and type(site) is Site:
-                if not site.ways or (x.producer and x.producer.op.is_view):
-                    yield from aliases.owners(x)
+            x = aliases.written(site.node) if site.is_a(Op) else None
+            if x and (not site.ways or (x.producer and x.producer.op.is_view)):
+                yield from aliases.owners(x)
 
     def _enter(self, site: Site) -> None:
         for x in site.operands:
@@ -64,7 +66,7 @@ class Flow:
         if not site.operands or not all(x in self.sources for x in site.operands):
             return
         depth = 1 + max(self._depths[x] for x in site.operands)
-        if depth <= _LONGEST_FORM and not isinstance(site.node.op, PRODUCTS) and not self.leader(site):
+        if depth <= _LONGEST_FORM and not site.is_a(*PRODUCTS) and not self.leader(site):
             self.forms.add(site)
             source = max((self.sources[x] for x in site.operands), key=lambda x: x.type.size)
             self.sources |= dict.fromkeys(site.results, source)

@@ -58,10 +58,10 @@ def _delay_sums(made: Plan, flow: Flow) -> None:
     reached = set(made.partial)
     feeding: dict[Site, list[Value]] = {}
     for site in flow.sites:
-        if type(site.node.op) in _LINEAR and site not in made.ways and site.node.overwrites is None:
-            if type(site) is Site and (terms := list(_passed_on(flow, site, reached))):
-                feeding[site] = terms
-                reached.update(site.results)
+        is_linear = type(site.node.op) in _LINEAR and site.is_a(*_LINEAR) and site not in made.ways
+        if is_linear and (terms := list(_passed_on(flow, site, reached))):
+            feeding[site] = terms
+            reached.update(site.results)
     for site, terms in reversed(feeding.items()):
         if len(terms) > 1 or site.node.output in made.partial:
             made.terms[site] = terms

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ipusim import ops
-from ipusim.ir import Graph, Kind, Node, Role, Value
+from ipusim.ir import Graph, Kind, Node, Op, Role, Value
 from ipusim.passes.parallel.ways import Port, Way, aligned, ways_of
 
 
@@ -18,6 +18,10 @@ class Site:
     operands: list[Value]
     results: list[Value]
     ways: Sequence[Way] = ()
+
+    def is_a(self, *kinds: type[Op]) -> bool:
+        """Whether it is a node with such an op."""
+        return type(self) is Site and isinstance(self.node.op, kinds)
 
     def ports(self, way: Way) -> Iterator[tuple[Value, Port]]:
         """The operands and results that the way divides."""
