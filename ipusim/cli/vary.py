@@ -1,7 +1,7 @@
 """Turn `--vary NAME=A,B,C` into a sweep's grid. A value means what it would after the flag of that name."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ipusim.cli.flags import FLAGS, LOAD, SET, Typed, files_of, keywords_of
@@ -11,7 +11,6 @@ from ipusim.compiler.options import SCHEMA
 from ipusim.decoder.either import has_lengths
 from ipusim.errors import Error
 from ipusim.explore.sweep.grid import DEFAULT, OPTIONS, Axis, Grid, Label, by_label, resolve, varies_lengths
-from ipusim.explore.sweep.parcel import Parcel
 
 _FIXED = (SCHEMA["dims"].flag.name, SET.name, LOAD.name)  # dimensions and fields vary under their own names
 _NAMES = [name for name in dict.fromkeys([*OPTIONS, *FLAGS]) if name not in _FIXED]
@@ -23,9 +22,9 @@ def is_of_decoder(texts: Sequence[str], typed: Typed) -> bool:
     return has_lengths(typed) or varies_lengths(map(_name, texts))
 
 
-def grid_of(texts: Sequence[str], typed: Typed, parcel: Parcel) -> Grid:
-    axes = [_axis(text, parcel) for text in texts]
-    return Grid(axes, lambda varied: keywords_of(_changed(typed, varied)), parcel.decodes)
+def grid_of(texts: Sequence[str], typed: Typed, dims: Collection[str], decodes: bool = False) -> Grid:
+    axes = [_axis(text, dims, decodes) for text in texts]
+    return Grid(axes, lambda varied: keywords_of(_changed(typed, varied)), decodes)
 
 
 def grid_files(grid: Grid, typed: Typed) -> list[File]:
@@ -38,11 +37,11 @@ def _name(text: str) -> str:
     return text.partition("=")[0].strip().removeprefix("--")
 
 
-def _axis(text: str, parcel: Parcel) -> Axis:
+def _axis(text: str, dims: Collection[str], decodes: bool) -> Axis:
     _, equals, listing = (each.strip() for each in text.partition("="))
     if not equals:
         raise Error(f"--vary takes NAME=VALUE,VALUE,..., not {text!r}")
-    kind, key = resolve(name := _name(text), parcel, _NAMES)
+    kind, key = resolve(name := _name(text), dims, decodes, _NAMES)
     cells = [cell.strip() for row in csv.reader(listing.splitlines(), skipinitialspace=True) for cell in row]
     if "" in cells:
         raise Error(f"--vary {name} has an empty value")

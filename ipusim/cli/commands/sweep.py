@@ -52,7 +52,7 @@ def command(
 ) -> None:
     """Profile every combination of some dimensions, options and target fields."""
     parcel = Parcel.of(source := open_subject(model, is_of_decoder(vary, typed)), typed[LOAD.name])
-    grid = grid_of(vary, typed, parcel)
+    grid = grid_of(vary, typed, parcel.dims, parcel.decodes)
     if output and not output.is_dir():
         written = [output, record_path(output), plot_path(output)]
         refuse_overwriting([*model_files(source), *grid_files(grid, typed)], written)

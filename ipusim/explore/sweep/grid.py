@@ -14,7 +14,6 @@ import numpy as np
 from ipusim.compiler.options import LENGTHS, SCHEMA, Options
 from ipusim.compiler.plan import with_plan
 from ipusim.errors import Error, unknown
-from ipusim.explore.sweep.parcel import Parcel
 from ipusim.explore.sweep.point import COLUMNS, DECODER_COLUMNS
 from ipusim.target import CONSTANTS, Target
 
@@ -82,12 +81,14 @@ def varies_lengths(names: Iterable[object]) -> bool:
     return any(str(name).removeprefix("option.").replace("-", "_") in LENGTHS for name in names)
 
 
-def resolve(name: str, parcel: Parcel, options: Collection[str] = OPTIONS) -> tuple[Kind, str]:
+def resolve(
+    name: str, dims: Collection[str], decodes: bool, options: Collection[str] = OPTIONS
+) -> tuple[Kind, str]:
     """A name may lead with its kind, as in `dim.seed`, and must where it could mean two things.
 
     The batch is an option of a decoder, and a dimension of any other model.
     """
-    dims, options = parcel.dims, [key for key in options if key != "batch" or parcel.decodes]
+    options = [key for key in options if key != "batch" or decodes]
     kinds: dict[Kind, Collection[str]] = {"dim": dims, "option": options, "target": CONSTANTS}
     meanings: dict[str, list[tuple[Kind, str]]] = {}
     for kind, keys in kinds.items():
@@ -99,7 +100,7 @@ def resolve(name: str, parcel: Parcel, options: Collection[str] = OPTIONS) -> tu
         refusal = unknown("dimension, option or target field", name, [*dims, *options, *CONSTANTS])
         raise (
             refusal
-            if dims or parcel.decodes
+            if dims or decodes
             else Error(f"the model's shapes are fixed, so it has no dimensions: {refusal}")
         )
     choices = " or ".join(f"{kind}.{key}" for kind, key in meanings[name])
@@ -110,9 +111,9 @@ def resolve(name: str, parcel: Parcel, options: Collection[str] = OPTIONS) -> tu
     return meanings[name][0]
 
 
-def axis_of(name: str, values: object, parcel: Parcel) -> Axis:
+def axis_of(name: str, values: object, dims: Collection[str], decodes: bool = False) -> Axis:
     """From a list of values, or a dict of them by label."""
-    kind, key = resolve(name, parcel)
+    kind, key = resolve(name, dims, decodes)
     if isinstance(values, Mapping):
         return Axis(name, kind, key, by_label(name, ((_label(k), x) for k, x in values.items())))
     if not isinstance(values, Iterable) or isinstance(values, str | bytes):

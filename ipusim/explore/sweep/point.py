@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ipusim.compiler.compile import compile
 from ipusim.compiler.options import Options
-from ipusim.decoder.either import main_program, profile_of
+from ipusim.decoder import compile_decoder
+from ipusim.decoder.either import main_program
 from ipusim.errors import Error, SimulationWarning
 from ipusim.explore.sweep.parcel import Parcel
 from ipusim.passes.registry import registered_passes
@@ -59,7 +61,8 @@ def evaluate(parcel: Parcel, options: Options) -> Result:
         warnings.simplefilter("always", SimulationWarning)
         try:
             with parcel.opened() as model:
-                profile = main_program(whole := profile_of(model, vars(options)))
+                compiled = (compile_decoder if parcel.decodes else compile)(model, **vars(options))
+                profile = main_program(whole := compiled.profile())
             rates = (
                 {x: getattr(whole.decoding, x) for x in _RATES} if isinstance(whole, DecoderProfile) else {}
             )

@@ -45,7 +45,7 @@ def sweep(
         raise Error(f"vary must be a dict such as {{'batch': [1, 2, 4]}}, not {vary!r}")
     decodes = varies_lengths(vary) or has_lengths(options)
     parcel = Parcel.of(open_subject(model, decodes, inputs))
-    axes = [axis_of(name, values, parcel) for name, values in vary.items()]
+    axes = [axis_of(name, values, parcel.dims, parcel.decodes) for name, values in vary.items()]
     grid = Grid(axes, lambda varied: options | varied, parcel.decodes)
     results = run_sweep(parcel, grid, None if output is None else Path(output), scheduler, jobs, progress)
     return [

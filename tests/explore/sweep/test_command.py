@@ -75,7 +75,7 @@ def test_options_mean_what_their_flags_do(command, flags, points):
 
 @pytest.mark.parametrize("name", sorted({*OPTIONS, *FLAGS} - {"dim", "set", "load"}))
 def test_every_flag_and_keyword_can_vary(name):
-    grid = grid_of([f"{name.replace('_', '-')}=default"], dict.fromkeys(FLAGS), ())
+    grid = grid_of([f"{name.replace('_', '-')}=default"], dict.fromkeys(FLAGS), (), decodes=True)
     assert grid.options(("default",)).target == ipusim.Target.load("gc200")
 
 
