@@ -6,6 +6,7 @@ from ipusim.compiler.options import Options
 from ipusim.compiler.precision import apply_precision
 from ipusim.compiler.programs import check_programs
 from ipusim.passes.calls import inline_calls
+from ipusim.passes.few_rows import arrange_few_rows
 from ipusim.passes.fold import fold_constants
 from ipusim.passes.fuse import fuse_elementwise
 from ipusim.passes.inplace.in_place import in_place
@@ -111,6 +112,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         # The order in which nodes run, and where they write
         Pass("FuseElementwise", fuse_elementwise, everywhere=True, optional=True),
         Pass("Prune", prune, everywhere=True),
+        Pass("FewRows", arrange_few_rows, when=not trains, everywhere=True, optional=True),
         Pass("Schedule", schedule, everywhere=True),
         Pass(
             "UpdateInplacePrioritiesForIpu", update_inplace_priorities_for_ipu, everywhere=True, optional=True

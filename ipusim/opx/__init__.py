@@ -4,6 +4,7 @@ from ipusim.opx import (  # noqa: F401  (they register their Opxs)
     assign,
     collective,
     core,
+    few_rows,
     indexing,
     projected_loss,
     quantized,

@@ -46,6 +46,13 @@ def opx(*kinds: type[Op]) -> Callable[[OpxT], OpxT]:
     return register
 
 
+def opx_of(node: Node) -> Opx:
+    grow = next((_OPXS[kind] for kind in type(node.op).__mro__ if kind in _OPXS), None)
+    if grow is None:
+        raise Error(f"{node} cannot be lowered: register an Opx for {node.op.type} with @opx")
+    return grow
+
+
 @dataclass(frozen=True)
 class Defaults:
     """What holds for a node whose own settings are silent."""
@@ -199,9 +206,7 @@ class Lowering(tile.Graph):
         return layout if is_even else None
 
     def _apply_opx(self, node: Node) -> None:
-        grow = next((_OPXS[kind] for kind in type(node.op).__mro__ if kind in _OPXS), None)
-        if grow is None:
-            raise Error(f"{node} cannot be lowered: register an Opx for {node.op.type} with @opx")
+        grow = opx_of(node)
         inputs = [self.tensor(x) for x in node.inputs]
         with self.working_for(node.origin, node.settings.ipu or 0) as steps:
             steps.update = self._updated_by(node)

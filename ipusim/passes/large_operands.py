@@ -37,7 +37,7 @@ def scale_small_operand(b: Builder, node: Node) -> Value | None:
     left, right = operands = [_as_scaled(b, x, node) for x in node.inputs]
     small, large = sorted(operands, key=lambda each: each.x.type.size)
     is_cheaper = small.factor != 1 or small.x.type.size < large.x.type.size
-    if large.factor == 1 or not is_cheaper or _is_weight(large.x):
+    if large.factor == 1 or not is_cheaper or is_weight(large.x):
         return None
     factor = small.factor * large.factor
     if LEAST_SCALE <= abs(factor) <= 1:
@@ -64,7 +64,7 @@ def _only_arranges(view: Node) -> bool:
     return isinstance(view.op, ops.Reshape | ops.Transpose | ops.Broadcast)
 
 
-def _is_weight(x: Value) -> bool:
+def is_weight(x: Value) -> bool:
     """Or anything quantised. Its scale is part of the form in which it is stored."""
     while x.producer and (isinstance(x.producer.op, ops.Cast | ops.Sub) or _only_arranges(x.producer)):
         x = x.producer.inputs[0]

@@ -21,6 +21,7 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import Ints
 from ipusim.ir import Graph, Node, Op, Span, Value, aliases
+from ipusim.ops.few_rows import GatherWhereHeld
 from ipusim.ops.remote import RemoteLoad
 
 _LEAST_CALLS = 3  # in a layer; with fewer, passing its arguments takes as much code as the calls would
@@ -42,11 +43,12 @@ def outline(graph: Graph) -> None:
         for section in sections:
             for node in section:
                 node.spans = ()
+            delays = dict(zip(section, _delays(section).tolist(), strict=False))
             for is_inside, nodes in groupby(section, enclosable.__contains__):
                 if is_inside:
-                    _mark_layers(list(nodes), repeated, names)
+                    _mark_layers(list(nodes), repeated, delays, names)
     for node, kind in repeated.items():
-        if not (node.op.is_view or _leaves_layout(node.op)):
+        if not (node.op.is_view or _leaves_layout(node.op) or isinstance(node.op, GatherWhereHeld)):
             node.spans += (Span(names.of(node.op.type, kind), (node,)),)
 
 
@@ -132,10 +134,10 @@ def _is_scalar(node: Node) -> bool:
     return not any(x.shape for x in touched)
 
 
-def _mark_layers(nodes: list[Node], kinds: dict[Node, int], names: _Names) -> None:
+def _mark_layers(nodes: list[Node], kinds: dict[Node, int], delays: dict[Node, int], names: _Names) -> None:
     tokens = np.array([kinds[node] for node in nodes])
     is_call = np.array([not node.op.is_view for node in nodes])
-    for start, period, count in _tandem_repeats(tokens, is_call, _delays(nodes)):
+    for start, period, count in _tandem_repeats(tokens, is_call, np.array([delays[node] for node in nodes])):
         for first in range(start, start + count * period, period):
             layer = tuple(nodes[first : first + period])
             structure = tuple(kinds[node] for node in layer), _wiring(layer)

@@ -10,7 +10,7 @@ from ipusim.dtypes import BOOL, is_float
 from ipusim.ir import Builder, Graph, Node, Role, Value
 from ipusim.ops.rules import broadcast
 from ipusim.passes.fold import SMALL, folded, is_pure
-from ipusim.passes.large_operands import scale_small_operand, share_repeated_heads
+from ipusim.passes.large_operands import is_weight, scale_small_operand, share_repeated_heads
 from ipusim.passes.matching import both_orders, maker, operands_of, sole_maker
 from ipusim.passes.rewrite import Pattern, pattern, rewrite
 
@@ -160,6 +160,27 @@ def expand_power(b: Builder, node: Node) -> Value | None:
     return None
 
 
+@pattern(ops.Mul, name="NegateSmallerFactor")
+def negate_smaller_factor(b: Builder, node: Node) -> Value | None:
+    """A rotary embedding negates half of each head. Its sines, which all layers share, can be instead."""
+    for x, table in both_orders(node):
+        concat = sole_maker(b.graph, x, ops.Concat, node)
+        if not concat or concat.op != ops.Concat(x.type.rank - 1) or table.shape[-1:] != x.shape[-1:]:
+            continue
+        negations = [sole_maker(b.graph, part, ops.Neg, node) for part in concat.inputs]
+        if not any(negations) or table.type.size >= x.type.size or is_weight(table):
+            continue
+        parts, factors, start, axis = [], [], 0, table.type.rank - 1
+        for part, negation in zip(concat.inputs, negations, strict=True):
+            factor = b(
+                ops.Slice.along(table.shape, axis, range(start, start := start + part.shape[-1])), table
+            )
+            parts.append(negation.inputs[0] if negation else part)
+            factors.append(b(ops.Neg(), factor) if negation else factor)
+        return b(node.op, b.like(concat)(concat.op, *parts), b(ops.Concat(axis), *factors))
+    return None
+
+
 @pattern(ops.Cast, name="MergeCasts")
 def merge_casts(b: Builder, node: Node) -> Value | None:
     x = node.inputs[0]
@@ -252,6 +273,7 @@ _PATTERNS = (
     drop_neutral_operand,
     drop_settled_choice,
     expand_power,
+    negate_smaller_factor,
     merge_casts,
     drop_idle_reduction,
     fold_into_conv,

@@ -2,7 +2,8 @@
 
 Temporaries are passed by address, and so are a model's state and whatever the function updates. A weight
 outlives every call, so it can never share the storage of a parameter. Where the calls on an IPU have
-different weights, the function copies each to a local just before it reads it.
+different weights, the function copies each to a local just before it reads it, unless that copy
+would be most of the step's time or a good part of a tile.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ipusim.dtypes import device_bytes
+from ipusim.target import Target
 from ipusim.tile.compute import Access
 from ipusim.tile.graph import Graph
 from ipusim.tile.mapping import LEAST_BYTES
@@ -26,6 +28,9 @@ from ipusim.tile.program import (
 )
 from ipusim.tile.tensor import Variable, view_of
 
+_LARGEST_COPY = 1 / 16  # of a tile
+_DOMINANT = 32  # times a step's result, as in a product of a few rows
+
 
 def copy_weights_in(graph: Graph) -> None:
     """For a finished graph, since only then are all the calls known."""
@@ -37,7 +42,7 @@ def copy_weights_in(graph: Graph) -> None:
         if len(weights) > 1 and weights.isdisjoint(graph.sharded) and weights.isdisjoint(graph.state):
             differing.setdefault(function, set()).add(parameter)
     for function, parameters in differing.items():
-        for part, wanted in _first_reads(function, parameters):
+        for part, wanted in _first_reads(function, parameters, graph.target):
             _copy_in(function, part, wanted, uses.calls[function])
 
 
@@ -67,9 +72,11 @@ class _Uses:
             self.calls.setdefault(function, {})[call] = None
 
 
-def _first_reads(function: Function, parameters: set[Variable]) -> Iterator[tuple[Sequence, list[Variable]]]:
+def _first_reads(
+    function: Function, parameters: set[Variable], target: Target
+) -> Iterator[tuple[Sequence, list[Variable]]]:
     """Of the parameters that only its own vertices read, those that each part of the body reads first."""
-    waiting = {x for x in parameters if _is_worth_copying(x)}
+    waiting = {x for x in parameters if _is_worth_copying(x, target)}
     for each in leaves(function.body):
         if isinstance(each, Call):
             waiting.difference_update(each.arguments.values() if each.function.variables else parameters)
@@ -77,6 +84,8 @@ def _first_reads(function: Function, parameters: set[Variable]) -> Iterator[tupl
             for tensor, access in accesses(each):
                 if access is not Access.INPUT or not isinstance(each, Execute):
                     waiting.difference_update(tensor.variables())
+            if isinstance(each, Execute):
+                waiting.difference_update(_dominant(each))
     assert isinstance(function.body, Sequence)
     for part in function.body.programs:
         if isinstance(part, Sequence):
@@ -87,9 +96,19 @@ def _first_reads(function: Function, parameters: set[Variable]) -> Iterator[tupl
                 yield part, wanted
 
 
-def _is_worth_copying(x: Variable) -> bool:
+def _is_worth_copying(x: Variable, target: Target) -> bool:
     """Small ones are cheaper to point at."""
-    return x.layout.is_complete and x.layout.elements.max() * device_bytes(x.dtype) > LEAST_BYTES
+    size = x.layout.elements.max() * device_bytes(x.dtype) if x.layout.is_complete else 0
+    return LEAST_BYTES < size <= _LARGEST_COPY * target.tile_bytes
+
+
+def _dominant(step: Execute) -> Iterator[Variable]:
+    """The operands of a product that has little to do but read one of them, each element on one tile."""
+    for family in step.compute_set.families:
+        result, *operands = family.operands
+        for x in operands if len(operands) > 1 else ():
+            if x.boxes.sizes.sum() == x.tensor.size >= _DOMINANT * result.tensor.size:
+                yield from (variable for each in operands for variable in each.tensor.variables())
 
 
 def _copy_in(function: Function, part: Sequence, read: list[Variable], calls: dict[Call, None]) -> None:

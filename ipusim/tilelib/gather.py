@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ipusim.dtypes import INT64, Array, DType, Shape, device_bytes
+from ipusim.dtypes import INT64, Array, DType, Ints, Shape, device_bytes
 from ipusim.errors import Error
 from ipusim.kernels import indexing
 from ipusim.kernels.linear import bind_scatter_add
@@ -107,13 +107,20 @@ def lookup_cycles(target: Target, lookups: Array, width: Array) -> Array:
     return np.asarray(target.workers * (vertex["setup"] + np.ceil(lookups / target.workers) * each))
 
 
-def gather(g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = "gather") -> Tensor:
-    """np.take. An index out of range is refused when the program runs."""
+def gather(
+    g: Graph, table: Tensor, indices: Tensor, axis: int = 0, name: str = "gather", *, stays: bool = False
+) -> Tensor:
+    """np.take. An index out of range is refused when the program runs.
+
+    A table that `stays` is read on the tiles that hold it, if that moves less than the usual plan does.
+    """
     rows, shape = _as_rows(table, indices, axis, name)
     out = g.variable(table.dtype, (rows.shape[0], indices.size, rows.shape[2]), name)
     if out.size:
         grid = _plan(rows.shape, indices.size, table.dtype, g.target, g.tiles, share_rows=True)
         g.suggest(rows, lambda: grid.table_layout)
+        if stays and cheaper_where_held(rows.layout, indices.size, grid.table, grid.updates):
+            grid = _where_held(rows.layout, indices.size)
         if (split := grid.tiles.shape[0]) == 1:
             answers = out[None]
         else:
@@ -254,15 +261,25 @@ def _plan(
 
     cuts = list(map(mapping.even_cuts, (count, outer, lookups, width), splits, (1, 1, 1, grain)))
     grid = np.array(tiles[: math.prod(splits)]).reshape(splits)
-    pieces = np.arange(splits[0] + 1)
-    (rows, batch, asked, columns), (piece, *_) = grid_spans(cuts), grid_spans([pieces, *cuts[1:]])
     homes = grid.transpose(1, 0, 3, 2)[..., np.arange(kept) * splits[2] // kept]
+    return _grid_of(grid, cuts, mapping.shared_out([cuts[1], cuts[0], cuts[3]], homes, grain, 2))
+
+
+def _where_held(table: Layout, lookups: int) -> _Grid:
+    outer, rows, columns = table.cuts
+    cuts = [rows, outer, np.array([0, lookups]), columns]
+    return _grid_of(table.tiles.transpose(1, 0, 2)[:, :, None], cuts, table)
+
+
+def _grid_of(grid: Array, cuts: list[Ints], table_layout: Layout) -> _Grid:
+    pieces = np.arange(len(grid) + 1)
+    (rows, batch, asked, columns), (piece, *_) = grid_spans(cuts), grid_spans([pieces, *cuts[1:]])
     return _Grid(
         grid,
         table=Boxes.grid(grid, [batch, rows, columns]),
         indices=Boxes.grid(grid, [asked]),
         updates=Boxes.grid(grid, [batch, asked, columns]),
         answers=Boxes.grid(grid, [piece, batch, asked, columns]),
-        table_layout=mapping.shared_out([cuts[1], cuts[0], cuts[3]], homes, grain, 2),
+        table_layout=table_layout,
         answers_layout=Layout([pieces, *cuts[1:]], grid, 3),
     )

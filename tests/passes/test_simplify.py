@@ -22,6 +22,15 @@ def left_after_cleanup(graph, tolerance=0):
     return op_counts(graph, views=True)
 
 
+def test_a_rotary_embedding_negates_its_table_and_not_every_head():
+    b, x = start()
+    sines = b.input("sines", Type(FLOAT, (3, 4)))
+    low, high = (b(ops.Slice.along(x.shape, 2, half), x) for half in (range(2), range(2, 4)))
+    graph = b.finish(b(ops.Mul(), b(ops.Concat(2), b(ops.Neg(), high), low), sines))
+    left_after_cleanup(graph)
+    assert [node.output.shape for node in graph if node.op == ops.Neg()] == [(3, 2)]
+
+
 @pytest.mark.parametrize(
     ("chain", "left"),
     [
