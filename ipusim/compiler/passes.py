@@ -19,7 +19,7 @@ from ipusim.passes.multi.recompute import mark_checkpoints
 from ipusim.passes.multi.stages import backward_stages
 from ipusim.passes.multi.tied import accumulate_tied_gradients
 from ipusim.passes.outline import outline
-from ipusim.passes.parallel.shard import shard
+from ipusim.passes.parallel.shard import check_anchors, shard
 from ipusim.passes.projected_loss import project_losses
 from ipusim.passes.prune import prune
 from ipusim.passes.quantize import note_parameters, quantize_weights
@@ -109,6 +109,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("NarrowStashes", narrow_stashes, o.stash_dtype, when=bool(o.stash_precision)),
         Pass("Serialize", serialize, o.serialize, o.returns),
         Pass("AddLateAnchors", signature.add_late_anchors, o.returns),
+        Pass("CheckShardedAnchors", check_anchors, o.returns, when=divides),
         # The order in which nodes run, and where they write
         Pass("FuseElementwise", fuse_elementwise, everywhere=True, optional=True),
         Pass("Prune", prune, everywhere=True),

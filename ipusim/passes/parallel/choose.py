@@ -58,10 +58,7 @@ class _Chooser:
         leader = self._flow.leader(site)
         for x in (*site.operands, *([leader] if leader else [])):
             self._catch_up(x)
-        if leader in self._axes:
-            way = self._way_giving(site, self._axes[leader])
-        else:
-            way = self._following(site)
+        way = self._way_giving(site, self._axes[leader]) if leader in self._axes else self._following(site)
         self._adopt(site, way)
         if leader and not (way and (port := way.results[0]) and self._pull(leader, port.axis)):
             self._keep_whole(leader, even_matrices=True)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from ipusim import ops
-from ipusim.ir import Builder, Context, Graph, Node, Role, Settings, Sharding, Value, aliases
+from ipusim.errors import Error
+from ipusim.ir import Builder, Context, Graph, Kind, Node, Role, Settings, Sharding, Value, aliases
 from ipusim.passes.parallel import conversions
 from ipusim.passes.parallel.division import Division
 from ipusim.passes.parallel.flow import PRODUCTS, Flow
@@ -42,6 +43,17 @@ def shard(graph: Graph, shards: int, anchored: Collection[str] = ()) -> None:
         if y in made.divisions or y in made.partial:
             graph.outputs[name] = rewriter.returned(graph, name, y)
     graph.facts(Parts).values = {*made.divisions, *made.partial, *rewriter.taken}
+
+
+def check_anchors(graph: Graph, anchored: Collection[str]) -> None:
+    """Later passes copy, stash and recompute a shard's parts, and nothing gathers those copies."""
+    for name in anchored:
+        x = graph.outputs[name]
+        while original := _copied(x):
+            x = original
+        if x in graph.facts(Parts).values:
+            instead = f"anchor {x.name!r}" if x is not graph.outputs[name] else "leave tensor_parallel off"
+            raise Error(f"cannot anchor {name!r}: each shard has only a part of it; {instead}")
 
 
 class _Rewriter:
@@ -151,6 +163,12 @@ class _Rewriter:
         twin = graph.add_value(graph.temporary_name(x), whole, Role.CONSTANT, x.data)
         twin.initializer = False
         return twin
+
+
+def _copied(x: Value) -> Value | None:
+    if x.producer and isinstance(x.producer.op, ops.IpuCopy):
+        return x.producer.inputs[x.producer.outputs.index(x)]
+    return x.of if x.kind in (Kind.STASHED, Kind.RESTORED, Kind.RECOMPUTED) else None
 
 
 def _key(b: Builder, x: Value, division: Division | None) -> Hashable:
