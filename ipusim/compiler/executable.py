@@ -197,8 +197,8 @@ class Executable:
 
 def _like(x: Value, contents: ArrayLike) -> Array:
     array = np.array(as_dtype(f"the tensor {x.name!r}", contents, x.dtype))
-    if array.shape != x.shape:
-        raise Error(f"cannot write {list(array.shape)} values to {x.name!r}, which is {list(x.shape)}")
+    if array.shape != x.host_shape:
+        raise Error(f"cannot write {list(array.shape)} values to {x.name!r}, which is {list(x.host_shape)}")
     return array
 
 

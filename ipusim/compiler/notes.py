@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields
 from functools import cached_property
@@ -40,7 +41,7 @@ class ModelNotes(Notes):
             int((options.batch or options.dims.get("batch", leading)) * batches),
             changed,
             self._graph.kept_in_float,
-            {x.name: x.type.size for x in self._graph.values.values() if x.is_trained},
+            {x.name: math.prod(x.host_shape) for x in self._graph.values.values() if x.is_trained},
             [count for node in self._graph if (count := _classes(node)) is not None],
             assumptions=assumptions(self._graph),
             decoder=options.decoder_sizes,

@@ -125,6 +125,11 @@ class Value:
         return self.type.shape
 
     @property
+    def host_shape(self) -> Shape:
+        """That of the whole, of which shards or replicas may each hold a part."""
+        return self.sharding.whole if self.sharding else self.whole_shape or self.shape
+
+    @property
     def kind(self) -> Kind:
         return self.tag.kind if self.tag else Kind.PLAIN
 

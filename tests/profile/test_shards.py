@@ -7,7 +7,8 @@ import pytest
 
 import ipusim
 from ipusim import tile
-from tests.support.shards import on, two_stages
+from tests.support import faults
+from tests.support.shards import SMALL, on, two_stages
 
 SIZE = 4096
 
@@ -79,3 +80,18 @@ def test_the_shards_of_a_machine_share_its_streaming_memory():
 def test_shards_count_towards_the_limit_on_ipus():
     with pytest.raises(ipusim.Error, match="2 replicas of 64 IPUs times 64 shards"):
         tile.Graph(ipus=64, replicas=2, shards=64)
+
+
+def test_a_models_profile_speaks_of_whole_weights_and_real_ipus():
+    model, chip = faults.mlp([64, 256, 64, 1024, 64], 4), ipusim.Target.load(SMALL, tile_bytes=40_000)
+    plain, divided = (
+        faults.pipelined(model, target=chip, split=["layer2/fc"], ipus=2 * n, tensor_parallel=n).profile()
+        for n in (1, 3)
+    )
+    assert divided.setup.trained == plain.setup.trained
+    blocker = divided.findings[0]
+    assert blocker.ipu == divided.worst_tile.ipu == 3 and blocker.title.startswith("IPU 3 is out of memory")
+    [meetings] = (x for x in divided.findings if x.kind == "shard collectives")
+    collectives = (x for x in divided.steps if x.kind in ("all-reduce", "all-gather", "reduce-scatter"))
+    assert meetings.cycles == sum(x.critical_executions * x.cycles.total for x in collectives if x.plan)
+    assert "all-reduce" not in {x.kind for x in divided.findings}

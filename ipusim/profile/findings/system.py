@@ -174,6 +174,10 @@ def links(e: Evidence) -> Iterator[Finding]:
 def shard_collectives(e: Evidence) -> Iterator[Finding]:
     if steps := [step for step in e.critical_steps if step.across_shards and step.reduced_bytes]:
         steps.sort(key=lambda step: -step.critical_executions * step.cycles.total)
+        by_form: Counter[tuple[int, str]] = Counter()
+        for step in steps:
+            by_form[step.reduced_bytes, step.plan] += step.critical_executions * step.cycles.total
+        [((moved, plan), _)] = by_form.most_common(1)
         count = sum(step.critical_executions for step in steps)
         cycles = sum(step.critical_executions * step.cycles.total for step in steps)
         yield Finding(
@@ -181,7 +185,7 @@ def shard_collectives(e: Evidence) -> Iterator[Finding]:
             "cost",
             f"The collectives of tensor parallelism take {percent(cycles, e.cycles.total)} of the run",
             f"The {e.shards} shards meet {counted(count, 'time')}, for {cycles:,} cycles. "
-            f"The dearest is of {size(steps[0].reduced_bytes)}: {steps[0].plan}.",
+            f"Those of {size(moved)} take the most: {plan}.",
             "Share each layer among fewer IPUs, and split the layers over the others.",
             cycles,
             ops=op_names(step.origin for step in steps[:10]),
