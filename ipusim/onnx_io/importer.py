@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,15 @@ from ipusim.onnx_io.inputs import input_types, output_extents
 from ipusim.onnx_io.limits import MOST_NESTING, OLDEST_OPSET, check_nodes
 from ipusim.onnx_io.nodes import at_any_depth, in_order, outside_reads, shaped_by_data, uniquely_named
 from ipusim.onnx_io.parameters import kinds_of_initializers
-from ipusim.onnx_io.registry import Item, OnnxBuilder, Subgraph, as_tensor, canonical_domain, find_converter
+from ipusim.onnx_io.registry import (
+    Conversion,
+    Item,
+    OnnxBuilder,
+    Subgraph,
+    as_tensor,
+    canonical_domain,
+    find_converter,
+)
 from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import add_tensor
 from ipusim.ops import Identity
@@ -43,7 +51,7 @@ def import_model(
         raise Error("the model has no outputs")
     if not model.opset_import:
         raise Error("the model names no opset; the file may be cut short")
-    importer, frame = Importer(model, storage, training), Frame(_opsets(model.opset_import))
+    importer, frame = Importer(model, storage, training), Frame(opsets_of(model.opset_import))
     importer.refuse_unsupported(model, frame.opsets, fixed)
 
     initialised = {tensor.name for tensor in model.graph.initializer} - fixed.keys()
@@ -104,12 +112,13 @@ class Importer:
         self._constants: dict[str, Value] = {}  # by path, so that the iterations of a loop share them
         self._callees: dict[object, Graph] = {}
         self._converted = 0
+        self._builder: Callable[..., OnnxBuilder] = OnnxBuilder
 
     def refuse_unsupported(
         self, model: onnx.ModelProto, opsets: Mapping[str, int], fixed: Collection[str]
     ) -> None:
         missing: dict[str, list[str]] = {}
-        bodies = [(each.node, {**opsets, **_opsets(each.opset_import)}) for each in model.functions]
+        bodies = [(each.node, {**opsets, **opsets_of(each.opset_import)}) for each in model.functions]
         for nodes, versions in [(model.graph.node, opsets), *bodies]:
             for name, node in uniquely_named(list(at_any_depth(nodes))):
                 domain = canonical_domain(node.domain)
@@ -164,7 +173,7 @@ class Importer:
         opset = frame.opsets.get(domain, 0)
         schema = schema_of(domain, node.op_type, opset)
         attributes, settings = read_attributes(node, schema, frame.settings)
-        b = OnnxBuilder(
+        b = self._builder(
             self.graph,
             frame.owner or path,
             sources=(frame.owner or path,),
@@ -180,7 +189,7 @@ class Importer:
             inputs.pop()
         check_input_types(schema, inputs)
         results: Sequence[Item | None]
-        if converter := find_converter(domain, node.op_type, opset):
+        if converter := self._converter(domain, node.op_type, opset, inputs):
             for key, value in attributes.items():
                 attributes[key] = self._attribute(value, f"{name}:{key}", replace(frame, settings=settings))
             results = converter(b, inputs, attributes)
@@ -196,6 +205,11 @@ class Importer:
                 raise Error(f"its output {index} ({output!r}) is not supported")
             if output:
                 frame.scope[output] = self._christen(b, results[index], output, frame)
+
+    def _converter(
+        self, domain: str, operator: str, opset: int, inputs: Sequence[Item | None]
+    ) -> Conversion | None:
+        return find_converter(domain, operator, opset)
 
     def _attribute(self, value: Any, key: str, frame: Frame) -> Any:
         if isinstance(value, onnx.TensorProto):
@@ -246,7 +260,7 @@ class Importer:
         if len(inputs) > len(function.input):
             raise Error(f"it takes {len(function.input)} inputs, not {len(inputs)}")
         frame.scope.update(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
-        frame = replace(frame, opsets={**frame.opsets, **_opsets(function.opset_import)})
+        frame = replace(frame, opsets={**frame.opsets, **opsets_of(function.opset_import)})
         wanted = [name for name, output in zip(function.output, node.output, strict=False) if output]
         made = dict(zip(wanted, self._walk_nodes(bound_nodes(function, node), wanted, frame), strict=True))
         return [made.get(name) for name in function.output]
@@ -273,7 +287,7 @@ class Importer:
         return value
 
 
-def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {canonical_domain(each.domain): each.version for each in imports}
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:

@@ -92,7 +92,7 @@ class OnnxBuilder(Builder):
         return extents[axis] if axis < len(extents) else None
 
     def extent(self, x: Value, axis: int) -> Value:
-        """As a number to compute with. In a decoder's file it may differ from run to run, unlike `x.shape`."""
+        """As a number to compute with. Unlike `x.shape`, it may vary between a decoder's runs."""
         return self.constant(x.shape[axis], INT64)
 
     def known(self, x: Value) -> Array | None:
@@ -267,6 +267,9 @@ def _suits(value: object, annotation: Any) -> bool:
         return isinstance(value, int | float if annotation is float else annotation)
     return True
 
+
+Conversion: TypeAlias = Callable[[Any, Sequence[Item | None], dict[str, Any]], Sequence[Item]]
+"""Of a builder, a node's inputs and its attributes, as a `Converter` is called."""
 
 CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
 """By domain and operator, newest first."""

@@ -147,7 +147,7 @@ def _grouped_heads(
 
 
 def _present_length(b: OnnxBuilder, total: Value, past: Value | None, sequence: int) -> int:
-    """The longer of the past and the total. If only a run has that, the file says, or else the cache grows."""
+    """The longer of the past and the total. For a total that is fed: as declared, or else it grows."""
     if past:
         check_rank(past, 4)
     held = past.shape[2] if past else 0
