@@ -35,7 +35,7 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
     else:
         rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
         out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
-    out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.cycles), total)} of the run")
+    out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.phases.values()), total)} of the run")
     print_facts(profile.setup)
     _print_findings(profile.findings[:_FINDINGS])
 
@@ -43,7 +43,7 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
     for op in profile.ops:
         by_type[op.type] += op.cycles.total
     slowest = sorted(profile.ops, key=lambda op: -op.cycles.total)[:_ROWS]
-    _shares("phase", "cycles", profile.cycles._asdict().items(), total)
+    _shares("phase", "cycles", profile.phases.items(), total)
     _shares("pipeline", "cycles", profile.pipeline_cycles.items(), total)
     if profile.ipus > profile.shards:
         _print_ipus(profile)

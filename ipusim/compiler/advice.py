@@ -7,7 +7,7 @@ from ipusim.compiler.remedies import compromises, less_code, offloading, savings
 from ipusim.profile import Finding
 from ipusim.profile.figures import Figures
 from ipusim.profile.findings.finding import LARGE_INPUT, LAYOUTS, LITTLE_ROOM, PARTIAL_SUMS, SERIAL_SLICES
-from ipusim.profile.records import EXCHANGE_BUFFERS, OPTIMIZER_STATE, STASHES, TEMPORARIES
+from ipusim.profile.records import EXCHANGE_BUFFERS, LOADED_WEIGHTS, OPTIMIZER_STATE, STASHES, TEMPORARIES
 
 _ROOMY = 0.9  # of a tile; an IPU below it can take more layers
 
@@ -86,6 +86,11 @@ def _options_for(options: Options, finding: Finding) -> Iterator[str]:
     match finding.kind:
         case "host" if not (options.io_tiles or options.decoder_sizes):
             yield "With --iterations, --io-tiles overlaps transfers with compute."
+        case "streaming memory" if LOADED_WEIGHTS in finding.causes:
+            yield from ["--weight-bits 4 leaves less to load."] * (
+                not options.weight_bits and not options.optimizer
+            )
+            yield from ["--io-tiles overlaps the loads with compute."] * (not options.io_tiles)
         case "streaming memory" if options.replicas > 1 and not options.shard_state:
             yield "Raise --accumulation, or add --shard-state."
         case "streaming memory" | "all-reduce" | "pipeline ramp":

@@ -1,5 +1,6 @@
 """The passes that use streaming memory for weights, as the options configure them."""
 
+from ipusim.compiler.distribution import Partition
 from ipusim.compiler.optimizing import inspects_gradients
 from ipusim.compiler.options import Options
 from ipusim.errors import Error
@@ -8,8 +9,10 @@ from ipusim.passes.remote import offload
 from ipusim.passes.remote.pieces import cut_large_weights
 from ipusim.passes.remote.prefetch import prefetch_weights
 from ipusim.passes.remote.room import Room
+from ipusim.passes.remote.sharing import share_loads
 from ipusim.passes.remote.transfers import add_transfers
 from ipusim.target import Target
+from ipusim.tile.system import System
 
 
 def offload_weights(graph: Graph, options: Options, target: Target) -> None:
@@ -26,6 +29,10 @@ def offload_weights(graph: Graph, options: Options, target: Target) -> None:
 
 def transfers(graph: Graph, options: Options, target: Target) -> None:
     add_transfers(graph, Room.of(graph, target, options.io_tiles))
+
+
+def share(graph: Graph, options: Options, target: Target) -> None:
+    share_loads(graph, target, System(graph.facts(Partition).ipus, options.replicas, options.tensor_parallel))
 
 
 def prefetch(graph: Graph, options: Options, target: Target) -> None:

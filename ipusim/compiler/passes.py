@@ -48,6 +48,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
     sums_stages = o.pipeline and o.accumulation > 1
     is_offloaded = o.offload_weights or o.offload_state
     divides = o.tensor_parallel > 1
+    takes_turns, prefetches = o.offload_weights and not o.pipeline, o.offload_weights and o.io_tiles > 0
     inlines = trains or has_state or bool(o.precision) or o.pipeline or o.offload_weights or divides
     return [
         # What is fed, minimised, trained and returned, before anything folds
@@ -122,13 +123,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("OverlapUpdates", overlap_updates, when=trains, optional=True),
         Pass("MergeCollectives", merge_collectives, target, when=o.replicas > 1, optional=True),
         Pass("RemoteTransfers", offloading.transfers, o, target, when=is_offloaded),
-        Pass(
-            "Prefetch",
-            offloading.prefetch,
-            o,
-            target,
-            when=o.offload_weights and o.io_tiles > 0,
-            optional=True,
-        ),
+        Pass("ShareLoads", offloading.share, o, target, when=takes_turns, optional=True),
+        Pass("Prefetch", offloading.prefetch, o, target, when=prefetches, optional=True),
         Pass("Outline", outline, optional=True),
     ]

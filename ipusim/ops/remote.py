@@ -1,19 +1,36 @@
 """Transfers between the tiles and streaming memory. A remote operand may be seen through views."""
 
+from itertools import pairwise
 from typing import ClassVar
 
+from ipusim.dtypes import Shape
 from ipusim.ir import Op, ShapeError, Type, op
 from ipusim.ops.gather import Gather
+from ipusim.ops.views import Slice
 
 
 @op
 class RemoteLoad(Op):
-    """A copy on the tiles, in the layout that its first reader wants."""
+    """A copy on the tiles, in the layout that its first reader wants.
+
+    A second operand is this IPU's own share, which has come to its I/O tiles already.
+    """
 
     for_update: bool = False  # instead, in the layout that a weight shares with its state
+    helpers: tuple[int, ...] = ()  # other IPUs, each of which loads a share and sends it on
 
-    def infer(self, remote: Type) -> Type:
+    def infer(self, remote: Type, prefetched: Type | None = None) -> Type:
+        if prefetched and prefetched != self.shares(remote.shape)[0].infer(remote):
+            raise ShapeError(f"{prefetched} is not the first share of {remote}")
         return remote
+
+    def shares(self, shape: Shape) -> list[Slice]:
+        """This IPU's, and then the helpers'."""
+        if not self.helpers:
+            return [Slice(tuple(map(range, shape)))]
+        axis, count = shape.index(max(shape)), 1 + len(self.helpers)
+        cuts = (shape[axis] * number // count for number in range(count + 1))
+        return [Slice.along(shape, axis, range(*span)) for span in pairwise(cuts)]
 
 
 @op
@@ -21,14 +38,6 @@ class RemotePrefetch(Op):
     """A copy on the I/O tiles, which arrives while the other tiles compute."""
 
     def infer(self, remote: Type) -> Type:
-        return remote
-
-
-@op
-class PrefetchedLoad(RemoteLoad):
-    """A load that takes its contents from the I/O tiles."""
-
-    def infer(self, remote: Type, prefetched: Type) -> Type:  # type: ignore[override]
         return remote
 
 

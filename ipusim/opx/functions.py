@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ipusim import ops, tile
 from ipusim.dtypes import Shape
 from ipusim.ir import Graph, Node, Role, Span, Value
+from ipusim.ops.remote import RemoteLoad
 from ipusim.origin import Origin
 from ipusim.tile import Layout, Tensor
 from ipusim.tile.frame import instance
@@ -56,7 +57,9 @@ class CallSite:
 
         self.ipu = self.nodes[0].settings.ipu or 0 if isinstance(callee, Span) else 0
         # A call that is all on one IPU is laid out on the first, so that its function serves any.
-        self._ipus_back = self.ipu * all(x.home.start // tiles == self.ipu for x in self.variables)
+        is_helped = any(isinstance(node.op, RemoteLoad) and node.op.helpers for node in self.nodes)
+        is_alone = not is_helped and all(x.home.start // tiles == self.ipu for x in self.variables)
+        self._ipus_back = self.ipu * is_alone
         self.shift = self._ipus_back * tiles
         self.layouts = [shifted(x.layout, -self.shift) if self.shift else x.layout for x in self.variables]
         function = callee.function if isinstance(callee, Span) else callee

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 from ipusim.origin import Origin
 from ipusim.profile.phases import Cycles
 from ipusim.tile.frame import Frame
-from ipusim.tile.program import Step, Test
+from ipusim.tile.program import RemoteLoad, RemoteStore, Step, Test
 from ipusim.tile.work import Work
 
 Kind: TypeAlias = Literal["main", "loop", "call", "branch", "phase"]
@@ -114,6 +114,14 @@ class Block:
     def critical_executions(self) -> Counter[TimedStep]:
         """How often each step lies on the critical path."""
         return _tally(self.critical_events, "critical_executions")
+
+    @property
+    def streaming_cycles(self) -> int:
+        """Those that the critical path spends on loads and stores."""
+        counts = self.critical_executions.items()
+        return sum(
+            count * x.cycles.host for x, count in counts if isinstance(x.step, RemoteLoad | RemoteStore)
+        )
 
     @cached_property
     def phases(self) -> dict[str, int]:

@@ -32,6 +32,7 @@ _KINDS = {
     program.Execute: "compute",
     program.Copy: "copy",
     program.CopyArguments: "copy",
+    program.CopyPrefetched: "copy",
     program.StreamIn: "stream in",
     program.StreamOut: "stream out",
     program.AllReduce: "all-reduce",

@@ -14,7 +14,7 @@ from ipusim.dtypes import Ints
 from ipusim.errors import Error, unknown
 from ipusim.profile.measured_error import MeasuredError
 from ipusim.profile.ops import OpCost, gather_ops
-from ipusim.profile.phases import Cycles, guessed_constants
+from ipusim.profile.phases import STREAMING, Cycles, guessed_constants
 from ipusim.profile.records import STASHES, Block, Execution, Memory, Placement, Setup, Step, Variable
 from ipusim.profile.shards import real_block, real_op, real_step
 from ipusim.profile.variables import TileMemory, addresses_on, tile_memory
@@ -46,6 +46,7 @@ class Parts:
     memory: Callable[[], Memory]
     placement: Callable[[], Placement]
     measured_error: Callable[[], MeasuredError]
+    streaming_cycles: Callable[[], int]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,14 +79,23 @@ class Figures(Verdict):
             lambda: self._memory,
             lambda: self._placement,
             lambda: self.measured_error,
+            self._parts.streaming_cycles,
         )
         peak_bytes, code_bytes = self.peak_bytes[::shards], self.code_bytes[::shards]
         return replace(self, peak_bytes=peak_bytes, code_bytes=code_bytes, shards=1, _parts=parts)
 
     @property
     def bottleneck(self) -> str:
-        """The phase with the most cycles."""
-        return Cycles._fields[self.cycles.index(max(self.cycles))]
+        """The one of `phases` with the most cycles."""
+        return max(self.phases, key=self.phases.__getitem__)
+
+    @cached_property
+    def phases(self) -> dict[str, int]:
+        """`cycles` by name, but with those of streaming memory taken out of `host`, as a phase of their own."""
+        phases = self.cycles._asdict()
+        if streaming := self._parts.streaming_cycles():
+            phases |= {"host": self.cycles.host - streaming, STREAMING: streaming}
+        return phases
 
     @property
     def throughput(self) -> float | None:

@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ipusim.profile.figures import Figures
+from ipusim.profile.phases import STREAMING
 from ipusim.profile.records import Step
 
 COMPUTE, EXCHANGE, COLLECTIVES, LINKS = "compute", "exchange", "collectives", "links"
-STREAMING, HOST, WAITING = "streaming memory", "host", "IPUs waiting for each other"
+HOST, WAITING = "host", "IPUs waiting for each other"
 
 _BY_KIND = {
     **dict.fromkeys(("all-reduce", "reduce-scatter", "all-gather"), COLLECTIVES),

@@ -16,6 +16,9 @@ from ipusim.tile.system import System
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work
 
+STREAMING = "streaming memory"
+"""The part of the phase `host` that goes no further than that memory."""
+
 
 class Cycles(NamedTuple):
     compute: int = 0

@@ -61,6 +61,7 @@ class Profile(Figures):
             partial(record_memory, memory, notes),
             partial(record_placement, memory),
             lambda: measured_error(graph.target, notes.setup(), graph.system.size),
+            lambda: main.streaming_cycles,
         )
         peak_bytes, code_bytes = (
             x.reshape(graph.ipus, -1).repeat(graph.shards, 0) for x in (memory.peak_bytes, memory.code_bytes)
@@ -79,6 +80,7 @@ class Profile(Figures):
             lambda: detail.memory,
             lambda: detail.placement,
             lambda: file.measured_error,
+            lambda: sum(x.critical_executions * x.cycles.host for x in detail.execution.steps if x.is_remote),
         )
         cycles = critical_cycles(detail.execution.steps)
         peak_bytes = np.array(file.tiles.peak_bytes)

@@ -103,6 +103,12 @@ class Step:
     sent_row: int
     received_row: int
     external_row: int  # bytes to or from the host; in the files of 0.1.0, those of collectives too
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is a load from streaming memory, or a store."""
+        return self.kind.startswith("remote")
+
     across_shards: bool = False  # a collective of tensor parallelism
 
     def host_bytes_of(self, shards: int) -> int:

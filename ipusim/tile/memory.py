@@ -26,7 +26,7 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.layout import Layout
 from ipusim.tile.liveness import Moment, analyse
 from ipusim.tile.pertile import PerTile
-from ipusim.tile.program import Call, Execute, Function, Step, Test, accesses
+from ipusim.tile.program import Call, CopyPrefetched, Execute, Function, Step, Test, accesses
 from ipusim.tile.tensor import Variable, view_of
 from ipusim.tile.work import mapped, work_of
 
@@ -210,7 +210,7 @@ def _banked(always: frozenset[Variable], demands: Demands) -> set[Holder]:
 
 
 def _routine_of(step: Step | Test) -> Function | None:
-    return step.routine if isinstance(step, Execute) else None
+    return step.routine if isinstance(step, Execute | CopyPrefetched) else None
 
 
 def end_to_end(reserved: int, sizes: Ints, offsets: Ints) -> Ints:

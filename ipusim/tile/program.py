@@ -64,6 +64,13 @@ class CopyArguments(Copy):
     """Bring a call's weights to where its function reads them. Neither side changes before it returns."""
 
 
+class CopyPrefetched(Copy):
+    """From the I/O tiles, where a `RemoteLoad` has left each message in the order of its destination."""
+
+    routine: Function | None = None
+    """As for an `Execute`."""
+
+
 @dataclass(frozen=True, eq=False)
 class StreamIn:
     stream: Stream

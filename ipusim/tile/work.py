@@ -20,6 +20,7 @@ from ipusim.tile.pertile import NOTHING, PerTile
 from ipusim.tile.program import (
     Collective,
     Copy,
+    CopyPrefetched,
     Execute,
     If,
     RemoteLoad,
@@ -85,6 +86,9 @@ def work_of(step: Step | Test, target: Target, system: System = ONE_IPU) -> Work
     match step:
         case Execute():
             return _execute(*structure_of(step), target)
+        case CopyPrefetched(pairs=pairs):
+            wanted = (Operand(x, holdings(mapped(y).with_inner(None))) for x, y in pairs)
+            return _copy(_needs(wanted), _written(pairs), target)
         case Copy(pairs=pairs):
             return _copy(_needs(Operand(x, holdings(mapped(y))) for x, y in pairs), _written(pairs), target)
         case StreamIn(stream, tensor):

@@ -7,10 +7,11 @@ The I/O tiles hold one node's weights at a time. What exceeds their room is load
 """
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 
+from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value
-from ipusim.ops.remote import PrefetchedLoad, RemoteLoad, RemotePrefetch
+from ipusim.ops.remote import RemoteLoad, RemotePrefetch
 from ipusim.passes.remote.room import Room
 from ipusim.passes.remote.transfers import section
 
@@ -24,16 +25,16 @@ def prefetch_weights(graph: Graph, room: Room) -> None:
 
 def _with_prefetches(graph: Graph, nodes: list[Node], room: Room) -> list[Node]:
     places: dict[Node, float] = {node: place for place, node in enumerate(nodes)}
-    free = None  # the place after which the I/O tiles hold no weight
-    for loads in _loads_by_reader(nodes):
-        if free is not None and sum(load.output.type.bytes for load in loads) <= room.prefetched:
-            for load in loads:
-                views, stored = _views(load.inputs[0])
-                if not stored.producer or places.get(stored.producer, -1) < free:
-                    for node in (*views, _prefetch(graph, load)):
-                        places.pop(node, None)
-                        places[node] = free + 0.5
-        free = places[loads[-1]]
+    for earlier, loads in pairwise(_loads_by_reader(nodes)):
+        free = places[earlier[-1]]  # from then on, the I/O tiles hold no weight
+        if sum(_own_share(load).infer(load.output.type).bytes for load in loads) > room.prefetched:
+            continue
+        for load in loads:
+            views, stored = _views(load.inputs[0])
+            if not stored.producer or places.get(stored.producer, -1) < free:
+                for node in (*views, *_prefetch(graph, load)):
+                    places.pop(node, None)  # ties keep the order of entry
+                    places[node] = free + 0.5
     return sorted(places, key=places.__getitem__)
 
 
@@ -53,12 +54,16 @@ def _views(x: Value) -> tuple[list[Node], Value]:
     return views, x
 
 
-def _prefetch(graph: Graph, load: Node) -> Node:
-    """The load then reads its result."""
+def _own_share(load: Node) -> ops.Slice:
     assert isinstance(load.op, RemoteLoad)
-    b = Builder(graph, added_by="Prefetch").like(load)
-    fetch = b.node(RemotePrefetch(), *load.inputs, outputs=[graph.temporary_name(load.output)])
-    load.op = PrefetchedLoad(load.op.for_update)
-    load.inputs.append(load.inputs[0])
+    return load.op.shares(load.output.shape)[0]
+
+
+def _prefetch(graph: Graph, load: Node) -> list[Node]:
+    """The new nodes. The load then reads their result."""
+    b, [remote] = Builder(graph, added_by="Prefetch").like(load), load.inputs
+    share = b.node(_own_share(load), remote, outputs=[graph.temporary_name(remote)])
+    fetch = b.node(RemotePrefetch(), share.output, outputs=[graph.temporary_name(remote)])
+    load.inputs.append(remote)
     graph.set_input(load, 1, fetch.output)
-    return fetch
+    return [share, fetch]

@@ -12,6 +12,7 @@ from ipusim.profile.phases import Cycles
 from ipusim.profile.records import Execution, Memory, Setup, Step
 from ipusim.profile.words import counted, named, percent
 from ipusim.target import Target
+from ipusim.target.links import channel
 
 LITTLE_ROOM = 0.8  # of a tile; beyond it, a remedy that takes memory may not fit
 SERIAL_SLICES, PARTIAL_SUMS, LAYOUTS, LARGE_INPUT = "serial slices", "partial sums", "layouts", "large input"
@@ -63,8 +64,15 @@ class Evidence:
     def chip_cycles(self) -> int:
         return self.cycles.total - self.cycles.host
 
+    @cached_property
+    def streaming_cycles(self) -> int:
+        return sum(
+            step.critical_executions * step.cycles.host for step in self.critical_steps if step.is_remote
+        )
+
     @property
     def is_host_bound(self) -> bool:
+        """By the host, or by streaming memory."""
         return self.cycles.host > self.chip_cycles
 
     @cached_property
@@ -82,8 +90,9 @@ class Evidence:
         return "fault" if avoidable_cycles >= max(least, 1) else "cost"
 
     def wire_cycles(self, step: Step) -> int:
-        """What its bytes take on the link to the host."""
-        return self.target.cycles(step.host_bytes / self.target.host_bytes_per_second)
+        """What its bytes take on the link to the host, or to streaming memory."""
+        rate = channel(self.target, step.is_remote).ipu_bytes_per_second
+        return self.target.cycles(step.host_bytes / rate)
 
     def of_run(self, cycles: float) -> str:
         return f"{cycles:,.0f} cycles ({percent(cycles, self.cycles.total)} of the run)"

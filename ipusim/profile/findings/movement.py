@@ -41,7 +41,8 @@ def rearrangements(e: Evidence) -> Iterator[Finding]:
         origins = [s.origin for s, _ in group]
         reader = _next_reader(e, step) if step.kind == "copy" else step.origin
         alike = f", with {len(set(origins)) - 1} more like it," if len(set(origins)) > 1 else ""
-        on_chip = f", or {percent(cycles, e.chip_cycles)} without the host's transfers"
+        transfers = "streaming memory's" if 2 * e.streaming_cycles > e.cycles.host else "host's"
+        on_chip = f", or {percent(cycles, e.chip_cycles)} without the {transfers} transfers"
         on_chip *= e.is_host_bound
         verb = "copied" if move.cause == "copy" else "rearranged"
         yield Finding(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ipusim.profile.findings.finding import LARGE_INPUT, LITTLE_ROOM, Evidence, Finding, op_names
-from ipusim.profile.records import Step
+from ipusim.profile.records import LOADED_WEIGHTS, Step
 from ipusim.profile.words import counted, named, percent, quoted, size
 
 _HOST_BOUND = 0.4  # of the run
@@ -51,22 +51,29 @@ def host(e: Evidence) -> Iterator[Finding]:
 
 
 def streaming_memory(e: Evidence) -> Iterator[Finding]:
-    if transfers := [step for step in e.critical_steps if step.kind.startswith("remote")]:
-        transfers.sort(key=lambda step: -step.host_bytes)
-        cycles = sum(step.critical_executions * step.cycles.total for step in transfers)
-        moved = sum(
-            s.executions * s.host_bytes_of(e.shards) for s in e.execution.steps if s.kind.startswith("remote")
+    if not (transfers := [step for step in e.critical_steps if step.is_remote]):
+        return
+    transfers.sort(key=lambda step: -step.host_bytes)
+    cycles = sum(step.critical_executions * step.cycles.total for step in transfers)
+    moved = sum(s.executions * s.host_bytes_of(e.shards) for s in e.execution.steps if s.is_remote)
+    share, target = percent(cycles, e.cycles.total), e.target
+    evidence = (
+        f"{size(moved)} a replica, in {cycles:,} cycles. The largest part is {quoted(transfers[0].name)}."
+    )
+    if any(x.category == LOADED_WEIGHTS for x in e.memory.variables):
+        title = f"Waiting for weights in streaming memory takes {share} of the run"
+        evidence = (
+            f"Each micro-batch loads them again: {evidence} One IPU gets "
+            f"{target.streaming_ipu_bytes_per_second / 1e9:.3g} GB/s, and a machine's together "
+            f"{target.streaming_bytes_per_second / 1e9:.3g}."
         )
-        yield Finding(
-            "streaming memory",
-            "cost",
-            f"Offloaded optimiser state takes {percent(cycles, e.cycles.total)} of the run",
-            f"Each update loads it from streaming memory and stores it back: {size(moved)} a replica, "
-            f"in {cycles:,} cycles. The largest part is {quoted(transfers[0].name)}.",
-            "Update less often.",
-            cycles,
-            ops=op_names(step.origin for step in transfers[:10]),
-        )
+        remedy, causes = "Use each load for more work, with a larger batch.", [LOADED_WEIGHTS]
+    else:
+        title = f"Offloaded optimiser state takes {share} of the run"
+        evidence = f"Each update loads it from streaming memory and stores it back: {evidence}"
+        remedy, causes = "Update less often.", []
+    ops = op_names(step.origin for step in transfers[:10])
+    yield Finding("streaming memory", "cost", title, evidence, remedy, cycles, ops=ops, causes=tuple(causes))
 
 
 def uneven_ipus(e: Evidence) -> Iterator[Finding]:

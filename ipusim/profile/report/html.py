@@ -14,6 +14,7 @@ from ipusim.profile.figures import Figures
 from ipusim.profile.findings import Finding
 from ipusim.profile.limits import Decoding
 from ipusim.profile.ops import ops_csv
+from ipusim.profile.phases import STREAMING
 
 _SCRIPTS = (
     "dom",
@@ -33,7 +34,7 @@ _COLOURS = {
     limits.EXCHANGE: "exchange",
     limits.COLLECTIVES: "collectives",
     limits.LINKS: "link",
-    limits.STREAMING: "streaming",
+    STREAMING: "streaming",
     limits.HOST: "host",
     limits.WAITING: "sync",
 }
