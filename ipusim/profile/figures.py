@@ -91,7 +91,7 @@ class Figures(Verdict):
 
     @cached_property
     def phases(self) -> dict[str, int]:
-        """`cycles` by name, but with those of streaming memory taken out of `host`, as a phase of their own."""
+        """`cycles` by name, with those of streaming memory taken out of `host` as a phase of their own."""
         phases = self.cycles._asdict()
         if streaming := self._parts.streaming_cycles():
             phases |= {"host": self.cycles.host - streaming, STREAMING: streaming}
