@@ -6,7 +6,7 @@ from typing import Any
 from ipusim import ops
 from ipusim.accuracy import training
 from ipusim.accuracy.vit import Sizes, store_weights_in_fp8, vit
-from ipusim.accuracy.workload import Outcome, Workload
+from ipusim.accuracy.workload import NOT_AS_MEASURED, Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.model import Model
@@ -46,10 +46,11 @@ def _inference(w: Workload, name: str) -> Outcome:
         "pipeline": w.count("ipus", 1) > 1,
     }
     graph = build_example(name, dims).graph
+    options |= _shared_options(w)
     if not w.get("fused_gelu", bool, True):
         _spell_out_gelu(graph)
-        options["disable_passes"] = ["Recognize"]
-    profile = compile(Model(graph, name=f"example:{name}"), **_shared_options(w), **options).profile()
+        options["disable_passes"] = [*NOT_AS_MEASURED, "Recognize"]
+    profile = compile(Model(graph, name=f"example:{name}"), **options).profile()
     cycles = profile.cycles.total - (0 if w.get("includes_host_io", bool, True) else profile.cycles.host)
     return Outcome(profile, cycles / _ITERATIONS, {"samples": w.count("batch", 1)})
 
@@ -95,4 +96,5 @@ def _shared_options(w: Workload) -> dict[str, Any]:
         "precision": _PRECISIONS.get(precision, precision),
         "partials": w.get("partials", str, "float"),
         "memory_proportion": w.keys.get("available_memory_proportion"),
+        "disable_passes": NOT_AS_MEASURED,
     }

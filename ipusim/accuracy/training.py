@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ipusim import optim
 from ipusim.accuracy.packed_bert import Packing, Stage, packed_bert
-from ipusim.accuracy.workload import Outcome, Workload
+from ipusim.accuracy.workload import NOT_AS_MEASURED, Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.model import Model
 from ipusim.dtypes import HALF
@@ -41,6 +41,7 @@ def run(w: Workload, name: str) -> Outcome:
         ),
         memory_proportion=_proportions(config, ipus),
         optimizer=_optimizer(config),
+        disable_passes=NOT_AS_MEASURED,
         shard_state=replicas > 1 and config.get("replicated_tensor_sharding", bool, False),
         offload_state=config.get("optimizer_state_offchip", bool, False),
         clip_norm=config.keys.get("gradient_clipping_norm"),

@@ -23,6 +23,9 @@ _KINDS: dict[type, str] = {
     dict: "an object",
 }
 
+NOT_AS_MEASURED = ("AttentionInPieces",)
+"""The passes that the measured programs had no counterpart of."""
+
 
 @dataclass(frozen=True)
 class Workload:

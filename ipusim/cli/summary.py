@@ -83,7 +83,7 @@ def verdict_style(profile: Profile) -> str:
 
 
 def print_facts(setup: Setup) -> None:
-    for line in (*setup.training_facts, *setup.assumptions):
+    for line in setup.facts:
         console().print(plain(line), soft_wrap=True)
 
 

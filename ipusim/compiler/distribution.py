@@ -12,6 +12,8 @@ from ipusim.compiler.options import Options
 from ipusim.dtypes import FLOAT
 from ipusim.errors import Error
 from ipusim.ir import Graph
+from ipusim.passes.attention import attention_in_pieces
+from ipusim.passes.attention.room import Memory
 from ipusim.passes.calls import place_callees
 from ipusim.passes.multi import placement
 from ipusim.passes.multi.balance import balance
@@ -104,6 +106,11 @@ def place(graph: Graph, options: Options, target: Target) -> None:
     else:
         merge_stages(graph)
         assign_in_first_reading_stage(graph)
+
+
+def divide_attention(graph: Graph, options: Options, target: Target) -> None:
+    memory = Memory((target.tiles - options.io_tiles) * target.tile_bytes, recompute_mode(options))
+    attention_in_pieces(graph, options.attention_pieces, memory, options.returns)
 
 
 def recompute_as_asked(graph: Graph, options: Options) -> None:

@@ -15,6 +15,7 @@ from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.ops.remote import RemoteLoad
 from ipusim.opx import Lowering
 from ipusim.origin import Origin, Place
+from ipusim.passes.attention import pieces_by_node
 from ipusim.passes.regions.trips import assumptions
 from ipusim.profile import records
 from ipusim.profile.notes import Notes
@@ -44,6 +45,7 @@ class ModelNotes(Notes):
             {x.name: math.prod(x.host_shape) for x in self._graph.values.values() if x.is_trained},
             [count for node in self._graph if (count := _classes(node)) is not None],
             assumptions=assumptions(self._graph),
+            attention_pieces=pieces_by_node(self._graph),
             decoder=options.decoder_sizes,
         )
 

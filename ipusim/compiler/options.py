@@ -215,6 +215,15 @@ class Options:
             "Run these matmuls and gathers, and their gradients, in N pieces (at most 256)",
         ),
     ] = field(default_factory=dict)
+    attention_pieces: Annotated[
+        int | None,
+        Option(
+            _MEMORY,
+            Whole(2),
+            "Run [attention in this many pieces](memory.md#attention-in-pieces) of its queries",
+            unset="as memory needs",
+        ),
+    ] = None
 
     ipus: Annotated[
         int | None,
@@ -440,6 +449,8 @@ class Options:
             raise Error("precision fp8 is for inference; train in half")
         if self.precision == "fp8" and self.weight_bits:
             raise Error("precision fp8 stores weights in FP8; leave out weight_bits, or compute in half")
+        if self.attention_pieces and "AttentionInPieces" in self.disable_passes:
+            raise Error("attention_pieces needs the pass AttentionInPieces; take it out of disable_passes")
         if self.recompute == "pipeline" and not self.pipeline:
             raise Error("the recompute mode 'pipeline' works stage by stage; turn pipeline on too")
         if self.optimizer is None:

@@ -98,6 +98,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("ShardState", optimizing.shard, o),
         Pass("OffloadState", optimizing.offload, o),
         Pass("OffloadWeights", offloading.offload_weights, o, target, when=o.offload_weights),
+        Pass("AttentionInPieces", distribution.divide_attention, o, target, optional=True),
         Pass("UpdateOrdering", training.finish_updates),
         # Memory, and several IPUs
         Pass("Recompute", distribution.recompute_as_asked, o, when=trains),

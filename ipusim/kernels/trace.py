@@ -73,6 +73,22 @@ def call(name: str, *operands: Traced | float) -> Traced:
     return Traced(expr.apply(name, *args) if 0 in args else _apply(name, *args))  # a cache takes -0.0 for 0.0
 
 
+def key_ahead(key: Traced, count: Traced) -> Traced:
+    """The random key that draws at each index what `key` draws `count` elements further on.
+
+    The kernel adds a multiple of the index to a hash of the key, and that hash can be undone.
+    """
+    golden, first, second = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35  # as in csrc/isa/{simd,random}.hpp
+    x: Any = key + 1
+    x = (x ^ x >> 16) * first
+    x = (x ^ x >> 13) * second
+    x = (x ^ x >> 16) + count * golden
+    x = (x ^ x >> 16) * pow(second, -1, 2**32)
+    x = (x ^ x >> 13 ^ x >> 26) * pow(first, -1, 2**32)
+    result: Traced = (x ^ x >> 16) - 1
+    return result
+
+
 def trace(function: Callable[..., Any], dtypes: Sequence[DType]) -> Expr:
     result = _operand(function(*(Traced(expr.placeholder(i, dtype)) for i, dtype in enumerate(dtypes))))
     return result if isinstance(result, Expr) else expr.literal(result, dtypes[0])

@@ -10,10 +10,12 @@ repeat, or while:
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ipusim import ops, tile, tilelib
 from ipusim.ir import Graph, Node, Value
+from ipusim.ops.pieces import InPieces
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.opx.remote import load
 from ipusim.opx.transfer import landing
@@ -23,11 +25,27 @@ from ipusim.tilelib.stash import Stacks, read_rows, restore, write_rows
 
 @opx(ops.Loop)
 def loop(g: Lowering, node: Node, op: ops.Loop, *operands: Tensor) -> list[Tensor]:
+    return _loop(g, node, op, op.body, operands)
+
+
+@opx(InPieces)
+def in_pieces(g: Lowering, node: Node, op: InPieces, *operands: Tensor) -> list[Tensor]:
+    """The body runs on the node's IPU, and is charged to it."""
+    steps = [
+        replace(each, origin=node.origin, settings=each.settings.but(ipu=node.settings.ipu))
+        for each in op.loop.body
+    ]
+    return _loop(g, node, op.loop, steps, operands)
+
+
+def _loop(
+    g: Lowering, node: Node, op: ops.Loop, nodes: Iterable[Node], operands: Sequence[Tensor]
+) -> list[Tensor]:
     varying, results = op.carried + op.scanned, list(op.body.outputs.values())
     # These get their layouts from the body, so a carried value keeps the one that suits its readers.
     trip, *own = (_variable(g, node, x) for x in op.body.inputs[: 1 + varying])
     carried = own[: op.carried]
-    body, made = _lowered(g, op.body, [trip, *own, *operands[varying:]])
+    body, made = _lowered(g, op.body, nodes, [trip, *own, *operands[varying:]])
     nexts, stacks = made[: op.carried], Stacks(g, op.length or 0)
     for x, y in zip(carried, nexts, strict=True):
         _suggest_like(g, x, y)
@@ -69,7 +87,7 @@ def loop(g: Lowering, node: Node, op: ops.Loop, *operands: Tensor) -> list[Tenso
 @opx(ops.If)
 def if_(g: Lowering, node: Node, op: ops.If, predicate: Tensor, *captured: Tensor) -> list[Tensor]:
     outputs = [_variable(g, node, y) for y in node.outputs]
-    branches = [_lowered(g, region, captured) for region in (op.then, op.otherwise)]
+    branches = [_lowered(g, region, region, captured) for region in (op.then, op.otherwise)]
     for steps, results in branches:
         for y, result in zip(outputs, results, strict=True):
             _suggest_like(g, y, result)
@@ -85,11 +103,13 @@ def row(g: Lowering, node: Node, op: ops.Row, stack: Tensor, trip: Tensor) -> Te
     return restore(g, stack, trip, node.output.name)
 
 
-def _lowered(g: Lowering, region: Graph, arguments: Sequence[Tensor]) -> tuple[tile.Sequence, list[Tensor]]:
+def _lowered(
+    g: Lowering, region: Graph, nodes: Iterable[Node], arguments: Sequence[Tensor]
+) -> tuple[tile.Sequence, list[Tensor]]:
     with g.sequence() as steps:
         for x, argument in zip(region.inputs, arguments, strict=True):
             g.tensors[x] = _where_read(g, x, argument)
-        for node in region:
+        for node in nodes:
             g.grow(node)
     return steps, [g.tensor(y) for y in region.outputs.values()]
 

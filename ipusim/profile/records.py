@@ -40,6 +40,7 @@ class Setup:
     trained: dict[str, int] = field(default_factory=dict)  # the elements of each weight
     classes: list[int] = field(default_factory=list)  # of each loss over classes
     assumptions: list[str] = field(default_factory=list)  # a sentence for each place where data decides
+    attention_pieces: dict[str, int] = field(default_factory=dict)  # by the name of its softmax
     decoder: dict[str, int] = field(default_factory=dict)  # its max_length, prompt_length and batch
 
     @property
@@ -50,8 +51,16 @@ class Setup:
         return groups
 
     @property
+    def facts(self) -> list[str]:
+        """A sentence for each choice that the compiler made, and for each thing that the profile assumed."""
+        by_count: dict[int, list[str]] = {}
+        for node, count in self.attention_pieces.items():
+            by_count.setdefault(count, []).append(node)
+        pieces = (f"Attention runs in {count:,} pieces at {listed(x, 3)}" for count, x in by_count.items())
+        return [*self.training_facts, *pieces, *self.assumptions]
+
+    @property
     def training_facts(self) -> list[str]:
-        """A sentence for each choice that the compiler made for the user."""
         facts = [f"The loss is over {count:,} classes" for count in self.classes]
         if self.trained:
             size = counted(sum(self.trained.values()), "parameter")

@@ -21,8 +21,12 @@ def in_place(graph: Graph) -> None:
         for region in node.op.regions():
             holders.setdefault(region, []).append(node)
     for region, nodes in holders.items():
-        kept = {x for node in nodes for x in aliases.borrowed(node, region)}
-        _InPlacer(region, kept, is_called=True).run()
+        in_place_in_region(region, {x for node in nodes for x in aliases.borrowed(node, region)})
+
+
+def in_place_in_region(region: Graph, kept: set[Value]) -> None:
+    """`kept` has the parameters that are the caller's own storage."""
+    _InPlacer(region, kept, is_called=True).run()
 
 
 class _InPlacer:
