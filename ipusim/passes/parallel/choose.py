@@ -11,7 +11,7 @@ So the next product finds its operand divided along the contraction, and divides
 Megatron's layout, and in the backward pass the weights lead to its mirror image.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ipusim import ops
@@ -26,10 +26,12 @@ class Choice:
     ways: dict[Site, Way] = field(default_factory=dict)  # the other sites compute everything on every shard
     axes: dict[Value, int | None] = field(default_factory=dict)  # None if it is not divided
     outvoted: set[tuple[Site, Way]] = field(default_factory=set)  # ways that an operand wanted in vain
+    wishes: dict[Value, int] = field(default_factory=dict)  # whole state, of which a reader wants only a part
 
 
-def choose(flow: Flow, banned: Container[tuple[Site, Way]]) -> Choice:
-    chooser = _Chooser(flow, banned)
+def choose(flow: Flow, banned: Container[tuple[Site, Way]], given: Mapping[Value, int]) -> Choice:
+    """`given` has the axes of some stored values."""
+    chooser = _Chooser(flow, banned, given)
     for site in flow.sites:
         if site not in flow.forms:
             chooser.decide(site)
@@ -38,12 +40,13 @@ def choose(flow: Flow, banned: Container[tuple[Site, Way]]) -> Choice:
             chooser.decide(site)
     for site in reversed(flow.sites):
         chooser.serve_readers(site)
+    chooser.note_wishes()
     return chooser.choice
 
 
 class _Chooser:
-    def __init__(self, flow: Flow, banned: Container[tuple[Site, Way]]) -> None:
-        self._flow, self.choice = flow, Choice(axes=dict.fromkeys(flow.indivisible()))
+    def __init__(self, flow: Flow, banned: Container[tuple[Site, Way]], given: Mapping[Value, int]) -> None:
+        self._flow, self.choice = flow, Choice(axes={**given, **dict.fromkeys(flow.indivisible())})
         self._axes = self.choice.axes
         self._ways = {site: [way for way in site.ways if (site, way) not in banned] for site in flow.sites}
         self.open = set(flow.sites)
@@ -74,6 +77,21 @@ class _Chooser:
             if way and all(x.shape[port.axis] == way.extent for x, port in site.ports(way)):
                 self._adopt(site, way)
 
+    def note_wishes(self) -> None:
+        for site, way in self.choice.ways.items():
+            for state, axis in self._states(site, way):
+                if self._axes.get(state) is None and self._debts[state, axis] < state.type.bytes:
+                    self.choice.wishes.setdefault(state, axis)
+
+    def _states(self, site: Site, way: Way) -> Iterable[tuple[Value, int]]:
+        """The state that its divided operands are views or new versions of, each with its own axis."""
+        for x, port in zip(site.operands, way.operands, strict=True):
+            while port and x in self._flow.versions and (maker := self._flow.makers.get(x)):
+                earlier = self._way_giving(maker, port.axis)
+                x, port = maker.operands[0], earlier.operands[0] if earlier else None
+            if port and x.is_state:
+                yield x, port.axis
+
     def _look_ahead(self, site: Site) -> None:
         owed = [(way, self._debt(site, way)) for way in self._ways[site]]
         for index, x in enumerate(site.operands):
@@ -93,6 +111,11 @@ class _Chooser:
             for y, port in zip(site.results, way.results, strict=True)
         )
 
+    def _owed(self, site: Site, way: Way) -> int:
+        """With the debts of any state that it would divide, which another program may read."""
+        states = (each for each in self._states(site, way) if each[0] not in self._axes)
+        return max([self._debt(site, way), *map(self._debts.__getitem__, states)])
+
     def _following(self, site: Site) -> Way | None:
         """The way that its operands suggest."""
         weights = self._flow.weights.get(site, [])
@@ -100,7 +123,7 @@ class _Chooser:
         if site in self._flow.forms:
             options = list(led)
         elif not weights:  # it may be cheaper to gather now than later
-            options = [way for way in led if self._debt(site, way) <= sum(x.type.bytes for x in led[way])]
+            options = [way for way in led if self._owed(site, way) <= sum(x.type.bytes for x in led[way])]
         elif self._axes.get(weights[0]) is not None:
             options = [way for way in led if weights[0] in led[way]]
         else:
@@ -117,13 +140,15 @@ class _Chooser:
         """The operands that are divided as the way wants, and that it would cost something to have whole."""
         pairs = zip(site.operands, way.operands, strict=True)
         return [
-            x for x, port in pairs if port and self._axes.get(x) == port.axis and self._leads(x, port.axis)
+            x
+            for x, port in pairs
+            if port and self._axes.get(x) == port.axis and self._leads(site, x, port.axis)
         ]
 
-    def _leads(self, x: Value, axis: int) -> bool:
+    def _leads(self, site: Site, x: Value, axis: int) -> bool:
         if source := self._flow.sources.get(x):  # a plain constant can be stored twice
             return x.role is not Role.CONSTANT or source in self._flow.matrices
-        return (x, axis) not in self._gathered
+        return site in self._flow.weights or (x, axis) not in self._gathered
 
     def _adopt(self, site: Site, way: Way | None) -> None:
         self.open.discard(site)

@@ -1,6 +1,8 @@
 """The nodes that change how a value is shared."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -40,16 +42,30 @@ def own_part(b: Builder, whole: Value, division: Division) -> Value:
     return _by_units(b, whole, division, division.units, pick)
 
 
-def without_padding(b: Builder, part: Value, division: Division) -> Value:
-    """With zeros in its place, as a sum needs."""
+def without_padding(b: Builder, part: Value, division: Division, neutral: float = 0) -> Value:
+    """With a number in its place that adds nothing to a sum, or to a maximum."""
     holders = division.holders().reshape(-1, *[1] * (part.type.rank - 1 - division.axis))
     is_real = b(ops.Less(), b(ops.ShardIndex()), b.constant(holders, INT32))
-    return b(ops.Where(), is_real, part, 0)
+    return b(ops.Where(), is_real, part, neutral)
 
 
 def as_term(b: Builder, whole: Value) -> Value:
     """A partial sum that adds up to it."""
     return mapped(b, lambda x, shard: np.where(shard == 0, x, 0), whole, b(ops.ShardIndex()))
+
+
+def own_places(b: Builder, indices: Value, division: Division) -> Value:
+    """Where on this shard these indices of the whole are, or -1."""
+
+    def place(index: Any, shard: Any) -> Any:
+        index, found = index.astype(INT32), -1
+        for start, stop in pairwise(accumulate(division.segments, initial=0)):
+            within = index - (start + shard * division.local(stop - start))
+            is_here = (within >= 0) & (within < division.local(stop - start)) & (index < stop)
+            found = np.where(is_here, within + division.local(start), found)
+        return found
+
+    return mapped(b, place, indices, b(ops.ShardIndex()))
 
 
 def _by_units(

@@ -22,6 +22,8 @@ class Flow:
         self.sources: dict[Value, Value] = {}
         """For each stored value and each form: the largest stored value that it is made of."""
         self.forms: set[Site] = set()
+        self.versions: set[Value] = set()
+        """State, what views it, and what it becomes when part of it is written."""
         self._depths: dict[Value, int] = {}
         for site in sites:
             self._enter(site)
@@ -63,6 +65,9 @@ class Flow:
             self.readers[x].append(site)
             if x.data and x not in self.sources:
                 self.sources[x], self._depths[x] = x, 0
+        self.versions.update(x for x in site.operands if x.is_state)
+        if site.is_a(ops.View, ops.Scatter, ops.ScatterAdd) and site.operands[0] in self.versions:
+            self.versions.update(site.results)
         if not site.operands or not all(x in self.sources for x in site.operands):
             return
         depth = 1 + max(self._depths[x] for x in site.operands)

@@ -1,23 +1,20 @@
 """Make a node do one shard's part of its work. Its operands and the types of its results are that part's."""
 
 from dataclasses import replace
-from itertools import accumulate
-from typing import Any
-
-import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import INT32
-from ipusim.ir import Builder, Node, Op, Value
+from ipusim.ir import Builder, Node, Value
 from ipusim.kernels import expr
 from ipusim.kernels.activations import widen
 from ipusim.kernels.expr import Expr
 from ipusim.ops.derivative import compact
 from ipusim.ops.elementwise import mapped
+from ipusim.ops.loss import LabelledOp
 from ipusim.ops.views import reshaped
 from ipusim.ops.windows import AveragePoolGrad
-from ipusim.passes.parallel.conversions import own_part
+from ipusim.passes.parallel.conversions import own_part, own_places
 from ipusim.passes.parallel.division import Division
+from ipusim.passes.parallel.loss import cross_entropy
 
 
 def localize(b: Builder, node: Node, division: Division, of_first: bool) -> None:
@@ -41,6 +38,8 @@ def localize(b: Builder, node: Node, division: Division, of_first: bool) -> None
             table, indices = node.inputs
             places, is_here = _own_rows(b, indices, division, table)
             _replace(b, node, b(ops.Where(), is_here, b(node.op, table, places), 0))
+        case LabelledOp():
+            _replace(b, node, *cross_entropy(b, node, division))
         case ops.ScatterAdd(rows) if axis == rows:
             table, indices, updates = node.inputs
             places, is_here = _own_rows(b, indices, division, table)
@@ -66,34 +65,21 @@ def draw_whole(b: Builder, node: Node, whole: tuple[int, ...], division: Divisio
         return expr.placeholder(len(operands) - 1, x.dtype)
 
     body, used = compact(rebuilt(body), len(operands))
-    _take_over(b, node, ops.Map(body), [operands[index] for index in used])
+    _replace(b, node, b(ops.Map(body), *(operands[index] for index in used)))
 
 
 def _own_rows(b: Builder, indices: Value, division: Division, table: Value) -> tuple[Value, Value]:
     """Where each row is in this shard's table, or 0; and whether it is there, to broadcast against rows."""
-    checked = b(ops.Cast(INT32), b(ops.CheckIndices(sum(division.segments)), indices))
-
-    def place(index: Any, shard: Any) -> Any:
-        found = -1
-        for start, length in zip(accumulate(division.segments, initial=0), division.segments, strict=False):
-            within = index - start - shard * division.local(length)
-            is_here = (within >= 0) & (within < division.local(length)) & (index < start + length)
-            found = np.where(is_here, within + division.local(start), found)
-        return found
-
-    places = mapped(b, place, checked, b(ops.ShardIndex()))
+    places = own_places(b, b(ops.CheckIndices(sum(division.segments)), indices), division)
     trailing = [1] * (table.type.rank - 1 - division.axis)
     return b(ops.Max(), places, 0), reshaped(b, b(ops.Greater(), places, -1), (*indices.shape, *trailing))
 
 
-def _replace(b: Builder, node: Node, result: Value) -> None:
-    """By the node that has just made this result."""
-    maker = result.producer
-    assert maker
-    _take_over(b, node, maker.op, maker.inputs)
-    b.graph.erase(maker)
-
-
-def _take_over(b: Builder, node: Node, op: Op, operands: list[Value]) -> None:
-    b.graph.move_constraints(node, b.node(op, *operands, outputs=node.outputs))
+def _replace(b: Builder, node: Node, *results: Value) -> None:
+    """By the nodes that have just made these results, which nothing reads yet."""
+    for old, new in zip(node.outputs, results, strict=True):
+        maker = new.producer
+        assert maker
+        b.graph.move_constraints(node, b.node(maker.op, *maker.inputs, outputs=[old]))
+        b.graph.erase(maker)
     b.graph.erase(node)

@@ -12,7 +12,7 @@ from ipusim.passes.parallel.flow import Flow
 from ipusim.passes.parallel.sites import Site
 from ipusim.passes.parallel.ways import Way
 
-_ROUNDS = 4  # each does without the ways that went wrong before
+_ROUNDS = 4  # each learns from the ways that went wrong in the last
 _LINEAR = (ops.Add, ops.Concat, ops.Identity, ops.ReduceSum, ops.Reshape, ops.Transpose)
 
 
@@ -28,13 +28,15 @@ class Plan:
 
 def plan(flow: Flow, shards: int) -> Plan:
     banned: set[tuple[Site, Way]] = set()
+    given: dict[Value, int] = {}
     for _ in range(_ROUNDS):
-        choice = choose(flow, banned)
+        choice = choose(flow, banned, given)
         found = list(families(choice, flow.sites))
         wrong = choice.outvoted.union(*(family.culprits() for family in found if family.units == 1))
-        if not (wrong := {(site, way) for site, way in wrong if not flow.leader(site)}):
+        wrong = {(site, way) for site, way in wrong if not flow.leader(site)}
+        if not wrong and not choice.wishes:
             break
-        banned |= wrong
+        banned, given = banned | wrong, given | choice.wishes
     made = Plan(shards)
     for family in (each for each in found if each.units > 1):
         _deal(made, family, choice.axes)

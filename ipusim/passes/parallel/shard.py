@@ -68,26 +68,28 @@ class _Rewriter:
 
     def rewrite(self, site: Site) -> None:
         graph, node, way = site.graph, site.node, self._plan.ways.get(site)
-        if isinstance(site, Tie):
-            return
         b = Builder(graph, added_by=_PASS).like(node)
-        if isinstance(site, Exit):
-            for name, y in graph.outputs.items():
-                graph.outputs[name] = self._whole(b.but(settings=Settings(ipu=y.ipu or node.settings.ipu)), y)
-            return
         wanted = self._plan.wanted.get(site) or [None] * len(site.operands)
-        masked = self._masked(site, way) if way else []
-        for index, (x, division) in enumerate(zip(site.operands, wanted, strict=True)):
-            if site in self._plan.terms:
-                new = self._term(b, site, x)
-            else:
-                new = self._part(b, x, division) if division else self._whole(b, x)
-            if division and division.padding and index in masked:
-                new = conversions.without_padding(_doing(b, "mask"), new, division)
-            if new is not x:
-                graph.set_input(node, site.index if isinstance(site, Entry) else index, new)
-        if way and not isinstance(site, Entry):
-            self._localize(b, node, wanted[0])
+        match site:
+            case Tie():
+                pass
+            case Entry(operands=[x]):
+                graph.set_input(node, site.index, self._as(b, x, wanted[0]))
+            case Exit():
+                for region, y, division in zip(node.op.regions(), site.operands, wanted, strict=True):
+                    inside = b.but(graph=region, settings=Settings(ipu=node.settings.ipu))
+                    inside = inside.like(beside) if (beside := y.producer) else inside
+                    region.outputs[list(region.outputs)[site.index]] = self._as(inside, y, division)
+            case _:
+                masked = self._masked(site, way) if way else []
+                for index, (x, division) in enumerate(zip(site.operands, wanted, strict=True)):
+                    new = self._term(b, site, x) if site in self._plan.terms else self._as(b, x, division)
+                    if division and division.padding and index in masked:
+                        new = conversions.without_padding(_doing(b, "mask"), new, division)
+                    if new is not x:
+                        graph.set_input(node, index, new)
+                if way:
+                    self._localize(b, node, wanted[0])
 
     def returned(self, graph: Graph, name: str, y: Value) -> Value:
         """A variable that is returned under its own name shows what the micro-batch has written."""
@@ -116,13 +118,16 @@ class _Rewriter:
             return others or divided if way.sums else others if site.node.settings.backward else []
         if isinstance(site.node.op, ops.NormalizationGrad) and way.sums:
             return divided
-        return divided[:1] if way.sums and not isinstance(site.node.op, ops.Gather) else []
+        return divided[:1] if way.sums and site.is_a(ops.Reduce, ops.SquaredNorm) else []
+
+    def _as(self, b: Builder, x: Value, division: Division | None) -> Value:
+        return self._part(b, x, division) if division else self._whole(b, x)
 
     def _whole(self, b: Builder, x: Value) -> Value:
         division = self._plan.divisions.get(x)
         if not division and x not in self._plan.partial:
             return x
-        b = b.like(x.producer) if x.producer else b
+        b = b.like(x.producer).with_settings(ipu=x.ipu) if x.producer else b
         if (key := _key(b, x, None)) not in self._converted:
             if not division:
                 whole = _doing(b, "all_reduce")(ops.ShardAllReduce(self._plan.shards), x)

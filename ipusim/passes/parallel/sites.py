@@ -35,13 +35,16 @@ class Tie(Site):
 
 @dataclass(eq=False)
 class Entry(Site):
-    """From one operand of a loop or a branch to its parameters. Only a captured one may be divided."""
+    """From one operand of a loop or a branch to the parameters that stand for it."""
 
     index: int = 0
 
 
+@dataclass(eq=False)
 class Exit(Site):
-    """From the results of one region, which is the site's graph, to those of its node. All are whole."""
+    """From a result of each region of a loop or a branch, to that of the node."""
+
+    index: int = 0
 
 
 def sites_of(graph: Graph) -> list[Site]:
@@ -56,7 +59,7 @@ def sites_of(graph: Graph) -> list[Site]:
                 yield from _entries(graph, node)
                 for region in regions:
                     yield from inside(region)
-                    yield Exit(region, node, list(region.outputs.values()), node.outputs)
+                yield from _exits(graph, node)
             else:
                 types = [x.type for x in node.inputs]
                 if (key := (node.op, *types)) not in known:
@@ -67,21 +70,32 @@ def sites_of(graph: Graph) -> list[Site]:
 
 
 def _entries(graph: Graph, node: Node) -> Iterator[Entry]:
+    """What a loop carries, and what a branch tests, stay whole."""
     if isinstance(node.op, ops.Loop):
-        first_captured, parameters = node.op.carried + node.op.scanned, [[x] for x in node.op.parameters]
+        whole, parameters = node.op.carried, [[x] for x in node.op.parameters]
     else:
-        first_captured = 1
-        parameters = [[], *map(list, zip(*(each.inputs for each in node.op.regions()), strict=True))]
+        whole, parameters = (
+            1,
+            [[], *map(list, zip(*(each.inputs for each in node.op.regions()), strict=True))],
+        )
     for index, (x, own) in enumerate(zip(node.inputs, parameters, strict=True)):
-        ways = _passing_on(x, len(own)) if index >= first_captured else []
-        yield Entry(graph, node, [x], own, ways, index)
+        yield Entry(graph, node, [x], own, _passing_on([x], own) if index >= whole else [], index)
+
+
+def _exits(graph: Graph, node: Node) -> Iterator[Exit]:
+    whole = node.op.carried if isinstance(node.op, ops.Loop) else 0
+    for index, own in enumerate(zip(*(each.outputs.values() for each in node.op.regions()), strict=True)):
+        y = node.outputs[index]
+        yield Exit(graph, node, list(own), [y], _passing_on(own, [y]) if index >= whole else [], index)
 
 
 def _ties(graph: Graph) -> Iterator[Tie]:
     for x in graph.with_kind(Kind.STATE, Kind.ACCUMULATOR):
         if x.role is Role.VARIABLE and x.consumers and x.of and x.of.shape == x.shape:
-            yield Tie(graph, next(iter(x.consumers)), [x.of], [x], _passing_on(x, 1))
+            yield Tie(graph, next(iter(x.consumers)), [x.of], [x], _passing_on([x.of], [x]))
 
 
-def _passing_on(x: Value, copies: int) -> list[Way]:
-    return [way for way in aligned([x.type], [x.type] * copies) if way.extent > 1 and x.type.size]
+def _passing_on(operands: Sequence[Value], results: Sequence[Value]) -> list[Way]:
+    """Along the axes that they all have, which a stack's first is not."""
+    ways = aligned([x.type for x in operands], [y.type for y in results])
+    return [way for way in ways if all(way.ports) and operands[0].type.size and results[0].type.size]

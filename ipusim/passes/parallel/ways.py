@@ -19,6 +19,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from ipusim import ops
 from ipusim.dtypes import Shape, is_float
 from ipusim.ir import Op, Type
+from ipusim.ops.loss import LabelledOp
 from ipusim.ops.windows import AveragePoolGrad, MaxPoolGrad
 
 
@@ -95,18 +96,14 @@ def _elementwise(op: ops.Elementwise | ops.Formula, operands: Types, results: Ty
 
 @_rule(ops.Identity, ops.Broadcast, ops.Bitcast, ops.CheckIndices, ops.CheckLabels, ops.Assign, ops.Snapshot)
 @_rule(ops.ReplicatedAllReduce, ops.ReplicatedAllReduceInplace, ops.ReduceSum, ops.ReduceMean)
+@_rule(ops.SquaredNorm)
 def _every_axis(op: Op, operands: Types, results: Types) -> list[Way]:
     return aligned(operands, results)
 
 
-@_rule(ops.ReduceMax, ops.ReduceMin, ops.ReduceProd)
+@_rule(ops.ReduceMax, ops.ReduceMin, ops.ReduceProd, ops.NormalizationGrad)
 @_rule(ops.LayerNormalization, ops.RMSNormalization, ops.GroupNormalization, ops.BatchNormalization)
 def _other_axes(op: ops.Reduce | ops.LayerNormalization, operands: Types, results: Types) -> list[Way]:
-    return aligned(operands, results, but=op.axes)
-
-
-@_rule(ops.NormalizationGrad)
-def _norm_gradient(op: ops.NormalizationGrad, operands: Types, results: Types) -> list[Way]:
     return aligned(operands, results, but=op.axes)
 
 
@@ -130,9 +127,17 @@ def _pool(op: Op, operands: Types, results: Types) -> list[Way]:
     return aligned(operands, results)[:2]
 
 
-@_rule(ops.SquaredNorm)
-def _squared_norm(op: Op, operands: Types, results: Types) -> list[Way]:
-    return aligned(operands, results)
+@_rule(ops.Nll, ops.SoftmaxGradDirect, ops.NlllWithSoftmaxGradDirect)
+def _cross_entropy(op: LabelledOp, operands: Types, results: Types) -> Iterator[Way]:
+    if op.logits:
+        classes = operands[0].rank - 1
+        gives = [classes if y.rank > classes else None for y in results]
+        yield _way(operands[0].shape[classes], [classes, *[None] * (len(operands) - 1)], *gives)
+
+
+@_rule(ops.Row)
+def _row(op: ops.Row, operands: Types, results: Types) -> list[Way]:
+    return [_way(extent, [axis + 1, None], axis) for axis, extent in enumerate(results[0].shape)]
 
 
 @_rule(ops.Transpose)
