@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 from ipusim.errors import Error, listed
+from ipusim.torch_io.decoders.experts import EVERY_EXPERT
 from ipusim.torch_io.hugging_face import Pretrained
 from ipusim.torch_io.tensors import has_values, to_array
 from ipusim.torch_io.weights import Loader, missing, named_tensors
@@ -33,7 +34,7 @@ class LanguageModel:
             raise counts_by_cache()
         if config._attn_implementation != "sdpa":  # the others are kernels for GPUs
             config._attn_implementation = "eager"
-        config._experts_implementation = "batched_mm"  # the others have shapes that depend on the routing
+        config._experts_implementation = EVERY_EXPERT
         limits = [*_table_of_positions(config.get_text_config(decoder=True)), *_fix_frequencies(module)]
         self.most_positions = min(limits, default=None)
 

@@ -160,6 +160,8 @@ def _described(x: object) -> Hashable:
         return dict, *((key, _described(each)) for key, each in x.items())
     if isinstance(x, list | tuple | set):
         return type(x), *map(_described, x)
+    if isinstance(x, partial):
+        return partial, _described((x.func, x.args, x.keywords))
     if isinstance(x, nn.Module) and not x._modules:  # transformers wraps some functions in one
         return type(x), _described(vars(x))
     return (id(x), x._version) if isinstance(x, Tensor) else id(x)
