@@ -1,15 +1,13 @@
-"""Small random language models, and their logits from transformers and from a decoder's two programs."""
+"""Small random language models, and their logits from transformers and from ipusim."""
 
 import numpy as np
 import torch
 import transformers
 
 import ipusim
-from ipusim.compiler.options import Options
-from ipusim.decoder.source import Sizes
 from tests.torch_io.eager import SMALL_CHIP
 
-SIZES = Sizes(max_length=12, prompt_length=6, batch=2)
+LENGTH = 12
 PROMPTS = [[3, 14, 15, 9, 26], [5, 35]]
 SMALL = {
     "vocab_size": 50,
@@ -42,23 +40,12 @@ def eager_logits(module, prompt, new):
     return logits[0, len(prompt) - 1 :].float().numpy()
 
 
-def simulated_logits(source, prompts, new, sizes=SIZES, **options):
-    """As `eager_logits`, for each row."""
-    prefill, decode = source.prefill(sizes, Options()), source.decode(sizes, Options())
-    first, further = (ipusim.compile(x, target=SMALL_CHIP, **options) for x in (prefill, decode))
-    lengths = {"prompt_lengths": [len(prompt) for prompt in prompts]}
-    tokens = [np.pad(prompt, (0, sizes.prompt_length - len(prompt))) for prompt in prompts]
-    logits = [first.run({"tokens": np.array(tokens), **lengths})["logits"]]
-    for name in prefill.state:
-        further.write(name, first.read(name))
-    for index, column in enumerate(np.transpose(new)):
-        logits.append(further.run({"tokens": column[:, None], "generated": index, **lengths})["logits"])
-    return np.stack(logits, 1)
-
-
-def assert_same_logits(source, module, prompts=PROMPTS, sizes=SIZES, tolerance=2e-4, **options):
+def assert_same_logits(model, module, prompts=PROMPTS, tolerance=2e-4, mode="buffers", **options):
     """Up to the last position of the cache."""
-    new = np.random.default_rng(0).integers(3, 50, (len(prompts), sizes.max_length - max(map(len, prompts))))
-    expected = [eager_logits(module, prompt, row) for prompt, row in zip(prompts, new, strict=True)]
-    actual = simulated_logits(source, prompts, new, sizes, **options)
-    np.testing.assert_allclose(actual, expected, atol=tolerance * np.abs(expected).max())
+    sizes = {"max_length": LENGTH, "prompt_length": 6, "batch": len(prompts)}
+    llm = ipusim.compile_decoder(model, target=SMALL_CHIP, **sizes, **options)
+    count = LENGTH - max(map(len, prompts))
+    tokens, logits = llm.generate(prompts, count, return_logits=True, mode=mode)
+    expected = [eager_logits(module, prompt, new[:-1]) for prompt, new in zip(prompts, tokens, strict=True)]
+    np.testing.assert_allclose(logits, expected, atol=tolerance * np.abs(expected).max())
+    return llm

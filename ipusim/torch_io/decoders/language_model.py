@@ -73,20 +73,21 @@ def counts_by_cache() -> Error:
 
 
 def _check_decoder(architecture: Any, config: Any) -> None:
-    name, text = architecture.__name__, config.get_text_config(decoder=True)
+    text = config.get_text_config(decoder=True)
     remedy = "ipusim.compile takes it without a cache"
     if config.is_encoder_decoder:
-        raise Error(f"{name} is an encoder-decoder, and only a decoder alone can generate; {remedy}")
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not vars(text).get("is_decoder")
-    if is_encoder or not architecture.can_generate() or not getattr(text, "is_causal", True):
-        raise Error(f"{name} is no causal language model, as AutoModelForCausalLM gives; {remedy}")
+        raise Error(f"it is an encoder-decoder, and only a decoder alone can generate; {remedy}")
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        raise Error(f"it is built on an encoder, and only a decoder can generate; {remedy}")
+    if not architecture.can_generate() or not getattr(text, "is_causal", True):
+        raise Error(f"its class, {architecture.__name__}, is no causal language model; {remedy}")
     if not architecture._supports_default_dynamic_cache():
         raise Error(
-            f"{name} has a state of its own kind, and only a cache of keys and values is supported; {remedy}"
+            f"it has a state of its own kind, and only a cache of keys and values is supported; {remedy}"
         )
     if others := set(getattr(text, "layer_types", None) or ()) - _ATTENTIONS:
         raise Error(
-            f"{name} has layers of {listed(sorted(others))}, and only a cache of keys and values is "
+            f"it has layers of {listed(sorted(others))}, and only a cache of keys and values is "
             f"supported; {remedy}"
         )
 

@@ -24,6 +24,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ipusim.errors import Error
 from ipusim.ir import Node, Op, Role, Type, Value
+from ipusim.passes.prune import erase_dead
 from ipusim.torch_io.decoders.caches import FixedCache, LayerIndex
 from ipusim.torch_io.program import Translated
 from ipusim.torch_io.registry import TorchBuilder, translates
@@ -99,6 +100,7 @@ class Repeats:
             graph.erase(mark)
             del program.places[mark.name]
         graph.arrange(order)
+        erase_dead(graph, order)  # the arguments that no layer reads
 
     def _traced(self, layer: _Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         cache = _cache_among(args, kwargs)
