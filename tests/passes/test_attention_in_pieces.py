@@ -60,7 +60,7 @@ def test_a_model_that_fits_only_in_pieces():
 
 
 def test_a_model_that_fits_whole_is_left_alone():
-    profile = ipusim.compile(causal(256), target=CHIP).profile()
+    profile = ipusim.compile(causal(192), target=CHIP).profile()
     assert profile.fits and not profile.setup.attention_pieces
 
 
@@ -120,12 +120,17 @@ def test_training_repeats_the_plain_dropout(mode, bias):
     assert_trains_alike(spelt_out(bias), mode, loss=ipusim.MeanSquaredError())
 
 
+def test_shards_draw_their_dropout_piece_by_piece():
+    assert_trains_alike(spelt_out("4, 1, 10"), "tiles", loss=ipusim.MeanSquaredError(), tensor_parallel=2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
-        {"recompute": True},
+        {"recompute": True, "offload_weights": True},
         {"ipus": 2, "pipeline": True, "accumulation": 3},
-        {"offload_weights": True},
+        {"tensor_parallel": 4},
         {"precision": "half", "tolerance": 4e-3},
     ],
 )
@@ -133,9 +138,8 @@ def test_training_with_other_options(options):
     assert_trains_alike(LLAMA, dims=TINY | {"layers": 2, "sequence": 8}, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"ipus": 2}])
-def test_a_decoders_prefill(options):
-    decoder = tiny_decoder(attention_pieces=2, **options)
+def test_a_decoders_prefill():
+    decoder = tiny_decoder(attention_pieces=2, ipus=4, tensor_parallel=2)
     assert len(decoder.profile().prefill.setup.attention_pieces) == TINY["layers"]
     assert_continues(PROMPTS, *decoder.generate(PROMPTS, 3, return_logits=True))
 

@@ -27,6 +27,8 @@ def operand_axes(node: Node, axis: int, queries: int) -> Axes | None:
             return aligned
         case ops.Softmax(along) | ops.SoftmaxGrad(along) | ops.Concat(along) if along != axis:
             return aligned
+        case ops.ShardSlice(axis=along) if along != axis:
+            return aligned
         case ops.Slice(ranges) if ranges[axis] == range(node.inputs[0].shape[axis]):
             return aligned
         case ops.Transpose(perm):

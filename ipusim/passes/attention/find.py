@@ -94,6 +94,8 @@ class _Search:
             for node in x.consumers:
                 if node in self._ends or not self._axes.keys().isdisjoint(node.outputs):
                     continue
+                if node.settings.backward and node.op == ops.Add():
+                    continue  # it joins other layers' gradients, as that of a bias which they share
                 if axes := summed_axes(node, x, self._axes[x]):
                     self._ends[node] = Result(node, None, axes)
                 elif (axis := result_axis(node, x, self._axes[x], self._queries)) is None:
