@@ -24,10 +24,23 @@ def advice(options: Options, profile: Figures, finding: Finding) -> str:
         full = profile.fullness
         start = "Once it fits, try" if full > 1 else "If memory allows, try" if full > LITTLE_ROOM else "Try"
         return f"{start} {', or '.join(_for_products(options, finding.causes))}."
-    if finding.kind == "serial IPUs" and options.decoder_sizes:  # each token waits for the one before
-        placed = " in place of the split" * bool(options.split or options.stage_ipus)
-        return f"Try --tensor-parallel {profile.ipus}{placed}, so that all work on each layer."
+    if options.decoder_sizes and (remedy := _for_decoder(options, profile, finding)):
+        return remedy
     return " ".join([finding.remedy, *_options_for(options, finding)])
+
+
+def _for_decoder(options: Options, profile: Figures, finding: Finding) -> str | None:
+    """Each token waits for the one before, so stages cannot work side by side."""
+    match finding.kind:
+        case "serial IPUs":
+            placed = " in place of the split" * bool(options.split or options.stage_ipus)
+            return f"Try --tensor-parallel {profile.ipus}{placed}, so that all work on each layer."
+        case "shard collectives":
+            return (
+                "A larger --batch shares each among more tokens. A lower --tensor-parallel makes them "
+                "cheaper, but leaves IPUs waiting; `ipusim fit` weighs the two."
+            )
+    return None
 
 
 def _for_code(options: Options, profile: Figures) -> Iterator[str]:
@@ -87,10 +100,10 @@ def _options_for(options: Options, finding: Finding) -> Iterator[str]:
         case "host" if not (options.io_tiles or options.decoder_sizes):
             yield "With --iterations, --io-tiles overlaps transfers with compute."
         case "streaming memory" if LOADED_WEIGHTS in finding.causes:
-            yield from ["--weight-bits 4 leaves less to load."] * (
-                not options.weight_bits and not options.optimizer
-            )
-            yield from ["--io-tiles overlaps the loads with compute."] * (not options.io_tiles)
+            if options.weight_bits != 4 and not options.optimizer and options.precision != "fp8":
+                yield "--weight-bits 4 leaves less to load."
+            if not options.io_tiles:
+                yield "--io-tiles overlaps the loads with compute."
         case "streaming memory" if options.replicas > 1 and not options.shard_state:
             yield "Raise --accumulation, or add --shard-state."
         case "streaming memory" | "all-reduce" | "pipeline ramp":

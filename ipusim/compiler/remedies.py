@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ipusim.profile import TileMemory, Variable
 from ipusim.profile.figures import Figures
 from ipusim.profile.records import (
     EXCHANGE_BUFFERS,
+    LOADED_WEIGHTS,
     MODEL_STATE,
     OPTIMIZER_STATE,
     STASHES,
@@ -26,10 +27,12 @@ from ipusim.profile.records import (
 from ipusim.tile.graph import MOST_IPUS
 
 PROPORTIONS = (0.05, 0.1, 0.2, 0.35, 0.6, 0.9)
-_PLANNED = ("MatMul", "Conv")  # the types of op that heed the memory proportion start with these
+_MATMULS = ("MatMul", "QuantizedMatMul")
+_PLANNED = (*_MATMULS, "Conv")  # the types of op that heed the memory proportion start with these
 _TIGHT = 0.9  # of a tile, or of the fullest one
-_WORTHWHILE = 0.02  # of a tile
+_WORTHWHILE, _SUBSTANTIAL = 0.02, 0.1  # of a tile
 _PIECES, _MOST_PIECES = 4, 64  # of a serialised op
+_WEIGHTS = (WEIGHTS, LOADED_WEIGHTS)
 _STORED = (WEIGHTS, MODEL_STATE, OPTIMIZER_STATE)
 _ACTIVATIONS = (STASHES, TEMPORARIES, EXCHANGE_BUFFERS)
 
@@ -69,10 +72,11 @@ def savings(
 def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
     """Each saves memory by changing the job itself."""
     if options.precision not in ("half", "fp8"):
-        yield Remedy({"precision": "half"}, (*_STORED, *_ACTIVATIONS), caveat="rounds more")
+        yield Remedy({"precision": "half"}, (*_STORED, LOADED_WEIGHTS, *_ACTIVATIONS), caveat="rounds more")
     elif options.partials != "half":
         yield Remedy({"partials": "half"}, (TEMPORARIES, EXCHANGE_BUFFERS), caveat="rounds more")
     yield from _narrower_storage(options)
+    yield from _fewer_bits(profile, options)
     if (batch := options.batch or options.dims.get("batch", 1)) > 1:
         smaller = next(size for size in range(batch // 2, 0, -1) if batch % size == 0)
         changes = {"dims": {"batch": smaller}}
@@ -92,6 +96,17 @@ def offloading(profile: Figures, options: Options) -> Iterator[Remedy]:
         yield Remedy({"offload_weights": True}, (WEIGHTS,))
 
 
+def _fewer_bits(profile: Figures, options: Options) -> Iterator[Remedy]:
+    """Only the weights of matmuls shrink."""
+    if options.optimizer or options.precision == "fp8":
+        return
+    read = {n for step in profile.steps if step.origin.type.startswith(_MATMULS) for n in step.variables}
+    weights = [n for n in read if profile.variables[n].category in _WEIGHTS]
+    if profile.worst_tile.variable_bytes[weights].sum() > _SUBSTANTIAL * profile.target.tile_bytes:
+        for bits in (each for each in (8, 4) if each < (options.weight_bits or 16)):
+            yield Remedy({"weight_bits": bits}, _WEIGHTS, caveat="rounds more")
+
+
 def _shorter_texts(options: Options) -> Iterator[Remedy]:
     length, prompt = options.max_length or 0, options.prompt_length or 0
     if length // 2 > prompt:
@@ -105,14 +120,12 @@ def _more_ipus(profile: Figures, options: Options) -> Iterator[Remedy]:
     if (ipus := 2 * profile.ipus) > MOST_IPUS:
         return
     stages = Remedy({"ipus": ipus}, _STORED, caveat="takes more IPUs")
-    shards = replace(stages, changes={"ipus": ipus, "tensor_parallel": 2 * options.tensor_parallel})
+    changes = {"ipus": ipus, "tensor_parallel": 2 * options.tensor_parallel}
+    shards = Remedy(changes, (*_STORED, LOADED_WEIGHTS), caveat=stages.caveat)
     yield from (shards, stages) if options.decoder_sizes else (stages, shards)
 
 
 def _narrower_storage(options: Options) -> Iterator[Remedy]:
-    if not options.optimizer and options.precision != "fp8":
-        for bits in (each for each in (8, 4) if each < (options.weight_bits or 16)):
-            yield Remedy({"weight_bits": bits}, (WEIGHTS,), caveat="rounds more")
     if options.optimizer and options.optimizer.moments and options.state_precision != "half":
         yield Remedy({"state_precision": "half"}, (OPTIMIZER_STATE,), caveat="rounds more")
     if options.optimizer and options.pipeline and options.stash_precision != "fp8":

@@ -46,10 +46,12 @@ class _Cache(NamedTuple):
 
 
 class OnnxDecoder(DecoderSource):
+    file: OnnxModel
+
     def __init__(self, model: Any) -> None:
         if not isinstance(file := open_model(model), OnnxModel):
             raise Error('a decoder is "hf:NAME", a Hugging Face module, an ONNX file or "example:llama2-7b"')
-        self._file, self.name = file, Path(file.path or "").name or file.proto.graph.name
+        self.file, self.name = file, Path(file.path or "").name or file.proto.graph.name
         self.files = [each.path for each in file.storage.files]
         with self._in_file():
             self._signature = names.signature_of(file.proto.graph)
@@ -98,7 +100,7 @@ class OnnxDecoder(DecoderSource):
                 "a decoder's file takes no dims and no shapes; give max_length, prompt_length and batch"
             )
         self._signature.check_fixed(options.fixed)
-        return _Step(self._file, self._signature, self._weight_names, options.fixed, tokens)
+        return _Step(self.file, self._signature, self._weight_names, options.fixed, tokens)
 
     def _model(
         self, step: "_Step", logits: Value, presents: Mapping[str, Value], buffers: list[Value], sizes: Sizes
@@ -119,7 +121,7 @@ class OnnxDecoder(DecoderSource):
         try:
             yield
         except Error as error:
-            if (path := self._file.path) and not str(error).startswith(path):
+            if (path := self.file.path) and not str(error).startswith(path):
                 error.args = (f"{path}: {error}",)
             raise
 

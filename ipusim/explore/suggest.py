@@ -35,7 +35,7 @@ def suggest(model: Subject, keywords: Mapping[str, Any], profile: Profile) -> li
     remedies = [*savings(profile, options, profile.worst_tile, serializable), *compromises(profile, options)]
     remedies += offloading(profile, options)
     remedies += less_code(profile, options) if profile.code_need.share > 1 else ()
-    for remedy in (each for each in remedies if not each.is_by_ipu):
+    for remedy in {str(each): each for each in remedies if not each.is_by_ipu}.values():
         try:
             after = main_program(profile_of(model, overridden(keywords, remedy.changes)))
         except Error:  # not every option suits every model

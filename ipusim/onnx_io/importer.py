@@ -288,7 +288,8 @@ class Importer:
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {canonical_domain(each.domain): each.version for each in imports}
+    opsets = {"com.microsoft": 1}  # onnxruntime's optimiser may leave it out
+    opsets |= {canonical_domain(each.domain): each.version for each in imports}
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
         raise Error(

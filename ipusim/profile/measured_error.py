@@ -40,6 +40,8 @@ def measured_error(target: Target, setup: Setup, ipus: int) -> MeasuredError:
     """`ipus` counts those of all replicas."""
     if setup.samples is None:
         return MeasuredError("a hand-built tile program")
+    if setup.decoder:
+        return MeasuredError("a decoder's speed")
     inference = "FP8 inference" if setup.options.get("precision") == "fp8" else "inference"
     job = f"{'training' if setup.trained else inference} on {'several' if ipus > 1 else 'one'}"
     if target == Target.load("gc2"):

@@ -2,7 +2,6 @@ from itertools import product
 
 import numpy as np
 import pytest
-from onnx import helper
 
 import ipusim
 from tests.support.interpreter import interpret
@@ -22,7 +21,6 @@ def ints(limit, *shape):
 def fused(operator, operands, domain="com.microsoft", **attributes):
     model, inputs = one_node(operator, operands, **attributes)
     model.graph.node[0].domain = domain
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     return model, inputs
 
 

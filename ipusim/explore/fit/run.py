@@ -75,10 +75,13 @@ class _Fit:
         self._model, self._allow, self._batch_dim, self._clock = model, allow, batch_dim, clock
 
     def plan(self, given: dict[str, Any]) -> Plan:
-        best, notes = self._best(
-            self._with_batch(given, self._first_batch(given)) if "batch" in self._allow else given
-        )
-        if best.trial.profile.marginal and not best.trial.overflow:
+        if "batch" in self._allow:
+            given = self._with_batch(given, self._first_batch(given))
+        best = self._over_fewer_ipus(given)
+        notes: list[str] = []
+        if best.trial.overflow:
+            best, notes = self._when_nothing_fits(best, given)
+        elif best.trial.profile.marginal:
             notes.append(
                 f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
             )
@@ -87,25 +90,24 @@ class _Fit:
             notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
         return Plan(best.trial.keywords, best.trial.whole, tuple(notes), self._clock.trials)
 
-    def _best(self, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
-        """With what would fit, if it does not."""
+    def _over_fewer_ipus(self, given: dict[str, Any]) -> _Outcome:
         best = self._over_precisions(given)
-        notes: list[str] = []
-        if "ipus" in self._allow and "ipus" in given:
-            shards = given.get("tensor_parallel", 1)
-            counts = (shards << n for n in reversed(range((given["ipus"] // shards - 1).bit_length())))
-            fewer = (
-                overridden(given, {"ipus": count})
-                for count in counts
-                if count > shards or not given.get("pipeline")
-            )
-            best = self._best_of(best, fewer, self._over_precisions) if not best.trial.overflow else best
-        if best.trial.overflow:
-            notes, ipus = shortfall(self._model, best.given, best.pieces, best.trial, self._clock)
-            if ipus and "ipus" in self._allow and "ipus" not in given:
-                best = self._best_of(best, [overridden(given, {"ipus": ipus})], self._over_precisions)
-                notes = notes if best.trial.overflow else []
-        return best, notes
+        if best.trial.overflow or "ipus" not in self._allow or "ipus" not in given:
+            return best
+        shards = given.get("tensor_parallel", 1)
+        counts = (shards << n for n in reversed(range((given["ipus"] // shards - 1).bit_length())))
+        fewer = (overridden(given, {"ipus": n}) for n in counts if n > shards or not given.get("pipeline"))
+        return self._best_of(best, fewer, self._over_precisions)
+
+    def _when_nothing_fits(self, closest: _Outcome, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+        """More IPUs if it may take them, or else notes of what would fit."""
+        notes, ipus = shortfall(self._model, closest.given, closest.pieces, closest.trial, self._clock)
+        if ipus and self._may_add_ipus(given):
+            closest = self._best_of(closest, [overridden(given, {"ipus": ipus})], self._over_precisions)
+        return closest, notes if closest.trial.overflow else []
+
+    def _may_add_ipus(self, given: dict[str, Any]) -> bool:
+        return "ipus" in self._allow and "ipus" not in given
 
     def _first_batch(self, given: dict[str, Any]) -> int:
         if isinstance(self._model, Model):
@@ -185,16 +187,26 @@ class _Fit:
 class _DecoderFit(_Fit):
     """For the most tokens a second. No pipeline can fill, so the IPUs share layers instead."""
 
-    def _best(self, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+    def plan(self, given: dict[str, Any]) -> Plan:
         if self._batch_dim != "batch":
             raise Error("a decoder's batch is the option batch; leave out batch_dim")
-        best, notes = super()._best(given := {"pipeline": False} | given)
-        if best.trial.overflow and "offload_weights" not in given:
-            remedies = offloading(best.trial.profile, best.pieces.options)
-            best = self._best_of(best, (given | dict(x.changes) for x in remedies), self._over_precisions)
-            if not best.trial.overflow:
-                notes = [f"The weights are streamed, since they do not fit. To hold them: {notes[-1]}"]
-        return best, notes
+        return super().plan({"pipeline": False} | given)
+
+    def _when_nothing_fits(self, closest: _Outcome, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+        """Streaming the weights is tried first, since a budget may not last for the notes."""
+        streamed = closest
+        if "offload_weights" not in given and not self._may_add_ipus(given):
+            remedies = offloading(closest.trial.profile, closest.pieces.options)
+            streamed = self._best_of(
+                closest, (given | dict(x.changes) for x in remedies), self._over_precisions
+            )
+        best, notes = super()._when_nothing_fits(closest, given)
+        if streamed.trial.overflow:
+            return best, notes
+        return streamed, [
+            "The weights do not fit, so they are streamed. Without streaming:",
+            notes[-1],
+        ]
 
     def _first_batch(self, given: dict[str, Any]) -> int:
         return self._batch(given)
@@ -220,6 +232,8 @@ class _DecoderFit(_Fit):
             return search(given)
         most, *fewer = (given | {"tensor_parallel": n} for n in range(ipus, 0, -1) if ipus % n == 0)
         best = search(most)
+        if best.trial.stores_too_much:  # unless that is only because the shards repeat some weights
+            best = self._best_of(best, [fewer.pop()], search)
         return best if best.trial.stores_too_much else self._best_of(best, fewer, search)
 
 
