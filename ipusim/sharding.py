@@ -31,7 +31,8 @@ class Sharding:
     def __post_init__(self) -> None:
         if self.axis not in range(len(self.whole)) or self.indices.ndim != 2:
             raise Error(f"a sharding of {list(self.whole)} needs an axis of it, and indices for each shard")
-        if not np.array_equal(np.unique(self.indices[self.indices != PADDING]), range(self.whole[self.axis])):
+        held, extent = self.indices[self.indices != PADDING], self.whole[self.axis]
+        if ((held < 0) | (held >= extent)).any() or not np.bincount(held, minlength=extent).all():
             raise Error(f"the shards must hold every index of axis {self.axis} of {list(self.whole)}")
 
     @staticmethod

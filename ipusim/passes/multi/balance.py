@@ -7,7 +7,8 @@ balance     the best split by those costs: tables hold every run of pieces, and 
 candidates  the runners-up, for a caller that can profile several splits
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -74,21 +75,27 @@ class _Balancer:
         at_edges = np.where(cuts[:, None] < cuts, links[:, None] + links, np.inf)
         sharing = at_edges + costs.every_run.update / costs.regime.micro_batches
         alone = sharing + self._parting_cycles(cuts)
-        self._tables = []
-        for number, ipu in enumerate(stage_ipus):
+
+        @cache
+        def table(number: int, is_alone: bool) -> _Table:
             stage = costs.stage(costs.every_run, number, len(stage_ipus))
-            cycles = stage.forward + stage.backward
-            cycles += alone if stage_ipus.count(ipu) == 1 else sharing
-            self._tables.append(_Table(cycles, stage.held + stage.passing))
+            cycles = stage.forward + stage.backward + (alone if is_alone else sharing)
+            return _Table(cycles, stage.held + stage.passing)
+
+        self._tables = [
+            table(number if costs.regime.stages_differ else 0, stage_ipus.count(ipu) == 1)
+            for number, ipu in enumerate(stage_ipus)
+        ]
 
     def best_cuts(self) -> tuple[float, list[int]]:
         """The score, lower for better, and the cuts from the start of the chain to its end."""
         order = self._stage_ipus
         # At first, the stages of one IPU get equal shares. Then each in turn adapts to what the others took.
-        loads = [
-            self._load(ipu, cycles * order.count(ipu), size * order.count(ipu))
-            for ipu, (cycles, size) in zip(order, self._tables, strict=True)
-        ]
+        loads, known = [], dict[Hashable, Array]()
+        for ipu, (cycles, size) in zip(order, self._tables, strict=True):
+            if (key := (id(cycles), sharers := order.count(ipu), self._taken[ipu])) not in known:
+                known[key] = self._load(ipu, cycles * sharers, size * sharers)
+            loads.append(known[key])
         score, cuts = _cheapest(loads)
         sharing = [stage for stage, ipu in enumerate(order) if order.count(ipu) > 1]
         for free in sharing * 2 if score < np.inf else ():

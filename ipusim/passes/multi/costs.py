@@ -21,6 +21,11 @@ class Regime(NamedTuple):
     recomputed: bool
     micro_batches: int = 1  # in an update, or in a run
 
+    @property
+    def stages_differ(self) -> bool:
+        """Whether a run of pieces costs more as one stage than as another."""
+        return self.pipelined and (self.training or self.recomputed)
+
     def slots(self, stage: int | Ints, stages: int) -> int | Ints:
         """The micro-batches between a stage and its gradients."""
         return 2 * (stages - 1 - stage) + 1 if self.pipelined and self.training else 1
