@@ -16,6 +16,7 @@ from ipusim.errors import within_memory
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
 from ipusim.passes.manager import PassRunner
+from ipusim.passes.multi.estimate import free_share
 from ipusim.passes.registry import with_registered
 from ipusim.profile.collector import collector_paused
 from ipusim.target import Target
@@ -51,7 +52,8 @@ class Compilation:
         """After the passes that have yet to run."""
         self.run_passes()
         options, ipus = self.options, self.graph.facts(Partition).ipus
-        defaults = Defaults(HALF if options.partials == "half" else FLOAT, options.memory_proportions(ipus))
+        partials = HALF if options.partials == "half" else FLOAT
+        defaults = Defaults(partials, options.memory_proportions(ipus), free_share(self.graph, self.target))
         lowered = Lowering(
             self.target,
             ipus,

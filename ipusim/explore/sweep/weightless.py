@@ -76,6 +76,8 @@ def _multiplied(nodes: Sequence[onnx.NodeProto], functions: Mapping[tuple[str, s
             found.update(name for name, is_weight in zip(node.input, uses, strict=False) if is_weight)
         elif node.op_type in _PRODUCTS:
             found.update(node.input[:2] if node.op_type == "Gemm" else node.input)  # its third is added
+        elif node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
+            found.update(node.input[:4])  # up to the zero points
         elif node.op_type == "Gather" or (node.op_type in REARRANGERS and found.intersection(node.output)):
             found.update(node.input[:1])
     return found

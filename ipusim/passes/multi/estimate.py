@@ -9,7 +9,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import Array, DType, device_bytes
-from ipusim.ir import Node, Role, Value
+from ipusim.ir import Graph, Node, Role, Value
 from ipusim.ops.scopes import End, Entry, Scope, enclosing, scope_of
 from ipusim.passes.multi.chain import Chain
 from ipusim.passes.multi.costs import Costs, PieceCosts, Regime
@@ -20,6 +20,8 @@ _PRODUCT_TRIPS = 4  # times that a product's operands and partial sums cross the
 _PASSES = 3  # over its operands, of any other op
 _BACKWARD_TRANSFERS = 3  # of a streamed weight's bytes: itself, and its accumulator both ways
 _USABLE = 0.6  # of an IPU's memory; code, temporaries and uneven tiles take the rest
+_CODE_SHARE = 0.05  # of a tile, with the stacks
+_LEAST_FREE = 0.1  # with less, nothing will fit, and finer slices would only add code
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class Estimator:
             narrow = device_bytes(node.inputs[0].dtype) < 4
             rate = target.tiles * (4 * target.amp_units_half if narrow else target.amp_units_float)
             moving = _PRODUCT_TRIPS * touched / target.exchange_bytes_per_cycle
-            return (_multiplications(node) / (rate * _AMP_SHARE) + moving) / self.shards + 3 * step
+            computing = _multiplications(node) / (rate * _AMP_SHARE) + self._widening(node)
+            return (computing + moving) / self.shards + 3 * step
         if isinstance(node.op, ops.Gather):
             return _PASSES * node.output.type.bytes / target.tiles / target.vector_bytes + 2 * step
         steps = 1 if isinstance(node.op, ops.Elementwise) else 4
@@ -80,6 +83,13 @@ class Estimator:
 
     def _holders(self, x: Value) -> int:
         return self.shards if x.type.rank > 1 else 1
+
+    def _widening(self, node: Node) -> float:
+        if not isinstance(node.op, ops.QuantizedMatMul):
+            return 0
+        (x, codes, scales, *_), target = node.inputs, self.target
+        vectors = scales.type.size * node.op.group_size(codes.type) * x.dtype.itemsize / target.vector_bytes
+        return vectors * target.vertex["dequantize"]["vector"] / target.tiles
 
     def _host_cycles(self, x: Value) -> float:
         """Of streaming x in or out."""
@@ -98,6 +108,17 @@ class Estimator:
     def _update_bytes(self, x: Value) -> float:
         """The temporaries of a weight's update: its direction in float, and room to exchange that."""
         return (8 + self.loaded_bytes) * x.type.size if x.role is Role.VARIABLE and not x.is_state else 0
+
+
+def free_share(graph: Graph, target: Target) -> float:
+    """Of the fullest IPU's memory, what its weights, state and code leave."""
+    stored: defaultdict[int, int] = defaultdict(int)
+    for each in (*graph.subgraphs(), graph):
+        for x in each.values.values():
+            if x.data and not x.is_remote:
+                stored[x.ipu or 0] += x.type.bytes
+    fullest = max(stored.values(), default=0) / (target.tiles * target.tile_bytes)
+    return max(1 - _CODE_SHARE - fullest, _LEAST_FREE)
 
 
 def _kept_bytes(node: Node) -> float:
