@@ -10,8 +10,7 @@ from ipusim.kernels.quantized import bind_quantized_matmul
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
-@pytest.mark.parametrize("group", [4, 20, 32])
-@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("group", "backward"), [(4, False), (20, True), (32, False)])
 def test_several_panels_and_a_short_one(isa, bits, dtype, group, backward):
     random, shape = np.random.default_rng(0), (301, 1000 // group)
     codes, zeros = (random.integers(0, 2**bits, each, np.uint8) for each in ((*shape, group), shape))

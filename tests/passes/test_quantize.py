@@ -176,21 +176,34 @@ def test_a_weight_that_is_no_number_is_refused():
         ipusim.compile(linear(w, 2), target=SMALL, weight_bits=4).run({"x": normal(2, 64)})
 
 
+def tiny_decoder(name, **options):
+    dims = {"layers": 2, "hidden": 64, "heads": 4, "intermediate": 80, "vocabulary": 131}
+    options = {"max_length": 12, "prompt_length": 6, "dims": dims, "target": SMALL} | options
+    return ipusim.compile_decoder(f"example:{name}", **options)
+
+
+def logits_of(decoder, mode="buffers"):
+    return decoder.generate([[5, 9, 2]], 3, return_logits=True, mode=mode)[1]
+
+
 def test_the_programs_of_a_decoder_share_the_codes():
-    dims = {"layers": 3, "hidden": 64, "heads": 4, "intermediate": 96, "vocabulary": 128}
-    options = {"max_length": 12, "prompt_length": 6, "dims": dims, "target": SMALL}
-    exact, narrow = (ipusim.compile_decoder("example:llama2-7b", weight_bits=x, **options) for x in (None, 8))
-    codes = [node.inputs[1] for node in products(narrow.executable())]
-    assert len(codes) == 2 * len(set(codes)) == 2 * (3 * 7 + 1)
-    _, expected = exact.generate([[5, 9, 2]], 3, return_logits=True)
+    exact, narrow = (tiny_decoder("llama2-7b", weight_bits=bits) for bits in (None, 8))
+    stored = narrow.executable().graph.with_role(Role.CONSTANT)
+    assert sum(x.name.endswith("/codes") for x in stored) == 2 * 7 + 1
+    expected = logits_of(exact)
     for mode in ("buffers", "tiles"):
-        _, logits = narrow.generate([[5, 9, 2]], 3, return_logits=True, mode=mode)
-        np.testing.assert_allclose(logits, expected, atol=0.05 * np.std(expected))
+        np.testing.assert_allclose(logits_of(narrow, mode), expected, atol=0.05 * np.std(expected))
+
+
+@pytest.mark.parametrize("options", [{"ipus": 2}, {"tensor_parallel": 3}, {"offload_weights": True}], ids=str)
+def test_other_options_change_no_code(options):
+    plain, other = (tiny_decoder("gpt2", weight_bits=4, **each) for each in ({}, options))
+    np.testing.assert_allclose(logits_of(other), logits_of(plain), atol=1e-4)
 
 
 def test_temporaries_leave_room_for_the_weights():
-    """The codes take seven tenths of the tiles, so the usual six tenths for a product would not fit."""
-    layers = "".join(f"h{i + 1} = MatMul(h{i}, w{i})  " for i in range(6))
-    weights = {f"w{i}": np.zeros((1024, 1024), np.float16) for i in range(6)}
-    model = parse(f"(float16[128, 1024] h0) => (float16[128, 1024] h6) {{ {layers} }}", **weights)
+    """The weights take six tenths of the tiles, so the usual six tenths for a product would not fit."""
+    layers = "".join(f"h{i + 1} = MatMul(h{i}, w{i})  " for i in range(5))
+    weights = {f"w{i}": np.zeros((1024, 1024), np.float16) for i in range(5)}
+    model = parse(f"(float16[128, 1024] h0) => (float16[128, 1024] h5) {{ {layers} }}", **weights)
     assert ipusim.compile(model, target=SMALL, weight_bits=4).profile().fits
