@@ -88,10 +88,11 @@ def test_a_weight_on_the_left():
     assert products(check(model, {"x": x}, w @ x))
 
 
-def test_a_tied_embedding_reads_the_codes_of_the_head():
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel": 2}, {"offload_weights": True}], ids=str)
+def test_a_tied_embedding_reads_the_codes_of_the_head(options):
     w, i = on_grid(300, 48), np.array([[0, 299, -2]])
     text = "(int64[1, 3] i) => (float[1, 3, 300] y) { e = Gather(w, i)  t = Transpose(w)  y = MatMul(e, t) }"
-    assert stored_bytes(check(parse(text, w=w), {"i": i}, w[i] @ w.T)) < w.nbytes / 4
+    assert stored_bytes(check(parse(text, w=w), {"i": i}, w[i] @ w.T, **options)) < w.nbytes / 4
 
 
 def test_a_weight_in_a_loop():
@@ -176,10 +177,10 @@ def test_a_weight_that_is_no_number_is_refused():
         ipusim.compile(linear(w, 2), target=SMALL, weight_bits=4).run({"x": normal(2, 64)})
 
 
-def tiny_decoder(name, **options):
+def tiny_llama(**options):
     dims = {"layers": 2, "hidden": 64, "heads": 4, "intermediate": 80, "vocabulary": 131}
     options = {"max_length": 12, "prompt_length": 6, "dims": dims, "target": SMALL} | options
-    return ipusim.compile_decoder(f"example:{name}", **options)
+    return ipusim.compile_decoder("example:llama2-7b", **options)
 
 
 def logits_of(decoder, mode="buffers"):
@@ -187,7 +188,7 @@ def logits_of(decoder, mode="buffers"):
 
 
 def test_the_programs_of_a_decoder_share_the_codes():
-    exact, narrow = (tiny_decoder("llama2-7b", weight_bits=bits) for bits in (None, 8))
+    exact, narrow = (tiny_llama(weight_bits=bits) for bits in (None, 8))
     stored = narrow.executable().graph.with_role(Role.CONSTANT)
     assert sum(x.name.endswith("/codes") for x in stored) == 2 * 7 + 1
     expected = logits_of(exact)
@@ -197,7 +198,7 @@ def test_the_programs_of_a_decoder_share_the_codes():
 
 @pytest.mark.parametrize("options", [{"ipus": 2}, {"tensor_parallel": 3}, {"offload_weights": True}], ids=str)
 def test_other_options_change_no_code(options):
-    plain, other = (tiny_decoder("gpt2", weight_bits=4, **each) for each in ({}, options))
+    plain, other = (tiny_llama(weight_bits=4, **each) for each in ({}, options))
     np.testing.assert_allclose(logits_of(other), logits_of(plain), atol=1e-4)
 
 
