@@ -4,7 +4,6 @@ That takes only ordinary ops on constants, which the pass QuantizeWeights folds.
 note of what it widens, so that a product or a look-up can read the codes in place of its result.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,8 +18,8 @@ from ipusim.onnx_io.registry import OnnxBuilder
 from ipusim.onnx_io.tensors import bits as bits_of
 from ipusim.ops.quantized import BITS, PRODUCT_DTYPES, looked_up, packed, padded, sources
 
-_LONGEST_GROUP = 128  # a tile takes whole groups, so longer ones are divided, and each part gets the scale
-_SHORTEST_PART = 16
+_PARTS = (16, 32, 64, 128)  # a tile takes whole groups, so longer ones are divided into parts of such a size
+_CODES_A_SCALE = 8  # about as many take the room of a scale and a zero point
 
 
 @dataclass(frozen=True)
@@ -155,13 +154,12 @@ def _is_fixed(b: OnnxBuilder, x: Value) -> bool:
 
 
 def _group(block: int) -> int:
-    part = math.gcd(block, _LONGEST_GROUP)
-    return part if block > _LONGEST_GROUP and part >= _SHORTEST_PART else block
+    return block if block <= max(_PARTS) else max((x for x in _PARTS if block % x == 0), default=block)
 
 
 def _group_of_row(depth: int) -> int:
-    """Where one scale serves a whole row, any will do. A multiple of 16 needs no padding."""
-    return max(math.gcd(depth, _LONGEST_GROUP), _SHORTEST_PART)
+    """Where one scale serves a whole row, any will do. Long ones need more padding, and short ones scales."""
+    return min(_PARTS, key=lambda group: -(-depth // group) * (group + _CODES_A_SCALE))
 
 
 def _unsigned(b: OnnxBuilder, x: Value, bits: int) -> Value:

@@ -35,7 +35,7 @@ def pack(codes: Array, bits: int) -> Array:
 
 
 def unpack(packed: Array, bits: int) -> Array:
-    codes = (packed[..., None] >> np.arange(0, 8, bits, UINT8)) & (2**bits - 1)
+    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8)) & (2**bits - 1)
     return np.asarray(codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))
 
 

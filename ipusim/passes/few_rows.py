@@ -34,7 +34,7 @@ def _is_of_few_rows(node: Node) -> bool:
 
 
 def _leave_layout_to(product: Node) -> None:
-    for reader in aliases.readers(aliases.overlapping(product.inputs[1])):
+    for reader in (x for w in product.inputs[1:] for x in aliases.readers(aliases.overlapping(w))):
         if type(reader.op) is ops.Gather and reader.output.type.size:
             reader.op = GatherWhereHeld(reader.op.axis)
 

@@ -14,7 +14,7 @@ from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Data, Graph, Node, Role, Stored, Type, Value
 from ipusim.ops.quantized import PRODUCT_DTYPES, looked_up, pack, padded
 from ipusim.ops.views import reshaped
-from ipusim.passes.fold import folded, is_pure
+from ipusim.passes.fold import SMALL, folded, is_pure
 from ipusim.passes.prune import prune
 from ipusim.passes.rewrite import Pattern, rewrite
 
@@ -96,8 +96,8 @@ def _derives_from_constants(x: Value) -> bool:
 
 
 def _identity(x: Value) -> Hashable:
-    """Each program has its own copy of a literal."""
-    array = x.known() if x.type.size <= GROUP else None
+    """Each program has its own copy of a small constant."""
+    array = x.known() if x.type.size <= SMALL else None
     return x if array is None else (x.type, array.tobytes())
 
 

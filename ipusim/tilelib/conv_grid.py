@@ -161,7 +161,7 @@ class Grid:
     def holders(users: Array, block_bytes: int) -> Array:
         """A small block goes to only some of its users, since each holder costs every user a message."""
         count = min(mapping.ceil_div(block_bytes, mapping.LEAST_BYTES), users.shape[-1])
-        return users.take(np.arange(count) * users.shape[-1] // count, -1)
+        return np.asarray(users.take(np.arange(count) * users.shape[-1] // count, -1))
 
     def _shared_out(self, cuts: list[Ints], users: Array, order: _Order) -> Layout:
         block_bytes = math.prod(int(widths(each).max()) for each in cuts) * device_bytes(self.problem.dtype)

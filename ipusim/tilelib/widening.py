@@ -34,7 +34,7 @@ class Packing:
         return weights * (self.group_bytes / self.group)
 
     def panel_bytes(self, item_bytes: int, weights: Array) -> Array:
-        return np.minimum(weights * item_bytes, _PANEL_BYTES)
+        return np.asarray(np.minimum(weights * item_bytes, _PANEL_BYTES))
 
     def cycles(self, target: Target, item_bytes: int, weights: Array) -> Array:
         """Of a tile that has so many weights to widen."""

@@ -138,8 +138,9 @@ def test_quantised_weights_are_charged_as_they_are_stored(tmp_path, name, column
     text = f"(float[2, 511] x) => (float[2, {columns}] y) {{ v = DequantizeLinear(w, s)  y = MatMul(x, v) }}"
     onnx.save(model := parse(text, 25, w=weights, s=np.float32(0.5)), tmp_path / "model.onnx")
     compiled, x = ipusim.compile(tmp_path / "model.onnx", target=SMALL), f(2, 511)
-    stored = max(x.type.size * x.dtype.itemsize for x in compiled.graph.values.values() if x.data)
-    assert stored == len(model.graph.initializer[0].raw_data)
+    stored = sum(x.type.size * x.dtype.itemsize for x in compiled.graph.values.values() if x.data)
+    scales_and_padding = 6 * 4 * columns  # each column is four groups of 128
+    assert 0 <= stored - len(model.graph.initializer[0].raw_data) <= scales_and_padding
     assert_same(compiled.run({"x": x}), {"y": x @ weights.astype(np.float32) / 2}, 1e-4)
 
 

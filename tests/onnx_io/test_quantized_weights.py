@@ -6,8 +6,10 @@ import pytest
 from onnx import helper
 
 import ipusim
+from ipusim.compiler.model import Model
+from ipusim.compiler.programs import joined
 from ipusim.ir import Role
-from tests.support.onnx_models import SMALL, assert_same, parse, run_onnxruntime
+from tests.support.onnx_models import SMALL, assert_same, load, parse, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
 RANGES = {ml_dtypes.int4: (-8, 8), ml_dtypes.uint4: (0, 16), np.int8: (-128, 128), np.uint8: (0, 256)}
@@ -53,7 +55,8 @@ def n_bits(k, n, bits, block, zeros=None, g_idx=None, bias=None, more="", dtype=
     kind = "float" if dtype == np.float32 else "float16"
     return model_of(
         f"""({kind}[2, 3, {k}] x) => ({kind}[2, 3, {n}] y) {{
-            y = com.microsoft.MatMulNBits<K={k}, N={n}, bits={bits}, block_size={block}{more}>(x, w, s, {names})
+            y = com.microsoft.MatMulNBits<K={k}, N={n}, bits={bits}, block_size={block}{more}>
+                (x, w, s, {names})
         }}""",
         w=codes(np.uint8, n, groups, block * bits // 8),
         s=scales(n * groups).astype(dtype),
@@ -154,9 +157,24 @@ def test_a_dequantized_table_that_is_tied_to_the_head_is_stored_once():
     assert sum(x.type.bytes for x in compiled.graph.with_role(Role.CONSTANT)) < 0.75 * 200 * 64
 
 
+@pytest.mark.parametrize("block", [0, 32, 256])
+@pytest.mark.parametrize("kind", ["MatMulNBits", ml_dtypes.int4, np.uint8])
+def test_two_programs_share_one_copy(kind, block):
+    if kind == "MatMulNBits":
+        model = n_bits(512, 600, 4, block or 16, "packed")
+    else:
+        signature = "(float[3, 512] x) => (float[3, 600] y)"
+        model = dequantized(kind, (512, 600), 0 if block else 1, block, True, "y = MatMul(x, w)", signature)
+    both = joined({name: Model.as_marked(load(model)) for name in ("decode", "prefill")})
+    graph = ipusim.compile(both, target=SMALL, precision="half").graph
+    first, second = (node.inputs[1:] for node in graph if node.op.type == "QuantizedMatMul")
+    assert first == second == sorted(graph.with_role(Role.CONSTANT), key=first.index)
+
+
 def gathered(table, scale, zero, attributes):
     text = f"""(int64[2, 2] i) => (y) {{
-        y = com.microsoft.GatherBlockQuantized<block_size=16, {attributes}>(q, i, s{", z" * (zero is not None)})
+        y = com.microsoft.GatherBlockQuantized<block_size=16, {attributes}>
+            (q, i, s{", z" * (zero is not None)})
     }}"""
     return model_of(text, q=table, s=scale, z=zero), {"i": np.array([[0, 17], [-1, 4]])}
 
