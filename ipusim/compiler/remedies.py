@@ -67,6 +67,7 @@ def savings(
     yield from _training_savings(profile, options, tile)
     yield from _lower_proportions(profile, options, tile)
     yield from _serializations(profile, options, tile, serializable)
+    yield from _more_attention_pieces(profile, tile)
 
 
 def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
@@ -215,6 +216,20 @@ def _serializations(
         pieces = {x: min(_PIECES * options.serialize.get(x, 1), _MOST_PIECES) for x in sorted(names)}
         changes = {"serialize": {**options.serialize, **pieces}}
         yield Remedy(changes, (TEMPORARIES, EXCHANGE_BUFFERS), most * (1 - 1 / _PIECES), 1.05)
+
+
+def _more_attention_pieces(profile: Figures, tile: TileMemory) -> Iterator[Remedy]:
+    """The compiler chose their number from shapes alone."""
+    pieces = profile.setup.attention_pieces
+    scores = sum(
+        size
+        for x, size in _temporaries(profile, tile)
+        if x.first <= tile.peak_moment <= x.last and x.origin.name in pieces
+    )
+    if scores > _WORTHWHILE * profile.target.tile_bytes:
+        yield Remedy(
+            {"attention_pieces": 2 * max(pieces.values())}, (TEMPORARIES, EXCHANGE_BUFFERS), scores, 1.03
+        )
 
 
 def _temporaries(profile: Figures, tile: TileMemory) -> Iterator[tuple[Variable, int]]:

@@ -17,15 +17,16 @@ from ipusim.ir import Data, Role, Stored
 
 if TYPE_CHECKING:
     from ipusim.torch_io.decoders.text import Tokenizer
+    from ipusim.torch_io.hugging_face import Pretrained
     from ipusim.torch_io.program import Translated
 
 
 class HuggingFaceDecoder(DecoderSource):
     """Capturing takes longer than compiling, so it keeps what it has captured."""
 
-    def __init__(self, model: str | Module) -> None:
-        """`model` is "hf:NAME", or a module, which is left as it is."""
-        pretrained = pretrained_named(model) if isinstance(model, str) else None
+    def __init__(self, model: str | Module, pretrained: Pretrained | None = None) -> None:
+        """`model` is "hf:NAME", or a module, which is left as it is. A sweep sends a name with its config."""
+        pretrained = pretrained or (pretrained_named(model) if isinstance(model, str) else None)
         from ipusim.torch_io.decoders.language_model import LanguageModel
 
         self.name = HUGGING_FACE + pretrained.location if pretrained else type(model).__name__
@@ -36,12 +37,12 @@ class HuggingFaceDecoder(DecoderSource):
             )
         self.definition = type(self._model.module).__name__ + self._model.module.config.to_json_string()
         self.most_positions = self._model.most_positions
-        self._given = self.name if pretrained else model
+        self._given = (self.name if pretrained else model), pretrained
         self._prefills: dict[Sizes, Model] = {}
         self._decodes: dict[tuple[int, int], Model] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return HuggingFaceDecoder, (self._given,)
+        return HuggingFaceDecoder, self._given
 
     def prefill(self, sizes: Sizes, options: Options) -> Model:
         self._check(options)

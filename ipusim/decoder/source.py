@@ -40,7 +40,7 @@ class DecoderSource(ABC):
 
     name: str
     definition: str
-    """All that decides its graphs."""
+    """All that decides its graphs, unless it has a `file`."""
     dims: Collection[str] = ()
     """The names of those that it takes."""
     files: Sequence[Path] = ()

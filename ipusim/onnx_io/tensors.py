@@ -1,5 +1,6 @@
 """ONNX's tensors as types and lazy data, wherever their bytes are."""
 
+import hashlib
 import warnings
 from functools import partial
 from typing import Any
@@ -69,6 +70,14 @@ def read_tensor(tensor: TensorProto, storage: Storage) -> tuple[Type, Data]:
         )
 
     return type, Data(unpack, _read_packed(tensor, type, storage)[1])
+
+
+def contents_digest(tensor: TensorProto) -> bytes:
+    """Of all but its name. External data is known by its place."""
+    nameless = TensorProto()
+    nameless.CopyFrom(tensor)
+    nameless.ClearField("name")
+    return hashlib.blake2b(nameless.SerializeToString(), digest_size=16).digest()
 
 
 def raw_bytes(array: Array) -> memoryview:

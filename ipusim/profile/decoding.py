@@ -59,13 +59,15 @@ class DecoderProfile:
     @cached_property
     def decoding(self) -> Decoding:
         """The two rates, and what limits each."""
-        shares = limits(self.prefill), limits(self.decode)
+        prefill, decode = limits(self.prefill), limits(self.decode)
         return Decoding(
-            self.first_token_seconds,
-            self.tokens_per_second,
-            self.decode.seconds,
-            *(next(iter(each)) for each in shares),
-            *shares,
+            first_token_seconds=self.first_token_seconds,
+            tokens_per_second=self.tokens_per_second,
+            token_seconds=self.decode.seconds,
+            prefill_limit=next(iter(prefill)),
+            decode_limit=next(iter(decode)),
+            prefill_limits=prefill,
+            decode_limits=decode,
             **self.decode.setup.decoder,
         )
 

@@ -133,12 +133,17 @@ def folder_named(name: str) -> Path | None:
     return None
 
 
+def check_hub_name(name: str) -> None:
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise Error("there is no such folder")
+
+
 def _read_config(location: str) -> Any:
     if Path(location).is_dir():
         if not Path(location, "config.json").is_file():
             raise Error("that folder has no config.json; save_pretrained writes one")
-    elif location.startswith((".", "/", "~")) or location.count("/") > 1:
-        raise Error("there is no such folder")
+    else:
+        check_hub_name(location)
     try:
         with silenced():
             entries, _ = transformers.PreTrainedConfig.get_config_dict(location)

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array
 
 import ipusim
 from ipusim.compiler.plan import overridden
@@ -105,6 +106,37 @@ def test_advice_names_no_option_that_a_decoder_refuses(options):
     remedies = " ".join(x.remedy for x in both.prefill.findings + both.decode.findings)
     assert not re.search("pipeline|iterations|accumulation|prefetch|uint8|--dim|update", remedies, re.I)
     assert "--tensor-parallel" in remedies
+
+
+def test_a_sweep_of_a_merged_file_shares_only_the_weights_that_are_equal():
+    branch = """b () => (l, p) {
+        x = Gather(table, input_ids)
+        y = MatMul(x, first)
+        l = MatMul(y, second)
+        row = Unsqueeze(x, one)
+        p = Concat<axis = 2>("past_key_values.0.key", row)
+    }"""
+    model = parse(
+        f"""(int64[1, n] input_ids, float[1, 1, past, 80] "past_key_values.0.key", bool[1] use_cache_branch)
+            => (float[1, n, 80] logits, float[1, 1, all, 80] "present.0.key") {{
+            logits, "present.0.key" = If(use_cache_branch) <then_branch = {branch}, else_branch = {branch}>
+        }}""",
+        one=[1],
+    )
+    for each in model.graph.node[0].attribute:
+        for number, name in enumerate(["table", "first", "second"]):
+            each.g.initializer.append(from_array(np.full((80, 80), number + 1, np.float32), name))
+    options = sized(dims={})
+    [row] = ipusim.sweep(model, {"batch": [1]}, jobs=1, **options)
+    expected = ipusim.compile_decoder(model, **options).profile()
+    assert row["peak_tile_bytes"] == expected.decode.peak_bytes.max()
+    assert row["tokens_per_second"] == expected.tokens_per_second
+
+
+def test_attention_that_still_overflows_is_offered_more_pieces():
+    dims = {"layers": 1, "hidden": 16, "heads": 4, "intermediate": 16, "vocabulary": 16, "sequence": 512}
+    options = {"dims": dims, "target": ipusim.Target.load("bow", tiles=2), "attention_pieces": 2}
+    assert "--attention-pieces 4" in ipusim.compile(LLAMA, **options).profile().findings[0].remedy
 
 
 def test_fewer_bits_are_offered_only_for_matmuls():

@@ -133,3 +133,30 @@ def test_embedding_with_a_norm(operands, attributes):
 def test_what_does_not_fit_is_refused(operator, operands, attributes, message):
     with pytest.raises(ipusim.Error, match=message):
         load(fused(operator, operands, **attributes)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_bert_that_onnxruntime_has_optimised(tmp_path):
+    import torch
+    from onnxruntime.transformers.optimizer import optimize_model
+    from transformers import BertConfig, BertModel
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48, "vocab_size": 9}
+            self.bert = BertModel(BertConfig(**sizes, num_hidden_layers=1, attn_implementation="eager"))
+
+        def forward(self, ids, mask, types):
+            return self.bert(input_ids=ids, attention_mask=mask, token_type_ids=types).last_hidden_state
+
+    inputs = {"ids": IDS, "mask": np.sort(MASK)[:, ::-1].copy(), "types": ints(2, 2, 3)}
+    encoder, tensors = Encoder().eval(), tuple(torch.from_numpy(x).long() for x in inputs.values())
+    naming = {"input_names": list(inputs), "dynamic_axes": {x: {0: "batch", 1: "n"} for x in inputs}}
+    torch.onnx.export(encoder, tensors, tmp_path / "bert.onnx", dynamo=False, opset_version=17, **naming)
+    model = optimize_model(str(tmp_path / "bert.onnx"), "bert", 4, 32, opt_level=0).model
+    kinds = {node.op_type for node in model.graph.node}
+    assert kinds >= {"EmbedLayerNormalization", "Attention", "SkipLayerNormalization", "BiasGelu"}
+    [y] = ipusim.compile(model, dims={"batch": 2, "n": 3}, target=SMALL).run(inputs).values()
+    np.testing.assert_allclose(y, encoder(*tensors).detach(), atol=1e-5)

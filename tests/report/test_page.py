@@ -9,8 +9,9 @@ import pytest
 import ipusim
 from ipusim import tile
 from ipusim.profile.records import LOADED_STATE
-from ipusim.profile.words import size
+from ipusim.profile.words import duration, size
 from tests.support import faults
+from tests.support.decoders import tiny_decoder
 from tests.support.shards import two_stages
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,20 @@ def test_the_verdict(browser, profile, tmp_path):
         assert "Fits" in text and f"{data['throughput']:,.1f}" in text
         titles = page.locator(".finding h3:visible").all_inner_texts()
         assert titles == [finding["title"] for finding in data["findings"][:3]]
+
+
+def test_a_decoder_shows_both_rates_and_links_its_programs(browser, tmp_path):
+    both = tiny_decoder(ipus=2).profile()
+    with opened(browser, both, tmp_path) as page:
+        for link, shown in (("#first-token a", both.decode), ("#tokens-per-second a", both.prefill)):
+            assert duration(both.first_token_seconds) in page.inner_text("#first-token")
+            assert f"{both.tokens_per_second:,.1f}" in page.inner_text("#tokens-per-second")
+            assert "Limited by IPUs waiting for each other" in page.inner_text("#first-token")
+            assert f"{shown.cycles.total:,} cycles" in page.inner_text("#time")
+            with page.expect_navigation():
+                page.click(link)
+            page.wait_for_selector("body[data-ready]")
+        assert page.url == (tmp_path / "report.html").as_uri()
 
 
 def test_memory_and_liveness(browser, profile, tmp_path):

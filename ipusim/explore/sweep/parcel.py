@@ -54,9 +54,8 @@ class Parcel:
         from ipusim.explore.sweep.weightless import DATA_FILE, without_weights
         from ipusim.onnx_io.inputs import dimension_names
 
-        proto, data = without_weights(file)
+        proto, data = without_weights(file, decodes := isinstance(source, DecoderSource))
         dims = family.dims if family else dimension_names(proto.graph.input)
-        decodes = isinstance(source, DecoderSource)
         files = {_MODEL_FILE: proto.SerializeToString(deterministic=True), DATA_FILE: data}
         names = tuple(dim for dim in dims if not (decodes and dim in DECODER_SIZES))
         return Parcel(file.path or proto.graph.name, names, scripts, family, files, decodes)

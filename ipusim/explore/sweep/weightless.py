@@ -17,7 +17,7 @@ from ipusim.onnx_io import importer  # noqa: F401  (imported once here, rather t
 from ipusim.onnx_io.nodes import REARRANGERS, at_any_depth, subgraphs
 from ipusim.onnx_io.reader import LARGE_BYTES, OnnxModel
 from ipusim.onnx_io.storage import Storage
-from ipusim.onnx_io.tensors import bits, element_type, raw_bytes, read_tensor
+from ipusim.onnx_io.tensors import bits, contents_digest, element_type, raw_bytes, read_tensor
 
 DATA_FILE = "tensors"
 _NO_FILE = "the weights that a sweep does not send"
@@ -27,8 +27,12 @@ _MASK_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, Ten
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
 
 
-def without_weights(source: OnnxModel) -> tuple[onnx.ModelProto, bytes]:
-    """The model, and the contents of `DATA_FILE`, which goes beside it."""
+def without_weights(source: OnnxModel, decodes: bool = False) -> tuple[onnx.ModelProto, bytes]:
+    """The model, and the contents of `DATA_FILE`, which goes beside it.
+
+    A decoder's branches share the weights that are equal, so those that differ get different places.
+    """
+    places: dict[bytes, int] = {}
     model, storage = deepcopy(source.proto), source.storage
     weights, data = _weights(model), bytearray()
     stored = {tensor.name for tensor in model.graph.initializer}
@@ -40,7 +44,7 @@ def without_weights(source: OnnxModel) -> tuple[onnx.ModelProto, bytes]:
         may_be_mask = tensor.data_type in _MASK_TYPES and name not in weights and model.graph.node
         may_matter = (may_be_mask or tensor.data_type in _SHAPE_TYPES) and not is_state(name, stored)
         if size > LARGE_BYTES and not may_matter:
-            _move(tensor, _NO_FILE)
+            _move(tensor, _NO_FILE, places.setdefault(contents_digest(tensor), len(places)) if decodes else 0)
         elif tensor.data_location == TensorProto.EXTERNAL:
             if (contents := _contents(tensor, storage)) is None:
                 _move(tensor, _NO_FILE)

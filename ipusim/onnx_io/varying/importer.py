@@ -1,6 +1,5 @@
 """The importer for varying shapes. Two imports of one file give their weights and nodes the same names."""
 
-import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from ipusim.ir import Graph, Settings, Value
 from ipusim.onnx_io.importer import Frame, Importer, opsets_of
 from ipusim.onnx_io.reader import OnnxModel
 from ipusim.onnx_io.registry import Conversion, Item
+from ipusim.onnx_io.tensors import contents_digest
 from ipusim.onnx_io.varying.builder import VaryingBuilder
 from ipusim.onnx_io.varying.lengths import MOST_TABULATED, Lengths
 from ipusim.onnx_io.varying.operators import OVERRIDES
@@ -52,10 +52,7 @@ class VaryingImporter(Importer):
         """Each branch may have its own copy of a weight, under any name, so those are known by contents."""
         if name in self._top_level:
             return super()._constant(name, tensor, settings)
-        nameless = onnx.TensorProto()
-        nameless.CopyFrom(tensor)
-        nameless.ClearField("name")
-        digest = hashlib.blake2b(nameless.SerializeToString(), digest_size=16).digest()
+        digest = contents_digest(tensor)
         if math.prod(tensor.dims) <= MOST_TABULATED:
             literal = super()._constant(f"{name}/{digest.hex()}", tensor, settings)
             literal.initializer = False

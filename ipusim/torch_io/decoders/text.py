@@ -7,13 +7,15 @@ from typing import Any
 import transformers
 
 from ipusim.errors import Error
-from ipusim.torch_io.hugging_face import folder_named, gist, silenced
+from ipusim.torch_io.hugging_face import check_hub_name, folder_named, gist, silenced
 
 
 class Tokenizer:
     def __init__(self, name: str) -> None:
         """Of a name on the hub, or a folder. It needs no model beside it."""
-        location = str(folder_named(name) or name)
+        if not (folder := folder_named(name)):
+            check_hub_name(name)
+        location = str(folder or name)
         try:
             with silenced():
                 self._own: Any = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
