@@ -85,7 +85,7 @@ def _first_reads(
                 if access is not Access.INPUT or not isinstance(each, Execute):
                     waiting.difference_update(tensor.variables())
             if isinstance(each, Execute):
-                waiting.difference_update(_dominant(each))
+                waiting.difference_update(_read_by_address(each))
     assert isinstance(function.body, Sequence)
     for part in function.body.programs:
         if isinstance(part, Sequence):
@@ -102,13 +102,16 @@ def _is_worth_copying(x: Variable, target: Target) -> bool:
     return LEAST_BYTES < size <= _LARGEST_COPY * target.tile_bytes
 
 
-def _dominant(step: Execute) -> Iterator[Variable]:
-    """The operands of a product that has little to do but read one of them, each element on one tile."""
+def _read_by_address(step: Execute) -> Iterator[Variable]:
+    """The operands of a product that has little to do but read one of them, each element on one tile.
+
+    And those of vertices that make a copy for themselves.
+    """
     for family in step.compute_set.families:
         result, *operands = family.operands
-        for x in operands if len(operands) > 1 else ():
-            if x.boxes.sizes.sum() == x.tensor.size >= _DOMINANT * result.tensor.size:
-                yield from (variable for each in operands for variable in each.tensor.variables())
+        read_once = (x.boxes.sizes.sum() == x.tensor.size >= _DOMINANT * result.tensor.size for x in operands)
+        if family.codelet.reads_by_address or (len(operands) > 1 and any(read_once)):
+            yield from (variable for each in operands for variable in each.tensor.variables())
 
 
 def _copy_in(function: Function, part: Sequence, read: list[Variable], calls: dict[Call, None]) -> None:

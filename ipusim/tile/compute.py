@@ -109,6 +109,8 @@ class Codelet(ABC):
 
     separable: ClassVar[bool] = True
     """One launch on the whole operands gives what the launches on all the blocks give."""
+    reads_by_address: ClassVar[bool] = False
+    """It copies its weights into a buffer of its own anyway, so a function need not copy them for it."""
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -32,6 +33,7 @@ _INPUTS, _BATCH, _OUTPUTS = 0, 1, 3  # the axes of a matmul's grid of vertices
 class QuantizedPartial(Codelet):
     """The sums of `product`, from x [M, K] and the weights' codes, scales and perhaps zero points."""
 
+    reads_by_address: ClassVar[bool] = True
     product: ConvPartial
     packing: Packing
 

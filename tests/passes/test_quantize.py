@@ -187,15 +187,18 @@ def logits_of(decoder, mode="buffers"):
     return decoder.generate([[5, 9, 2]], 3, return_logits=True, mode=mode)[1]
 
 
+@pytest.mark.slow
 def test_the_programs_of_a_decoder_share_the_codes():
     exact, narrow = (tiny_llama(weight_bits=bits) for bits in (None, 8))
     stored = narrow.executable().graph.with_role(Role.CONSTANT)
     assert sum(x.name.endswith("/codes") for x in stored) == 2 * 7 + 1
+    assert "codes/argument" not in str(narrow.executable().program)
     expected = logits_of(exact)
     for mode in ("buffers", "tiles"):
         np.testing.assert_allclose(logits_of(narrow, mode), expected, atol=0.05 * np.std(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"ipus": 2}, {"tensor_parallel": 3}, {"offload_weights": True}], ids=str)
 def test_other_options_change_no_code(options):
     plain, other = (tiny_llama(weight_bits=4, **each) for each in ({}, options))
@@ -208,3 +211,11 @@ def test_temporaries_leave_room_for_the_weights():
     weights = {f"w{i}": np.zeros((1024, 1024), np.float16) for i in range(5)}
     model = parse(f"(float16[128, 1024] h0) => (float16[128, 1024] h5) {{ {layers} }}", **weights)
     assert ipusim.compile(model, target=SMALL, weight_bits=4).profile().fits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 8])
+def test_llama_7b_fits_on_eight_ipus(shards):
+    options = {"target": "bow", "precision": "half", "weight_bits": 4, "ipus": 8, "tensor_parallel": shards}
+    decoder = ipusim.compile_decoder("example:llama2-7b", max_length=1024, prompt_length=128, **options)
+    assert decoder.profile().fits
