@@ -8,7 +8,8 @@ from typing import Self
 from ipusim.errors import unknown
 from ipusim.popart.enums import PatternsLevel
 
-_OUR_OWN = ("FuseElementwise", "Recognize")  # PopART has neither, so they are off unless named
+# PopART has none of these, so they are off unless named.
+_OUR_OWN = ("AttentionInPieces", "FewRows", "FuseElementwise", "Recognize")
 PASSES = (
     "InPlace",
     "NlllWithSoftmaxGradDirect",

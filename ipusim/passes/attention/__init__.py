@@ -33,9 +33,9 @@ def attention_in_pieces(graph: Graph, pieces: int | None, memory: Memory, anchor
             "matmuls, or it needs that result whole; leave the option out"
         )
     known: dict[Hashable, ops.Scan] = {}
-    for attention, rows in chosen.items():
-        for loop in [Loop(attention, part, rows) for part in attention.parts]:
-            loop.take_over(known)
+    # All are built first, since one may copy nodes that another replaces.
+    for loop in [Loop(x, part, rows) for x, rows in chosen.items() for part in x.parts]:
+        loop.take_over(known)
     for each in {attention.graph: None for attention in chosen}:
         prune(each)
 

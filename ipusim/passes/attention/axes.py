@@ -38,7 +38,7 @@ def operand_axes(node: Node, axis: int, queries: int) -> Axes | None:
             alike = (
                 i for i, n in enumerate(shape) if n % queries == 0 and math.prod(shape[i + 1 :]) == stride
             )
-            return next(([i] for i in alike), None)
+            return None if (found := next(alike, None)) is None else [found]
         case ops.MatMul():
             left, right = aligned
             return [None if axis == y.type.rank - 1 else left, None if axis == y.type.rank - 2 else right]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ipusim import ops
-from ipusim.ir import Graph, Node, Role, Settings, Value, aliases
+from ipusim.ir import Graph, Node, Role, Value, aliases
 from ipusim.passes.attention.axes import Axes, operand_axes, result_axis, summed_axes
 
 _FARTHEST = 32  # nodes upstream, over which a mask is made again
@@ -75,14 +75,14 @@ class _Search:
         self._ends: dict[Node, Result] = {}
 
     def parts(self) -> list[Part]:
-        """None if the scores are needed whole, or if this is no attention."""
+        """There are none if the scores are needed whole, or if this is no attention."""
         self._follow()
-        grouped: defaultdict[Settings, list[Result]] = defaultdict(list)
+        grouped: defaultdict[Hashable, list[Result]] = defaultdict(list)
         for result in sorted(self._results(), key=lambda each: self._places[each.node]):
             node, own = result.node, result.node.settings
             if not own.backward and node not in self._ends and self._is_wide(node.output, result.axis):
                 return []
-            grouped[Settings(own.ipu, own.stage, own.context, backward=own.backward)].append(result)
+            grouped[own.ipu, own.stage, own.context, own.backward].append(result)
         parts = [self._part(results) for results in grouped.values()]
         if not parts or not self._is_attention(parts[0]) or not all(map(self._can_be_one_node, parts)):
             return []
@@ -150,14 +150,11 @@ class _Search:
                     continue
                 # A product's factors are narrow. Past their transposes, two that read q share its stack.
                 is_narrow = is_factor and x not in self._axes
-                is_transposed = x.producer is not None and isinstance(x.producer.op, ops.Transpose)
-                if (
-                    axis is not None
-                    and x.producer
-                    and (is_transposed if is_narrow else is_made_inside(x, axis))
-                ):
-                    part.inside[x, axis] = operand_axes(x.producer, axis, self._queries) or []
-                    pending.append((x.producer, part.inside[x, axis], is_narrow))
+                if axis is None or not (maker := x.producer):
+                    part.operands[x] = None
+                elif isinstance(maker.op, ops.Transpose) if is_narrow else is_made_inside(x, axis):
+                    part.inside[x, axis] = operand_axes(maker, axis, self._queries) or []
+                    pending.append((maker, part.inside[x, axis], is_narrow))
                 else:
                     part.operands[x] = None
         return part

@@ -32,7 +32,7 @@ class Loop:
     """If the pieces do not divide the queries, the first rows come again to fill the last piece."""
 
     def __init__(self, attention: Attention, part: Part, rows: int) -> None:
-        self._attention, self._part, self._rows = attention, part, rows
+        self._attention, self._part, self._nodes, self._rows = attention, part, part.nodes, rows
         self._queries, self._trips = attention.queries, -(-attention.queries // rows)
         self._b = Builder(Graph("piece"))
         self._trip = self._b.input("trip", TRIP)
@@ -49,13 +49,11 @@ class Loop:
 
     def take_over(self, known: dict[Hashable, ops.Scan]) -> None:
         """`known` has the loops so far, by their structure."""
-        graph, first, nodes = self._attention.graph, self._part.results[0].node, self._part.nodes
+        graph, first, nodes = self._attention.graph, self._part.results[0].node, self._nodes
         name = self._attention.softmax.name + "_grad" * first.settings.backward
         sources = tuple({source: None for node in nodes for source in node.origin.sources})
         b = Builder(graph, added_by="AttentionInPieces").like(first, name).but(sources=sources)
-        if (
-            structure := (self._trips, len(self._carried), len(self._scanned), self._structure())
-        ) not in known:
+        if (structure := self._structure()) not in known:
             known[structure] = self._finished()
         operands = (make(b) for make in (self._carried | self._scanned | self._captured).values())
         loop = b.node(InPieces(known[structure]), *operands)
@@ -78,16 +76,15 @@ class Loop:
         body = self._b.graph
         values = tuple((x.name, x.type, repr(x.scalar())) for x in body.values.values())
         nodes = tuple((node.op, node.settings, *(x.name for x in node.inputs)) for node in body)
-        return values, nodes, tuple(y.name for y in body.outputs.values())
+        results = tuple(y.name for y in body.outputs.values())
+        return self._trips, len(self._carried), len(self._scanned), values, nodes, results
 
     def _result(self, result: Result) -> Value:
         node, axis, axes = result
+        if (node.output, axis) in self._part.inside:
+            return self._piece(node.output, axis)
         if axis is not None:
-            return (
-                self._piece(node.output, axis)
-                if (node.output, axis) in self._part.inside
-                else (self._made(node, axis, axes))
-            )
+            return self._made(node, axis, axes)
         operands = list(map(self._piece, node.inputs, axes))
         if self._queries % self._rows:
             index = min(range(len(operands)), key=lambda index: operands[index].type.size)

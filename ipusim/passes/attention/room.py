@@ -11,6 +11,7 @@ from ipusim.passes.multi.recompute import Mode
 from ipusim.passes.multi.stages import last_forward_stage
 
 _COPIES = 4  # of the scores, at the peak of a forward pass, as profiles show it
+_MINOR = 8  # an attention so many times smaller than the IPU's largest stays whole
 
 # Shares of an IPU's memory:
 _USABLE = 0.8  # code, exchange buffers and uneven tiles take the rest
@@ -28,22 +29,17 @@ def rows_that_fit(graph: Graph, attentions: Sequence[Attention], memory: Memory)
     by_ipu: defaultdict[int, list[Attention]] = defaultdict(list)
     for each in attentions:
         by_ipu[each.softmax.settings.ipu or 0].append(each)
-    stored, kept = _stored_bytes(graph), _kept_bytes(graph)
+    stored, kept = _stored_bytes(graph), _kept_bytes(graph, is_stashed=memory.recompute != "pipeline")
     crowded, budget = [], _LARGEST_PIECE * memory.bytes
     for ipu, own in by_ipu.items():
         largest = max(own, key=_working_bytes)
         share = math.sqrt(1 / len(own)) if memory.recompute in ("standard", "all") else 1
         inside = {x for each in own for part in each.parts for x, _ in part.inside}
-        waiting = {
-            x: size if memory.recompute != "pipeline" else x.type.bytes for x, size in kept[ipu].items()
-        }
-        saved = _working_bytes(largest) + share * sum(size for x, size in waiting.items() if x in inside)
-        others = share * sum(size for x, size in waiting.items() if x not in inside)
+        saved = _working_bytes(largest) + share * sum(size for x, size in kept[ipu].items() if x in inside)
+        others = share * sum(size for x, size in kept[ipu].items() if x not in inside)
         free = _USABLE * memory.bytes - stored[ipu] - others - _operand_bytes(largest)
         if saved > max(free, _LEAST_SAVING * memory.bytes):
-            crowded += [
-                each for each in own if _working_bytes(each) >= _LEAST_SAVING * _working_bytes(largest)
-            ]
+            crowded += [x for x in own if _MINOR * _working_bytes(x) >= _working_bytes(largest)]
             budget = min(budget, max(free / 2, _SMALLEST_PIECE * memory.bytes))
     return {x: _even_rows(x.queries, int(x.queries * budget / _working_bytes(x))) for x in crowded}
 
@@ -71,14 +67,15 @@ def _stored_bytes(graph: Graph) -> Counter[int]:
     return stored
 
 
-def _kept_bytes(graph: Graph) -> defaultdict[int, dict[Value, int]]:
-    """By IPU, what waits for the backward pass. A pipeline's stage holds it for several micro-batches."""
+def _kept_bytes(graph: Graph, is_stashed: bool) -> defaultdict[int, dict[Value, int]]:
+    """By IPU, what waits for the backward pass. A pipeline's stash holds several micro-batches."""
     kept: defaultdict[int, dict[Value, int]] = defaultdict(dict)
     last = last_forward_stage(graph)
     for x in (x for node in graph if node.settings.backward for x in node.inputs):
         for owner in aliases.owners(x):
             if (maker := owner.producer) and not maker.settings.backward:
-                in_flight = 1 if maker.settings.stage is None else 2 * (last - maker.settings.stage) + 1
+                stage = maker.settings.stage
+                in_flight = 2 * (last - stage) + 1 if is_stashed and stage is not None else 1
                 kept[maker.settings.ipu or 0][owner] = in_flight * owner.type.bytes
     return kept
 
