@@ -11,6 +11,7 @@ So the next product finds its operand divided along the contraction, and divides
 Megatron's layout, and in the backward pass the weights lead to its mirror image.
 """
 
+import math
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ from ipusim import ops
 from ipusim.ir import Role, Value
 from ipusim.passes.parallel.flow import Flow
 from ipusim.passes.parallel.sites import Site
-from ipusim.passes.parallel.ways import Way
+from ipusim.passes.parallel.ways import Port, Way
 
 
 @dataclass
@@ -50,6 +51,7 @@ class _Chooser:
         self._axes = self.choice.axes
         self._ways = {site: [way for way in site.ways if (site, way) not in banned] for site in flow.sites}
         self.open = set(flow.sites)
+        self._served: dict[Site, int] = {}  # the units that its readers' part is made of
         self._debts: dict[tuple[Value, int], int] = {}
         """The bytes that dividing a value along an axis will put through a collective, at the least."""
         self._gathered: set[tuple[Value, int]] = set()
@@ -67,20 +69,24 @@ class _Chooser:
             self._keep_whole(leader, even_matrices=True)
 
     def serve_readers(self, site: Site) -> None:
-        """If they all want the same part of its result, it need compute no more than that."""
+        """If they all want the same part of its result, it computes just that, unless that cuts it anew."""
         if site in self.choice.ways or len(site.results) != 1 or self._flow.leader(site):
             return
         [y] = site.results
         wanted = {axis for reader in self._flow.readers[y] for axis in self._wanted(reader, y)}
-        if len(wanted) == 1 and not y.data and y not in self._flow.returned:
-            way = self._way_giving(site, wanted.pop())
-            if way and all(x.shape[port.axis] == way.extent for x, port in site.ports(way)):
+        if len(wanted) != 1 or y.data or y in self._flow.returned:
+            return
+        if way := self._way_giving(site, wanted.pop()):
+            readers = self._flow.readers[y]
+            units = math.gcd(*(self._served.get(each) or self.choice.ways[each].extent for each in readers))
+            if way.extent % units == 0 and all(port == Port(port.axis) for _, port in site.ports(way)):
+                self._served[site] = units
                 self._adopt(site, way)
 
     def note_wishes(self) -> None:
         for site, way in self.choice.ways.items():
             for state, axis in self._states(site, way):
-                if self._axes.get(state) is None and self._debts[state, axis] < state.type.bytes:
+                if self._axes.get(state) is None and not self._is_read_whole(state, axis):
                     self.choice.wishes.setdefault(state, axis)
 
     def _states(self, site: Site, way: Way) -> Iterable[tuple[Value, int]]:
@@ -111,10 +117,14 @@ class _Chooser:
             for y, port in zip(site.results, way.results, strict=True)
         )
 
-    def _owed(self, site: Site, way: Way) -> int:
-        """With the debts of any state that it would divide, which another program may read."""
-        states = (each for each in self._states(site, way) if each[0] not in self._axes)
-        return max([self._debt(site, way), *map(self._debts.__getitem__, states)])
+    def _pays(self, site: Site, way: Way, leading: list[Value]) -> bool:
+        """It may be cheaper to gather now than later. Another program may need state whole."""
+        if any(x not in self._axes and self._is_read_whole(x, axis) for x, axis in self._states(site, way)):
+            return False
+        return self._debt(site, way) <= sum(x.type.bytes for x in leading)
+
+    def _is_read_whole(self, x: Value, axis: int) -> bool:
+        return self._debts[x, axis] == x.type.bytes
 
     def _following(self, site: Site) -> Way | None:
         """The way that its operands suggest."""
@@ -122,8 +132,8 @@ class _Chooser:
         led = {way: leading for way in self._ways[site] if (leading := self._leading(site, way))}
         if site in self._flow.forms:
             options = list(led)
-        elif not weights:  # it may be cheaper to gather now than later
-            options = [way for way in led if self._owed(site, way) <= sum(x.type.bytes for x in led[way])]
+        elif not weights:
+            options = [way for way in led if self._pays(site, way, led[way])]
         elif self._axes.get(weights[0]) is not None:
             options = [way for way in led if weights[0] in led[way]]
         else:
