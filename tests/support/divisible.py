@@ -178,6 +178,24 @@ class RandomModel(Sketch):
         rows = self.b(ops.Gather(0), self.weight(23, x.shape[2]), self.input(*x.shape[:2], dtype=INT32))
         return self.b(ops.Add(), x, rows)
 
+    def step_top_k(self, x):
+        return self.b(ops.TopK(math.ceil(x.shape[2] / 2)), x)
+
+    def step_scatter(self, x):
+        rows = self.b(ops.Tanh(), self.part(x, 0, 0, 1))
+        return self.b(self.pick([ops.Scatter(), ops.ScatterAdd(0)]), x, self.b.constant([-1], INT32), rows)
+
+    def step_repeat(self, x):
+        spread = self.b(ops.Reshape((*x.shape[:2], x.shape[2], 1)), x)
+        return self.b(
+            ops.Reshape((*x.shape[:2], 2 * x.shape[2])), self.b(ops.Broadcast((*x.shape, 2)), spread)
+        )
+
+    def step_cross_entropy(self, x):
+        labels = self.b.constant(self.random.integers(x.shape[2], size=x.shape[:2]), INT32)
+        loss = self.b(ops.Nll(self.pick(list(ops.Reduction)), self.pick([None, 1]), logits=True), x, labels)
+        return self.b(ops.Add(), self.b(ops.Tanh(), self.b(ops.Reshape((*loss.shape, 1)), loss)), x)
+
     def step_conv(self, x):
         groups = self.pick([n for n in (1, 2, 3, x.shape[1]) if x.shape[1] % n == 0])
         w = self.weight(groups * self.pick([1, 2, 3]), x.shape[1] // groups, 3, scale=0.3)

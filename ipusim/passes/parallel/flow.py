@@ -40,7 +40,6 @@ class Flow:
             ):
                 self.weights[site] = [table]
                 self.matrices.add(self.sources[table])
-                self.forms.discard(site)
 
     def leader(self, site: Site) -> Value | None:
         """What the site's result must be divided like: the variable that it writes, or is about to."""
@@ -71,7 +70,7 @@ class Flow:
         if not site.operands or not all(x in self.sources for x in site.operands):
             return
         depth = 1 + max(self._depths[x] for x in site.operands)
-        if depth <= _LONGEST_FORM and not site.is_a(*PRODUCTS) and not self.leader(site):
+        if depth <= _LONGEST_FORM and not site.is_a(*PRODUCTS, ops.Gather) and not self.leader(site):
             self.forms.add(site)
             source = max((self.sources[x] for x in site.operands), key=lambda x: x.type.size)
             self.sources |= dict.fromkeys(site.results, source)

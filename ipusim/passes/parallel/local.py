@@ -1,26 +1,35 @@
 """Make a node do one shard's part of its work. Its operands and the types of its results are that part's."""
 
+import math
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from ipusim import ops
+from ipusim.dtypes import UINT32, Array, Shape
 from ipusim.ir import Builder, Node, Value
-from ipusim.kernels import expr
 from ipusim.kernels.activations import widen
-from ipusim.kernels.expr import Expr
-from ipusim.ops.derivative import compact
+from ipusim.kernels.trace import key_ahead
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.loss import LabelledOp
 from ipusim.ops.views import reshaped
 from ipusim.ops.windows import AveragePoolGrad
-from ipusim.passes.parallel.conversions import own_part, own_places
+from ipusim.passes.parallel.conversions import own_places
 from ipusim.passes.parallel.division import Division
 from ipusim.passes.parallel.loss import cross_entropy
+from ipusim.passes.parallel.ways import random_keys
 
 
-def localize(b: Builder, node: Node, division: Division, of_first: bool) -> None:
-    """`division` is that of the first operand if it is divided, and else that of the first result."""
+def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Division | None) -> None:
+    """Given how its first operand and its first result are divided."""
+    division = of_result or of_operand
+    assert division
     axis, shape = division.axis, node.output.shape
     match node.op:
+        case ops.Elementwise() | ops.Formula() as op:
+            for index in random_keys(op, [x.type for x in node.inputs]) or ():
+                b.graph.set_input(node, index, _own_key(b, node.inputs[index], shape, division))
         case ops.Reshape() | ops.Broadcast() | AveragePoolGrad() as op:
             node.op = replace(op, shape=shape)
         case ops.Slice(ranges):
@@ -34,7 +43,7 @@ def localize(b: Builder, node: Node, division: Division, of_first: bool) -> None
             share = division.own_units / division.units
             mean = b(node.op, *node.inputs)
             _replace(b, node, mapped(b, lambda x: (widen(x) * share).astype(x.dtype), mean))
-        case ops.Gather(rows) if of_first and axis == rows:
+        case ops.Gather() if not of_result:
             table, indices = node.inputs
             places, is_here = _own_rows(b, indices, division, table)
             _replace(b, node, b(ops.Where(), is_here, b(node.op, table, places), 0))
@@ -47,25 +56,24 @@ def localize(b: Builder, node: Node, division: Division, of_first: bool) -> None
             b.graph.set_input(node, 2, b(ops.Where(), is_here, updates, 0))
 
 
-def draw_whole(b: Builder, node: Node, whole: tuple[int, ...], division: Division) -> None:
-    """An element's random number depends on its place in the whole. So a shard draws all, and keeps some."""
-    assert isinstance(node.op, ops.Elementwise)
-    body, operands = node.op.expression([x.dtype for x in node.inputs]), list(node.inputs)
-    if not any(each.op == "uniform" for each in body.nodes()):
-        return
+def _own_key(b: Builder, key: Value, shape: Shape, division: Division) -> Value:
+    """With which a part of this shape draws the random numbers that its elements have in the whole."""
+    axis, whole = division.axis, sum(division.segments)
+    lengths = np.array([division.local(length) for length in division.segments])
+    starts = np.cumsum(division.segments) - division.segments - (np.cumsum(lengths) - lengths)
+    if len(lengths) > 1:
+        starts, lengths = starts.repeat(lengths), lengths.repeat(lengths)
+    rows = np.arange(math.prod(shape[:axis])).reshape(*shape[:axis], 1)
 
-    def rebuilt(x: Expr) -> Expr:
-        if not any(each.op == "uniform" for each in x.nodes()):
-            return x
-        if any(operands[each.value].type.size > 1 for each in x.nodes() if each.op == "input"):
-            return Expr(x.op, tuple(map(rebuilt, x.args)), x.dtype, x.value)
-        draw, used = compact(x, len(operands))
-        key, *others = (operands[index] for index in used)
-        operands.append(own_part(b, b(ops.Map(draw), b(ops.Broadcast(whole), key), *others), division))
-        return expr.placeholder(len(operands) - 1, x.dtype)
+    def table(counts: Array) -> Value:
+        elements = (counts * math.prod(shape[axis + 1 :])).astype(UINT32)
+        return b.constant(elements.reshape(*counts.shape, *[1] * len(shape[axis + 1 :])))
 
-    body, used = compact(rebuilt(body), len(operands))
-    _replace(b, node, b(ops.Map(body), *(operands[index] for index in used)))
+    def moved(key: Any, first: Any, step: Any, shard: Any) -> Any:
+        return key_ahead(key, first + shard.astype(UINT32) * step)
+
+    first = table(rows * (whole - shape[axis]) + starts)
+    return mapped(b, moved, key, first, table(lengths), b(ops.ShardIndex()))
 
 
 def _own_rows(b: Builder, indices: Value, division: Division, table: Value) -> tuple[Value, Value]:

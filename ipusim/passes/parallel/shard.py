@@ -13,11 +13,11 @@ from functools import cache
 
 from ipusim import ops
 from ipusim.errors import Error
-from ipusim.ir import Builder, Context, Graph, Kind, Node, Role, Settings, Sharding, Value, aliases
+from ipusim.ir import Builder, Context, Graph, Kind, Role, Settings, Sharding, Value, aliases
 from ipusim.passes.parallel import conversions
 from ipusim.passes.parallel.division import Division
 from ipusim.passes.parallel.flow import PRODUCTS, Flow
-from ipusim.passes.parallel.local import draw_whole, localize
+from ipusim.passes.parallel.local import localize
 from ipusim.passes.parallel.plan import Plan, plan
 from ipusim.passes.parallel.sites import Entry, Exit, Site, Tie, sites_of
 from ipusim.passes.parallel.ways import Way
@@ -89,7 +89,12 @@ class _Rewriter:
                     if new is not x:
                         graph.set_input(node, index, new)
                 if way:
-                    self._localize(b, node, wanted[0])
+                    localize(
+                        b.but(added_by=node.origin.added_by),
+                        node,
+                        wanted[0],
+                        self._plan.divisions.get(node.output),
+                    )
 
     def returned(self, graph: Graph, name: str, y: Value) -> Value:
         """A variable that is returned under its own name shows what the micro-batch has written."""
@@ -98,13 +103,6 @@ class _Rewriter:
             y = writers[-1].output
         b = Builder(graph, added_by=_PASS).like(y.producer or next(iter(y.consumers)))
         return self._whole(b if y.producer else b.with_settings(context=Context.NORMAL), y)
-
-    def _localize(self, b: Builder, node: Node, of_first: Division | None) -> None:
-        y, b = node.output, b.but(added_by=node.origin.added_by)
-        if isinstance(node.op, ops.Elementwise):
-            draw_whole(b, node, self._whole_shapes[y], self._plan.divisions[y])
-        elif division := of_first or self._plan.divisions.get(y):
-            localize(b, node, division, of_first is not None)
 
     def _masked(self, site: Site, way: Way) -> list[int]:
         """The operands whose padding must be zero. A weight's is finite, so zeros beside it are enough.

@@ -85,13 +85,18 @@ def _rule(*kinds: type[Op]) -> Callable[[RuleT], RuleT]:
     return register
 
 
+def random_keys(op: ops.Elementwise | ops.Formula, operands: Types) -> set[int] | None:
+    """The operands that it draws with. None unless each is one number, and serves for nothing else."""
+    nodes = op.expression([x.dtype for x in operands]).nodes()
+    keys = {each.args[0] for each in nodes if each.op == "uniform"}
+    others = {arg for each in nodes if each.op != "uniform" for arg in each.args}
+    is_plain = all(key.op == "input" and operands[key.value].size == 1 for key in keys)
+    return {key.value for key in keys} if is_plain and keys.isdisjoint(others) else None
+
+
 def _elementwise(op: ops.Elementwise | ops.Formula, operands: Types, results: Types) -> list[Way]:
-    """A random number depends on its place in the whole, so it must be one that can be drawn apart."""
-    draws = (each for each in op.expression([x.dtype for x in operands]).nodes() if each.op == "uniform")
-    keys = [operands[key.value] for draw in draws for key in draw.nodes() if key.op == "input"]
-    if keys and (isinstance(op, ops.Formula) or any(key.size > 1 for key in keys)):
-        return []
-    return aligned(operands, results)
+    """A random number depends on its place in the whole, so a shard needs a key of its own."""
+    return [] if random_keys(op, operands) is None else aligned(operands, results)
 
 
 @_rule(ops.Identity, ops.Broadcast, ops.Bitcast, ops.CheckIndices, ops.CheckLabels, ops.Assign, ops.Snapshot)
