@@ -64,12 +64,16 @@ class _Chooser:
         for x in (*site.operands, *([leader] if leader else [])):
             self._catch_up(x)
         way = self._way_giving(site, self._axes[leader]) if leader in self._axes else self._following(site)
-        self._adopt(site, way)
         if leader and not (way and (port := way.results[0]) and self._pull(leader, port.axis)):
             self._keep_whole(leader, even_matrices=True)
+            way = None
+        self._adopt(site, way)
 
     def serve_readers(self, site: Site) -> None:
-        """If they all want the same part of its result, it computes just that, unless that cuts it anew."""
+        """If they all want the same part of its result, it computes just that.
+
+        Not if that would cut the part anew, or take a part of something larger.
+        """
         if site in self.choice.ways or len(site.results) != 1 or self._flow.leader(site):
             return
         [y] = site.results
@@ -79,7 +83,10 @@ class _Chooser:
         if way := self._way_giving(site, wanted.pop()):
             readers = self._flow.readers[y]
             units = math.gcd(*(self._served.get(each) or self.choice.ways[each].extent for each in readers))
-            if way.extent % units == 0 and all(port == Port(port.axis) for _, port in site.ports(way)):
+            is_plain = way.extent % units == 0 and all(port == Port(port.axis) for _, port in site.ports(way))
+            if is_plain and all(
+                x.type.size <= y.type.size or x in self._flow.versions for x, _ in site.ports(way)
+            ):
                 self._served[site] = units
                 self._adopt(site, way)
 

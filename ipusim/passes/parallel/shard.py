@@ -87,6 +87,7 @@ class _Rewriter:
                     if division and division.padding and index in masked:
                         new = conversions.without_padding(_doing(b, "mask"), new, division)
                     if new is not x:
+                        assert index != node.overwrites, f"{node} would overwrite a mere copy of {x}"
                         graph.set_input(node, index, new)
                 if way:
                     localize(

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import ipusim
+from ipusim import ops
+from ipusim.dtypes import INT32
 from ipusim.optim import SGD, Adam, Lamb
-from tests.support.divisible import CHIP, RandomModel, assert_as_plain, transformer
+from tests.support.divisible import CHIP, RandomModel, Sketch, assert_as_plain, transformer
 from tests.support.onnx_models import parse
 
 # A large epsilon and some decay, so that the rounding of a gradient of zero is not taken for a direction.
@@ -45,6 +47,14 @@ def test_tile_by_tile():
 def test_random_models(seed):
     options = {"optimizer": SGD(0.05), "clip_norm": 0.5} if seed % 2 else {"optimizer": ADAM}
     assert_as_plain(RandomModel(seed, steps=7).finished(), 2 + seed % 3, ("buffers",) * 2, **options)
+
+
+def test_a_whole_weight_takes_a_gradient_that_is_divided():
+    net = Sketch()
+    rows = net.b(ops.Gather(0), net.weight(3, 4), net.input(2, dtype=INT32))
+    model = net.model(net.linear(net.b(ops.Add(), net.linear(net.input(2, 8), 4), rows), 8))
+    trainer = assert_as_plain(model, 2, ("buffers",), optimizer=ADAM, accumulation=2)
+    assert not trainer.graph.value("w0").sharding
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulation": 2}, {"replicas": 2, "shard_state": True}])
