@@ -9,6 +9,7 @@ from ipusim.profile.figures import Figures
 from ipusim.profile.findings.finding import LARGE_INPUT, LAYOUTS, LITTLE_ROOM, PARTIAL_SUMS, SERIAL_SLICES
 from ipusim.profile.records import EXCHANGE_BUFFERS, LOADED_WEIGHTS, OPTIMIZER_STATE, STASHES, TEMPORARIES
 
+_WORTH_HIDING = 0.02  # of the wait for weights; hiding less compute would not repay the I/O tiles' copies
 _ROOMY = 0.9  # of a tile; an IPU below it can take more layers
 
 
@@ -26,7 +27,7 @@ def advice(options: Options, profile: Figures, finding: Finding) -> str:
         return f"{start} {', or '.join(_for_products(options, finding.causes))}."
     if options.decoder_sizes and (remedy := _for_decoder(options, profile, finding)):
         return remedy
-    return " ".join([finding.remedy, *_options_for(options, finding)])
+    return " ".join([finding.remedy, *_options_for(options, profile, finding)])
 
 
 def _for_decoder(options: Options, profile: Figures, finding: Finding) -> str | None:
@@ -89,7 +90,7 @@ def _for_products(options: Options, causes: tuple[str, ...]) -> Iterator[str]:
         yield "--partials half, which halves the partial sums"
 
 
-def _options_for(options: Options, finding: Finding) -> Iterator[str]:
+def _options_for(options: Options, profile: Figures, finding: Finding) -> Iterator[str]:
     """Sentences to follow the profiler's own."""
     micro_batches = "--accumulation" if options.optimizer else "--iterations"
     if LARGE_INPUT in finding.causes and not options.decoder_sizes:
@@ -102,8 +103,8 @@ def _options_for(options: Options, finding: Finding) -> Iterator[str]:
         case "streaming memory" if LOADED_WEIGHTS in finding.causes:
             if options.weight_bits != 4 and not options.optimizer and options.precision != "fp8":
                 yield "--weight-bits 4 leaves less to load."
-            if not options.io_tiles:
-                yield "--io-tiles overlaps the loads with compute."
+            if not options.io_tiles and profile.cycles.compute > _WORTH_HIDING * finding.cycles:
+                yield "--io-tiles 128 overlaps the loads with compute."
         case "streaming memory" if options.replicas > 1 and not options.shard_state:
             yield "Raise --accumulation, or add --shard-state."
         case "streaming memory" | "all-reduce" | "pipeline ramp":

@@ -88,7 +88,8 @@ class _Transfers:
         self._order.append([])
         for node, index, x in operands:
             self._graph.set_input(node, index, self._operand(node, index, x))
-        self._order += [nodes, after := []]
+        after: list[Node] = []
+        self._order += [nodes, after]
         for node, index, x in operands:
             if index == node.overwrites:
                 variable = self._variables[node.output] = self._variables[x]

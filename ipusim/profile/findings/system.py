@@ -151,13 +151,16 @@ def links(e: Evidence) -> Iterator[Finding]:
         cycles = sum(step.critical_executions * step.cycles.link for step in copies)
         moved = e.shards * sum(step.executions * link.bytes for step in copies for link in step.links)
         largest = max(copies[0].moves, key=lambda move: (move.cause == "link", move.bytes), default=None)
+        remedy = "Split the model where its tensors are small, and keep the readers of a tensor on one IPU."
+        if any(e.memory.variables[number].category == LOADED_WEIGHTS for number in copies[0].variables):
+            remedy = "Divide each layer among the IPUs, so that each uses the weights that it loads."
         yield Finding(
             "links",
             "cost",
             f"Copies between IPUs take {percent(cycles, e.cycles.total)} of the run",
             f"They move {size(moved)} in {cycles:,} cycles. "
             + (f"The largest: {largest.reason}." if largest else ""),
-            "Split the model where its tensors are small, and keep the readers of a tensor on one IPU.",
+            remedy,
             cycles,
             ops=op_names(step.origin for step in copies),
         )
