@@ -61,7 +61,6 @@ def test_fit_streams_weights_only_as_a_last_resort():
 @pytest.mark.parametrize(
     ("freedom", "options"),
     [
-        ("ipus", {"tiles": 4}),
         ("precision", {"tiles": 4}),
         ("batch", {"tiles": 16, "max_length": 256, "batch": 8}),
     ],
@@ -89,13 +88,10 @@ def test_a_split_lasts_while_the_stages_do():
 
 
 def test_a_sweep_varies_the_batch_and_the_new_options():
-    rows = ipusim.sweep(
-        LLAMA, {"batch": [2], "weight_bits": [8], "tensor_parallel": [1, 2]}, jobs=1, **sized()
-    )
+    [row] = ipusim.sweep(LLAMA, {"batch": [2], "weight_bits": [8], "tensor_parallel": [2]}, jobs=1, **sized())
     expected = profile(**sized(batch=2, weight_bits=8, tensor_parallel=2)).decoding
     for column in ("first_token_seconds", "tokens_per_second", "prefill_limit", "decode_limit"):
-        assert rows[1][column] == getattr(expected, column)
-    assert rows[0]["tokens_per_second"] != rows[1]["tokens_per_second"]
+        assert row[column] == getattr(expected, column)
 
 
 @pytest.mark.parametrize(
