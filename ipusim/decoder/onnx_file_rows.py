@@ -1,4 +1,4 @@
-"""Two rewrites of a graph that was imported for one prompt: keep only its last token, and run it on a batch."""
+"""Two rewrites of a graph for one prompt: keep only its last token, and run it on a batch."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -126,9 +126,9 @@ def reshape(b: VaryingBuilder, x: Value, shape: Operand, *, allowzero: int = 0) 
         room[new] = room[new] * x.shape[old] // max(int(own[:, old].max()), 1)
     if not x.type.size:
         return b.marked(b.full(room, 0, x.dtype), _columns(wanted))
-    if math.prod(room) == x.type.size and b.reshaped_extents(x, tuple(room)) is not None:
-        if np.array_equal(b.lengths.shape(y := b.reshape(x, room)), wanted):
-            return y
+    is_view = math.prod(room) == x.type.size and b.reshaped_extents(x, tuple(room)) is not None
+    if is_view and np.array_equal(b.lengths.shape(y := b.reshape(x, room)), wanted):
+        return y
     return _repacked(b, x, wanted)
 
 
@@ -297,7 +297,7 @@ def if_(
 def group_query_attention(
     b: VaryingBuilder, inputs: Sequence[Item | None], attributes: dict[str, Any]
 ) -> Sequence[Item]:
-    """It keeps to `seqlens_k` by itself, so it gets the whole cache as the buffer that past and present share."""
+    """It keeps to `seqlens_k` by itself, so it gets the whole cache, as one buffer for past and present."""
     tensors = [x and as_tensor(x) for x in inputs] + [None] * (8 - len(inputs))
     query, past, cos = tensors[0], tensors[3], tensors[7]
     if not query or query.type.rank != 3 or (past and past.type.rank != 4):
@@ -308,6 +308,7 @@ def group_query_attention(
         b.lengths.check(total <= cos.shape[0], f"its rotary tables have only {cos.shape[0]} positions")
     tensors = [x and b.bare(b.filled(x)) for x in tensors]
     tensors[6] = b.constant(total.max(), INT32)
+    attributes = attributes | {"sliding_window_cache": 0}  # keeping older keys too changes no result
     y, *present = map(
         as_tensor, CONVERTERS["com.microsoft", "GroupQueryAttention"][0](b, tensors, attributes)
     )
