@@ -63,7 +63,7 @@ class OnnxDecoder(DecoderSource):
     def prefill(self, sizes: Sizes, options: Options) -> Model:
         with self._in_file():
             step = self._step(options, sizes.prompt_length)
-            room = max(sizes.prompt_length, 2)  # so that the axis of the positions shows itself by varying
+            room = _room(sizes.prompt_length)
             b = step.start(step.prompt_length, range(1, room + 1), past=False)
             tokens = b.marked(b.widened_to(step.tokens, 1, room), {1: b.lengths.choices})
             logits, presents = step.run(tokens, {name: step.empty(name) for name in self._signature.presents})
@@ -71,7 +71,7 @@ class OnnxDecoder(DecoderSource):
             for name, x in presents.items():
                 beside = step.beside(x)
                 presents[name] = beside.widened_to(
-                    beside.filled(x), self._caches[name].axis, sizes.max_length
+                    beside.filled(x), self._caches[name].axis, _room(sizes.max_length)
                 )
             return self._model(step, logits, presents, [], sizes)
 
@@ -82,15 +82,14 @@ class OnnxDecoder(DecoderSource):
             step = self._step(options, 1)
             plain = OnnxBuilder(step.graph, "position")
             held = plain(ops.Add(), step.prompt_length, plain.input(GENERATED, Type(INT32, ())))
-            b = step.start(held, range(1, max(sizes.max_length, 2)), past=True)
+            b = step.start(held, range(1, _room(sizes.max_length)), past=True)
             buffers, pasts = [], {}
             for name, cache in self._caches.items():
-                buffers.append(b.input(name, cache.of_length(sizes.max_length)))
+                buffers.append(b.input(name, cache.of_length(_room(sizes.max_length))))
                 pasts[name] = b.mark(buffers[-1], {cache.axis: b.lengths.choices}, [cache.axis])
             logits, presents = step.run(step.tokens, pasts)
             for name, x in presents.items():
-                if not np.array_equal(b.lengths.shape(x)[:, self._caches[name].axis], b.lengths.positions):
-                    raise _no_growth(name, self._signature)
+                step.check_growth(name, x, self._caches[name].axis)
                 presents[name] = step.beside(x).filled(x)
             return self._model(step, logits, presents, buffers, sizes)
 
@@ -162,19 +161,23 @@ class _Step:
         )
 
     def empty(self, name: str) -> Value:
-        """A past of no positions. Every extent that the file leaves open is 0, but for the batch."""
-        declared, inputs = names.dimensions(self._signature.inputs[name]), self._signature.inputs
-        batch = names.dimensions(inputs[names.IDS])[:1]
-        shape = [n if isinstance(n, int) else int(n in batch) for n in declared]
-        if all(shape) and len(shape) > 1:  # a buffer of full length, or axes without names
-            shape[-2] = 0
-        return self.b.constant(np.empty(shape), input_dtype(inputs[name]))
+        return self.b.constant(
+            np.empty(self._signature.empty[name]), input_dtype(self._signature.inputs[name])
+        )
 
     def growing_axis(self, name: str, present: Value) -> int:
-        extents = self.b.extents(present)
-        if len(extents) != 1 or not np.array_equal(*extents.values(), self.b.lengths.positions):
-            raise _no_growth(name, self._signature)
-        return min(extents)
+        axis = min(self.b.extents(present), default=0)
+        self.check_growth(name, present, axis)
+        return axis
+
+    def check_growth(self, name: str, present: Value, axis: int) -> None:
+        lengths, is_alone = self.b.lengths, self.b.extents(present).keys() <= {axis}
+        grows = (lengths.shape(present)[:, axis : axis + 1].sum(axis=1) == lengths.positions) & is_alone
+        lengths.check(
+            grows,
+            f"{self._signature.presents[name]!r} is not {name!r} with the new tokens added along one axis; "
+            "for a state of fixed size, use ipusim.compile with the option state",
+        )
 
     def run(self, tokens: Value, pasts: Mapping[str, Value]) -> tuple[Value, dict[str, Value]]:
         """The logits after the last token, and the present for each past."""
@@ -235,11 +238,9 @@ class _Step:
         return b.reshape(logits, (1, logits.type.size))
 
 
-def _no_growth(past: str, signature: names.Signature) -> Error:
-    return Error(
-        f"{signature.presents[past]!r} is not {past!r} with the new tokens added along one axis; "
-        "for a state of fixed size, use ipusim.compile with the option state"
-    )
+def _room(length: int) -> int:
+    """At least two, so that the axis of the positions shows itself by varying."""
+    return max(length, 2)
 
 
 def _zeros(type: Type) -> Data:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import onnx
 
+from ipusim.dtypes import Shape
 from ipusim.errors import Error, listed, unknown
+from ipusim.onnx_io.nodes import at_any_depth
 
 IDS, MASK, LOGITS = "input_ids", "attention_mask", "logits"
 POSITIONS = ("position_ids", "cache_position")
@@ -21,6 +23,8 @@ class Signature(NamedTuple):
     inputs: dict[str, onnx.ValueInfoProto]
     presents: dict[str, str]
     """For each input that is a past, the output that continues it."""
+    empty: dict[str, Shape]
+    """Each past before the prompt. Every extent that the file leaves open is 0, but for the batch."""
 
     def is_fed(self, name: str) -> bool:
         return name in _FED or name in self.presents
@@ -64,7 +68,9 @@ def signature_of(graph: onnx.GraphProto) -> Signature:
         wanted = re.sub("past(_key_values)?", "present", unpaired[0])
         raise Error(f"no output continues the input {unpaired[0]!r}; name one {wanted!r}")
     _check_tokens(inputs)
-    return Signature(inputs, {name: presents[_label(name)] for name in pasts})
+    return Signature(
+        inputs, {name: presents[_label(name)] for name in pasts}, _empty_shapes(graph, inputs, pasts)
+    )
 
 
 def _label(name: str) -> tuple[str, ...]:
@@ -85,3 +91,25 @@ def _check_tokens(inputs: dict[str, onnx.ValueInfoProto]) -> None:
         )
     if isinstance(batch, int) and batch > 1:
         raise Error(f"{IDS!r} always has {batch} rows; export the model with a batch of 1, or a dynamic one")
+
+
+def _empty_shapes(
+    graph: onnx.GraphProto, inputs: dict[str, onnx.ValueInfoProto], pasts: list[str]
+) -> dict[str, Shape]:
+    others = (node for node in at_any_depth(graph.node) if node.op_type != "GroupQueryAttention")
+    read_by_others = {name for node in others for name in node.input}
+    batch, shapes = next(iter(dimensions(inputs[IDS])), ""), {}
+    for name in pasts:
+        if not (declared := dimensions(inputs[name])):
+            raise Error(f"the input {name!r} has no declared shape; export the model with one")
+        rows = declared.index(batch) if isinstance(batch, str) and batch and batch in declared else 0
+        shape = [n if isinstance(n, int) else int(axis == rows) for axis, n in enumerate(declared)]
+        if name not in read_by_others and len(shape) == 4:  # it may be declared as a buffer of full length
+            shape[2] = 0
+        if all(shape):  # an exporter makes constants of what follows from a length that it knows
+            raise Error(
+                f"the past {name!r} has a fixed length; export the model with a dynamic one, or keep this "
+                "one on the device with ipusim.compile and the option state"
+            )
+        shapes[name] = tuple(shape)
+    return shapes

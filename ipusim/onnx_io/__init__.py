@@ -56,19 +56,20 @@ def load_model(
     dims: Mapping[str, int],
     shapes: Mapping[str, Sequence[int]],
     fixed: Mapping[str, Array] | None = None,
+    state: Mapping[str, str] | None = None,
     training: bool = False,
 ) -> Graph:
     """The model as a graph of static shapes, in which each initialiser is a constant of the same name.
 
-    `dims` binds symbolic dimensions, `shapes` gives whole shapes, and `fixed` makes inputs constants. With
-    `training`, batch normalisation updates its running statistics. A large tensor is read now only if it
-    decides a shape.
+    `dims` binds symbolic dimensions, `shapes` gives whole shapes, and `fixed` makes inputs constants. `state`
+    names the outputs that keep an input's shape. With `training`, batch normalisation updates its running
+    statistics. A large tensor is read now only if it decides a shape.
     """
     from ipusim.onnx_io.importer import import_model
 
     source = opened(model)
     try:
-        return import_model(source.proto, source.storage, dims, shapes, fixed or {}, training)
+        return import_model(source.proto, source.storage, dims, shapes, fixed or {}, state or {}, training)
     except Error as error:
         if source.path:
             error.args = (f"{source.path}: {error}",)

@@ -45,6 +45,7 @@ def import_model(
     dims: Mapping[str, int],
     shapes: Mapping[str, Sequence[int]],
     fixed: Mapping[str, Array],
+    state: Mapping[str, str],
     training: bool,
 ) -> Graph:
     if not model.graph.output:
@@ -56,7 +57,8 @@ def import_model(
 
     initialised = {tensor.name for tensor in model.graph.initializer} - fixed.keys()
     types = input_types([x for x in model.graph.input if x.name not in initialised], dims, shapes, fixed)
-    graph, importer.declared = importer.graph, output_extents(model.graph, types)
+    kept = {output: types[name].shape for name, output in state.items() if name in types}
+    graph, importer.declared = importer.graph, {**output_extents(model.graph, types), **kept}
     frame.scope.update({name: graph.add_value(name, type, Role.INPUT) for name, type in types.items()})
     fix_inputs(graph, fixed)
     try:

@@ -97,19 +97,26 @@ def fed_total(past, lengths):
     return fused(GQA, [*operands, np.array(total)], outputs=3, **HEADS)
 
 
-def test_a_total_that_is_fed_must_give_the_present_its_compiled_length():
+def test_with_a_total_that_is_fed_the_cache_grows():
     model, inputs = fed_total(6, [7, 4])
     compiled = ipusim.compile(model, target=SMALL)
     assert_same(compiled.run(inputs), run_onnxruntime(model, inputs))
-    for total in (6, 8):
-        with pytest.raises(ipusim.Error, match="total_sequence_length"):
-            compiled.run(inputs | {"x5": int32(3, 3), "x6": total})
+    shorter = inputs | {"x5": int32(3, 1), "x6": np.array(4, np.int32)}
+    (y, k, v), expected = compiled.run(shorter).values(), run_onnxruntime(model, shorter)
+    assert_same({"y0": y, "y1": k[:, :, :6], "y2": v[:, :, :6]}, expected)
+    with pytest.raises(ipusim.Error, match="total_sequence_length"):
+        compiled.run(inputs | {"x6": 8})
 
 
-def test_a_cache_that_is_declared_to_keep_its_length_can_be_state():
+def test_a_cache_keeps_the_length_that_the_file_declares():
+    model, _ = fed_total(6, [1, 1])
+    for x in (model.graph.input[3], model.graph.output[1]):
+        x.CopyFrom(helper.make_tensor_value_info(x.name, TensorProto.FLOAT, [2, 2, "most", 16]))
+    assert load(model, dims={"most": 6}).outputs["y2"].shape == (2, 2, 6, 16)
+
+
+def test_a_cache_that_is_state_is_written_in_place():
     model, inputs = fed_total(6, [1, 1])
-    for y in model.graph.output[1:]:
-        y.CopyFrom(helper.make_tensor_value_info(y.name, TensorProto.FLOAT, [2, 2, 6, 16]))
     compiled = ipusim.compile(model, target=SMALL, state={"x3": "y1", "x4": "y2"})
     cache = {name: np.zeros_like(inputs[name]) for name in ("x3", "x4")}
     for step in range(3):

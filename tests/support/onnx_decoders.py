@@ -1,4 +1,4 @@
-"""Small decoder files in the forms that exporters write, and greedy generation by onnxruntime."""
+"""Greedy generation from a decoder's file by onnxruntime, which is the oracle for ours."""
 
 import numpy as np
 import onnx
@@ -23,7 +23,7 @@ def generate_by_onnxruntime(file, prompt, count, **more):
         x.name: helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, x.type[7:-1].upper()))
         for x in inputs
     }
-    widths = {"batch_size": 1, "batch": 1, **more.pop("dims", {})}
+    widths = {"batch_size": 1, "batch": 1, "kv_cache_dim": 16, **more.pop("dims", {})}
     past = {
         x.name: np.zeros([n if isinstance(n, int) else widths.get(n, 0) for n in x.shape])
         for x in inputs
@@ -50,12 +50,12 @@ def generate_by_onnxruntime(file, prompt, count, **more):
     return np.array(logits)
 
 
-def assert_generates_as_onnxruntime(file, prompts=PROMPTS, count=8, tolerance=1e-4, oracle={}, **options):  # noqa: B006
+def assert_generates_as_onnxruntime(file, prompts=PROMPTS, count=8, tolerance=1e-4, oracle=None, **options):
     sizes = {"max_length": max(map(len, prompts)) + count, "prompt_length": 7, "batch": len(prompts)}
     mode = options.pop("mode", "buffers")
     llm = ipusim.compile_decoder(file, **{"target": CHIP, **sizes, **options})
     tokens, logits = llm.generate(prompts, count, return_logits=True, mode=mode)
-    expected = np.array([generate_by_onnxruntime(file, prompt, count, **oracle) for prompt in prompts])
+    expected = np.array([generate_by_onnxruntime(file, prompt, count, **oracle or {}) for prompt in prompts])
     np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance * abs(expected).max())
     assert tokens.tolist() == expected.argmax(-1).tolist()
     return llm

@@ -97,7 +97,9 @@ def group_query_attention(
     batch, _, sequence, _ = q.shape
 
     length = _present_length(b, total_sequence_length, past_key, sequence)
-    total = _checked_total(b, total_sequence_length, past_key, length)
+    total = b.named(f"{b.name}/total_sequence_length")(
+        ops.CheckIndices(length + 1), b.reshape(total_sequence_length, ())
+    )
     ends = b(ops.Add(), b(ops.CheckIndices(length), b.reshape(seqlens_k, (batch, 1))), 1)
     new = b.cast(b.reshape(query_seqlens, (batch, 1)), INT64) if query_seqlens else b.constant(sequence)
     starts = b.map(lambda end, new, total: np.maximum(np.minimum(end, total) - new, 0), ends, new, total)
@@ -154,14 +156,6 @@ def _present_length(b: OnnxBuilder, total: Value, past: Value | None, sequence: 
     if b.known(total) is not None:
         return max(held, b.integer(total, least=sequence))
     return b.declared_extent(output=1, axis=2) or held + sequence
-
-
-def _checked_total(b: OnnxBuilder, total: Value, past: Value | None, length: int) -> Value:
-    """A run stops if the present would have another length than it was compiled for."""
-    total = b.cast(b.reshape(total, ()), INT64)
-    if not past or past.shape[2] < length:
-        total = b.map(lambda total: np.where(total < length, -length - 2, total), total)
-    return b.named(f"{b.name}/total_sequence_length")(ops.CheckIndices(length + 1), total)
 
 
 def _written(b: OnnxBuilder, past: Value | None, new: Value, starts: Value, length: int) -> Value:

@@ -30,6 +30,11 @@ class VaryingBuilder(OnnxBuilder):
                 return self.node(ops.Identity(), self._joined(op.axis, operands), outputs=outputs)
         operands, extents = self._prepared(op, operands)
         node = super().node(op, *operands, outputs=outputs)
+        for axis, extent in extents.items():
+            if extent.max() == 1 < node.output.shape[axis] and isinstance(
+                op, ops.Elementwise | ops.Broadcast
+            ):
+                self.lengths.check(extent == 1, "an operand is empty for some lengths of the sequence")
         for y in node.outputs:
             self.mark(y, extents, self._zeroed_axes(node))
         return node
@@ -72,6 +77,7 @@ class VaryingBuilder(OnnxBuilder):
         """Give a new value its true extents."""
         if padded := {axis: n for axis, n in extents.items() if (n != y.shape[axis]).any()}:
             self.lengths.extents[y], self.lengths.zeroed[y] = padded, padded.keys() & set(zeroed)
+            self.lengths.tables.pop(y, None)
         return y
 
     def bare(self, x: Value) -> Value:
@@ -125,8 +131,6 @@ class VaryingBuilder(OnnxBuilder):
                 operands.append(self.lengths.repeated(array))
             else:
                 return node
-        if self.settings.scope:  # the other operands may differ from trip to trip
-            return node
         with np.errstate(all="ignore"):
             table = tabulated(node.op, operands, y.type.rank)
         if is_constant(table):

@@ -41,7 +41,10 @@ class VaryingImporter(Importer):
     def _converter(
         self, domain: str, operator: str, opset: int, inputs: Sequence[Item | None]
     ) -> Conversion | None:
-        override = OVERRIDES.get((domain, operator)) if any(map(self._lengths.varies, inputs)) else None
+        may_vary = operator == "If" or any(
+            map(self._lengths.varies, inputs)
+        )  # a branch reads more than these
+        override = OVERRIDES.get((domain, operator)) if may_vary else None
         return override or super()._converter(domain, operator, opset, inputs)
 
     def _attribute(self, value: Any, key: str, frame: Frame) -> Any:

@@ -12,7 +12,6 @@ from ipusim.dtypes import FLOAT, INT32, INT64, Array, is_float
 from ipusim.errors import Error
 from ipusim.ir import Type, Value
 from ipusim.onnx_io.converters import constants, cumulative, indexing, scatters, views
-from ipusim.onnx_io.evaluate import NotConstant
 from ipusim.onnx_io.limits import check_table
 from ipusim.onnx_io.registry import (
     CONVERTERS,
@@ -119,8 +118,17 @@ def reshape(b: VaryingBuilder, x: Value, shape: Operand, *, allowzero: int = 0) 
     wanted = np.where(wanted == -1, sizes // abs(wanted.prod(axis=1, keepdims=True)).clip(1), wanted)
     fits = (wanted.prod(axis=1) == sizes[:, 0]) & (wanted >= 0).all(axis=1)
     b.lengths.check(fits, f"cannot reshape {x.name!r} for every length of the sequence")
+    return _reshaped(b, x, wanted)
 
-    room = wanted.max(axis=0).tolist()
+
+@_overrides("Flatten")
+def flatten(b: VaryingBuilder, x: Value, *, axis: int = 1) -> Value:
+    halves = np.hsplit(b.lengths.shape(x), [axis if axis == x.type.rank else b.axis(axis, x)])
+    return _reshaped(b, x, np.stack([half.prod(axis=1) for half in halves], axis=1))
+
+
+def _reshaped(b: VaryingBuilder, x: Value, wanted: Array) -> Value:
+    own, room = b.lengths.shape(x), wanted.max(axis=0).tolist()
     varying = [axis for axis, column in enumerate(wanted.T) if not is_constant(column)]
     for old, new in zip(sorted(b.extents(x)), varying, strict=False):  # a cache keeps its spare room
         room[new] = room[new] * x.shape[old] // max(int(own[:, old].max()), 1)
@@ -281,14 +289,16 @@ def mean(
 def if_(
     b: VaryingBuilder, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Sequence[Item]:
-    """If the length decides, both branches run."""
+    """Unless constants decide, both branches run, since the rows of a batch may go different ways."""
+    if b.known(condition) is not None:
+        return (then_branch if b.decision(condition) else else_branch).inline(b)
     pairs = zip(map(as_tensor, then_branch.inline(b)), map(as_tensor, else_branch.inline(b)), strict=True)
     results = []
     for x, y in pairs:
         if not np.array_equal(b.lengths.shape(x), b.lengths.shape(y)):
-            raise NotConstant(
-                f"the length of the sequence chooses between {x.type} and {y.type}, and an IPU needs static "
-                "shapes; a smaller max_length may settle it"
+            raise Error(
+                f"a run chooses between {x.type} and {y.type}, and an IPU needs static "
+                "shapes; if the length decides, give a smaller max_length"
             )
         results.append(b(ops.Where(), b.reshape(condition, ()), x, y))
     return results
