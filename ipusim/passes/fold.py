@@ -97,15 +97,19 @@ class _Twins:
         self._numbers: dict[Hashable, int] = {}
         self._derivations: dict[Value, int] = {}
         self._made: dict[int, tuple[Value, str]] = {}
+        self._from_weights: set[Value] = set()
 
     def note(self, node: Node) -> None:
         operands = [self._derivations.get(x, x if x.type.size > SMALL else _contents(x)) for x in node.inputs]
+        if any(x in self._from_weights or (x.initializer and x.type.size > 1) for x in node.inputs):
+            self._from_weights.update(node.outputs)
         for index, y in enumerate(node.outputs):
             self._derivations[y] = self._numbers.setdefault((node.op, index, *operands), len(self._numbers))
 
     def first(self, y: Value, program: str) -> Value:
         first, its_program = self._made.setdefault(self._derivations[y], (y, program))
-        return first if its_program != program and y.type.size > SMALL else y
+        is_worth_sharing = y.type.size > SMALL or y in self._from_weights
+        return first if its_program != program and is_worth_sharing else y
 
 
 def _contents(x: Value) -> Hashable:
