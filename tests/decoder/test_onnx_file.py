@@ -16,7 +16,7 @@ from tests.support.onnx_models import parse
 
 GQA = "GroupQueryAttention"
 FORMS = {
-    "position_ids": {},
+    "position_ids": {"layers": 2},
     "positions and a window from shapes": {"positions": "shape", "window": 3, "causal": "triangle"},
     "ALiBi, and no mask": {"positions": None, "alibi": True, "mask": False},
     "positions from the mask": {"positions": "mask", "keeps": True},
@@ -44,6 +44,7 @@ def test_each_ragged_row_is_as_onnxruntime_has_it_alone(form):
     assert [y.type.size for y in products if y.shape[-1] == VOCABULARY] == [len(PROMPTS) * VOCABULARY] * 2
 
 
+@pytest.mark.slow
 def test_halves_in_external_data(tmp_path):
     path = tmp_path / "model_q4f16.onnx"
     file = decoder_file(np.float16, attention=GQA, positions=None, bits=4)
@@ -52,6 +53,7 @@ def test_halves_in_external_data(tmp_path):
     assert [each.name for each in open_decoder(path).files] == ["model_q4f16.onnx", "model_q4f16.onnx_data"]
 
 
+@pytest.mark.slow
 def test_tile_by_tile_and_after_a_longer_text():
     file = decoder_file(positions="shape", window=3)
     llm = assert_generates_as_onnxruntime(file, PROMPTS[:1], count=3, mode="tiles")
@@ -59,6 +61,7 @@ def test_tile_by_tile_and_after_a_longer_text():
     np.testing.assert_allclose(logits[0], generate_by_onnxruntime(file, PROMPTS[1], 3), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_prompt_of_one_token_runs_to_the_last_position():
     assert_generates_as_onnxruntime(decoder_file(positions="shape"), [[7]], POSITIONS - 1, prompt_length=1)
 
@@ -83,6 +86,7 @@ def with_token_types():
     return file
 
 
+@pytest.mark.slow
 def test_another_input_is_fixed():
     fixed = {"token_type_ids": 12}
     assert_generates_as_onnxruntime(with_token_types(), PROMPTS[:1], 3, fixed=fixed, oracle=fixed)
@@ -124,7 +128,7 @@ GROWS = "x = Cast<to = 1>(input_ids) present = Concat<axis = 1>(past, x)"
         (tiny(IDS, "logits = Identity(input_ids)", "logits"), {}, "no cache"),
         (renamed("attention_mask", "encoder_hidden_states"), {}, "encoder-decoder"),
         (renamed("input_ids", "inputs_embeds"), {}, "takes embeddings"),
-        (renamed("present.1.key", "other"), {}, "name one 'present.1.key'"),
+        (renamed("present.0.key", "other"), {}, "name one 'present.0.key'"),
         (decoder_file(buffer=8), {}, "has a fixed length"),
         (tiny(f"int64[b, 1] input_ids, {PAST}", ""), {}, "always has 1 token"),
         (tiny(f"int64[2, s] input_ids, {PAST}", ""), {}, "always has 2 rows"),
@@ -148,7 +152,9 @@ def test_refusals(file, options, message):
 
 @pytest.mark.slow
 def test_pytorchs_export_of_a_model_with_a_short_window(tmp_path):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    import torch
+    import transformers
+
     torch.manual_seed(0)
     widths = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.MistralConfig(

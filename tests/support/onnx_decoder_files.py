@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-LAYERS, HEADS, GROUPS, DEPTH, VOCABULARY, POSITIONS = 2, 4, 2, 16, 80, 24
+HEADS, GROUPS, DEPTH, VOCABULARY, POSITIONS = 4, 2, 16, 80, 24
 WIDTH, END = HEADS * DEPTH, 2**63 - 1
 
 
@@ -97,6 +97,7 @@ def _bias(w, causal, held, new, has_mask, window, alibi):
 def _body(
     w,
     has_past=True,
+    layers=1,
     attention="plain",
     positions="input",
     causal="range",
@@ -110,7 +111,7 @@ def _body(
         return getattr(w, operator)(*inputs, domain="com.microsoft", **attributes)
 
     new, first = w.extent("input_ids", 1), "past_0" if attention == "Attention" else "past_key_values.0.key"
-    held = w.extent(first, -2) if has_past else w.constant(0)
+    held = w.extent(first, -2) if has_past and attention != "GroupQueryAttention" else w.constant(0)
     if positions == "mask":
         places = w.Slice(w.Sub(w.CumSum("attention_mask", 1), 1), w.vector(held), [END], [1])
     else:
@@ -128,7 +129,7 @@ def _body(
     flags = w.Cast("attention_mask", to=TensorProto.INT32) if mask else ""
     bias = _bias(w, causal, held, new, mask, window, alibi) if attention == "plain" else None
     presents = []
-    for i in range(LAYERS):
+    for i in range(layers):
         past = [f"past_key_values.{i}.{each}" for each in ("key", "value")]
         normed = w.LayerNormalization(x, w.weight(f"norm{i}", WIDTH, scale=1))
         groups = HEADS if attention == "MultiHeadAttention" else GROUPS
@@ -176,17 +177,17 @@ def _body(
 
 def decoder_file(dtype=np.float32, merged=False, buffer=None, **form):
     """A merged one has a copy of each weight in each branch. `buffer` is a fixed length for the past."""
-    w, attention = Writer(dtype), form.get("attention", "plain")
+    w, attention, layers = Writer(dtype), form.get("attention", "plain"), form.get("layers", 1)
     tensor, kind = helper.make_tensor_value_info, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     shape = ["batch_size", GROUPS if attention in ("plain", "GroupQueryAttention") else HEADS]
     shape += [
         buffer or "past_sequence_length",
         "kv_cache_dim" if attention == "GroupQueryAttention" else DEPTH,
     ]
-    labels = [f".{i}.{each}" for i in range(LAYERS) for each in ("key", "value")]
+    labels = [f".{i}.{each}" for i in range(layers) for each in ("key", "value")]
     pasts = [tensor(f"past_key_values{label}", kind, shape) for label in labels]
     if attention == "Attention":
-        labels = [f"_{i}" for i in range(LAYERS)]
+        labels = [f"_{i}" for i in range(layers)]
         pasts = [tensor(f"past{label}", kind, [2, *shape]) for label in labels]
     names = ["logits", *(f"present{label}" for label in labels)]
 

@@ -202,7 +202,7 @@ def _from_front(b: VaryingBuilder, indices: Value, table: Value, axis: int) -> V
     if indices in b.lengths.tables:
         numbers, extent = b.table_of(indices), b.lengths.shape(table)[:, [axis]]
         is_inside = ((-extent <= numbers) & (numbers < extent)).all(axis=1)
-        b.lengths.check(is_inside, "an index is out of range for some lengths of the sequence")
+        b.lengths.check(np.asarray(is_inside), "an index is out of range for some lengths of the sequence")
     return b.bare(b.filled(indices))
 
 
@@ -272,7 +272,7 @@ def mean(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Value:
-    attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
+    attributes: dict[str, Any] = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
     attributes |= {} if axes is None else {"axes": b.ints(axes)}
     along = b.axes([] if axes is None else axes, x.type.rank) or range(
         0 if noop_with_empty_axes else x.type.rank
