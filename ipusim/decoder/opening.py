@@ -1,17 +1,22 @@
 """From whatever a user gives as a decoder to its front end."""
 
-from importlib import import_module
-
 from ipusim.compiler.modules import is_module
+from ipusim.compiler.sources import Given
 from ipusim.decoder.source import DecoderSource
 
 
-def open_decoder(model: object) -> DecoderSource:
+def open_decoder(model: Given | DecoderSource) -> DecoderSource:
     """Each front end is imported only for its own models, since torch and onnx are slow to import."""
     if isinstance(model, DecoderSource):
         return model
     if is_module(model) or (isinstance(model, str) and model.startswith("hf:")):
-        return import_module("ipusim.decoder.hugging_face").HuggingFaceDecoder(model)
+        from ipusim.decoder.hugging_face import HuggingFaceDecoder
+
+        return HuggingFaceDecoder(model)
     if isinstance(model, str) and model.startswith("example:"):
-        return import_module("ipusim.decoder.example").ExampleDecoder(model)
-    return import_module("ipusim.decoder.onnx_file").OnnxDecoder(model)
+        from ipusim.decoder.example import ExampleDecoder
+
+        return ExampleDecoder(model)
+    from ipusim.decoder.onnx_file import OnnxDecoder
+
+    return OnnxDecoder(model)
