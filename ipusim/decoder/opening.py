@@ -1,5 +1,7 @@
 """From whatever a user gives as a decoder to its front end."""
 
+from __future__ import annotations
+
 from ipusim.compiler.modules import is_module
 from ipusim.compiler.sources import Given
 from ipusim.decoder.source import DecoderSource
