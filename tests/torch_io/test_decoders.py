@@ -24,9 +24,9 @@ LOCAL = {"attention_types": [[["global", "local"], 1]], "window_size": 4}
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("mixtral", {**GROUPED, "sliding_window": 4, "num_local_experts": 3}),
+        ("mixtral", {**GROUPED, "sliding_window": 4, "num_local_experts": 3, "output_router_logits": True}),
         ("gpt_neo", LOCAL),  # its windows count back from the end of the cache
-        ("bloom", {}),  # its ALiBi counts along the mask
+        ("bloom", {"max_position_embeddings": 4}),  # its ALiBi counts along the mask, without a limit
     ],
 )
 def test_ragged_prompts_continue_as_each_would_alone(kind, changes):

@@ -43,11 +43,13 @@ class FixedCache(transformers.Cache, ABC):
     def __bool__(self) -> bool:
         return True
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: Any, *args: Any, **kwargs: Any) -> Any:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         layer = layer_idx.number if isinstance(layer_idx, LayerIndex) else layer_idx
         if layer in self.written:
             raise Error(f"it writes the cache of layer {layer} twice for one token, which is not supported")
-        seen, self.written[layer] = self._updated(layer, (keys, values))
+        seen, self.written[layer] = self._updated(layer, (key_states, value_states))
         return seen
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:

@@ -35,14 +35,17 @@ class LanguageModel:
         if config._attn_implementation != "sdpa":  # the others are kernels for GPUs
             config._attn_implementation = "eager"
         config._experts_implementation = EVERY_EXPERT
-        limits = [*_table_of_positions(config.get_text_config(decoder=True)), *_fix_frequencies(module)]
+        text = config.get_text_config(decoder=True)
+        text.output_router_logits = False  # they are for a loss
+        limits = [*_table_of_positions(text), *_fix_frequencies(module)]
         self.most_positions = min(limits, default=None)
 
     @staticmethod
     def of_pretrained(pretrained: Pretrained) -> LanguageModel:
         config = pretrained.config
         if not config.architectures and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+            causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            config.architectures = [causal.__name__]
             pretrained = Pretrained(pretrained.location, config)
         _check_decoder(pretrained.architecture, config)
         return LanguageModel(pretrained.skeleton(), pretrained.weight)
@@ -102,10 +105,15 @@ def _stand_in(x: torch.Tensor) -> torch.Tensor:
 
 def _table_of_positions(config: Any) -> Iterator[int]:
     """Rotary embeddings are computed, and go on for ever."""
-    if not getattr(config, "rope_parameters", None):
+    if not _declared(config, "rope_parameters"):
         for name in ("max_position_embeddings", "max_seq_len"):
-            if length := getattr(config, name, None):
+            if length := _declared(config, name):
                 yield length
+
+
+def _declared(config: Any, name: str) -> Any:
+    """A config also keeps the entries that its model never reads."""
+    return getattr(config, name) if hasattr(type(config), config.attribute_map.get(name, name)) else None
 
 
 def _fix_frequencies(module: Any) -> list[int]:

@@ -9,7 +9,7 @@ arguments. Only their indices may differ, so a traced layer has an index that no
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,14 +48,14 @@ class _Layer:
 
 @dataclass(frozen=True)
 class _Call:
-    signature: Hashable
+    signature: object
     results: Any
     """What the layer returned, and what it wrote to the cache."""
 
 
 class Repeats:
     def __init__(self, module: nn.Module) -> None:
-        alike: dict[Hashable, list[_Layer]] = {}
+        alike: dict[object, list[_Layer]] = {}
         for layer in _layers(module):
             alike.setdefault(_form(layer.module, layer.index), []).append(layer)
         self._groups = [group for group in alike.values() if len(group) > 1]
@@ -140,7 +140,7 @@ def _indices(part: nn.Module, index: int) -> list[str]:
     return [name for name in _INDICES if vars(part).get(name) == index]
 
 
-def _form(layer: nn.Module, index: int) -> Hashable:
+def _form(layer: nn.Module, index: int) -> object:
     """Translation may look into a table of integers, so only floats are told by their types."""
     parts = []
     for path, part in layer.named_modules(remove_duplicate=False):
@@ -154,7 +154,7 @@ def _form(layer: nn.Module, index: int) -> Hashable:
     return *parts, *tensors
 
 
-def _described(x: object) -> Hashable:
+def _described(x: object) -> object:
     """Equal for equal plain data. Any other object equals only itself, and a tensor until it is written."""
     if isinstance(x, _PLAIN):
         return repr(x)
@@ -169,7 +169,7 @@ def _described(x: object) -> Hashable:
     return (id(x), x._version) if isinstance(x, Tensor) else id(x)
 
 
-def _signature(tree: object) -> Hashable:
+def _signature(tree: object) -> object:
     leaves, structure = _flattened(tree)
     return structure, *((x.shape, x.dtype) if isinstance(x, Tensor) else _described(x) for x in leaves)
 
