@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ipusim.compiler.distribution import Partition
+from ipusim.compiler.distribution import Partition, memory_proportions
 from ipusim.compiler.executable import Executable
 from ipusim.compiler.options import Options
 from ipusim.compiler.passes import built_in_passes
@@ -16,7 +16,6 @@ from ipusim.errors import within_memory
 from ipusim.opx import Defaults, Lowering
 from ipusim.opx.program import lower
 from ipusim.passes.manager import PassRunner
-from ipusim.passes.multi.estimate import free_share
 from ipusim.passes.registry import with_registered
 from ipusim.profile.collector import collector_paused
 from ipusim.target import Target
@@ -53,7 +52,7 @@ class Compilation:
         self.run_passes()
         options, ipus = self.options, self.graph.facts(Partition).ipus
         partials = HALF if options.partials == "half" else FLOAT
-        defaults = Defaults(partials, options.memory_proportions(ipus), free_share(self.graph, self.target))
+        defaults = Defaults(partials, memory_proportions(self.graph, options, self.target))
         lowered = Lowering(
             self.target,
             ipus,

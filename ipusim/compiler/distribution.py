@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
+from ipusim import ops
 from ipusim.compiler.model import Model
 from ipusim.compiler.optimizing import inspects_gradients
 from ipusim.compiler.options import Options
@@ -17,7 +18,7 @@ from ipusim.passes.attention.room import Memory
 from ipusim.passes.calls import place_callees
 from ipusim.passes.multi import placement
 from ipusim.passes.multi.balance import balance
-from ipusim.passes.multi.estimate import Estimator
+from ipusim.passes.multi.estimate import Estimator, free_share
 from ipusim.passes.multi.inter_ipu_copy import inter_ipu_copy
 from ipusim.passes.multi.pipeline import stage_count
 from ipusim.passes.multi.placement import Placement
@@ -111,6 +112,14 @@ def place(graph: Graph, options: Options, target: Target) -> None:
 def divide_attention(graph: Graph, options: Options, target: Target) -> None:
     memory = Memory((target.tiles - options.io_tiles) * target.tile_bytes, recompute_mode(options))
     attention_in_pieces(graph, options.attention_pieces, memory, options.returns)
+
+
+def memory_proportions(graph: Graph, options: Options, target: Target) -> float | tuple[float, ...]:
+    """In a decoder or a quantised model, weights fill the tiles, so the shares are of what they leave."""
+    given = options.memory_proportions(graph.facts(Partition).ipus)
+    is_quantised = any(isinstance(node.op, ops.QuantizedMatMul) for node in graph.all_nodes())
+    free = free_share(graph, target) if options.max_length or is_quantised else 1
+    return tuple(each * free for each in given) if isinstance(given, tuple) else given * free
 
 
 def recompute_as_asked(graph: Graph, options: Options) -> None:

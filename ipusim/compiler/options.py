@@ -150,7 +150,7 @@ class Options:
             _MEMORY,
             kinds.ShareByIpu(),
             "The share of a tile that a matmul's or convolution's temporaries may take: one number, or one "
-            "for each IPU",
+            "for each IPU. In a decoder or with quantised weights, of what the weights and state leave free",
         ),
     ] = 0.6
     offload_weights: Annotated[

@@ -88,5 +88,12 @@ def as_onnx(model: Model) -> Source:
 
 def _imported(file: OnnxModel, options: Options) -> Model:
     training = options.optimizer is not None
-    graph = load_model(file, dims=options.dims, shapes=options.shapes, fixed=options.fixed, state=options.state, training=training)
+    graph = load_model(
+        file,
+        dims=options.dims,
+        shapes=options.shapes,
+        fixed=options.fixed,
+        state=options.state,
+        training=training,
+    )
     return (Model.as_marked if training else Model)(graph, name=Path(file.path or "").name, file=file)

@@ -59,7 +59,6 @@ class Defaults:
 
     partials: DType = FLOAT
     memory_proportion: float | tuple[float, ...] = 0.6  # or one for each IPU
-    free_share: float = 1.0  # of a tile, beside what the fullest IPU stores
 
     def on_ipu(self, ipu: int) -> Defaults:
         share = self.memory_proportion

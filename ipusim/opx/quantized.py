@@ -10,8 +10,6 @@ from ipusim.tilelib.quantized import quantized_matmul
 
 @opx(ops.QuantizedMatMul)
 def matmul(g: Lowering, node: Node, op: ops.QuantizedMatMul, x: Tensor, *weights: Tensor) -> Tensor:
-    """Weights are quantised because they fill the tiles, so the proportion is of what they leave free."""
-
     def product(weights: list[Tensor]) -> Tensor:
         return quantized_matmul(
             g,
@@ -20,7 +18,7 @@ def matmul(g: Lowering, node: Node, op: ops.QuantizedMatMul, x: Tensor, *weights
             op.bits,
             backward=op.backward,
             partials=g.partials(node),
-            memory_proportion=g.memory_proportion(node) * g.defaults.free_share,
+            memory_proportion=g.memory_proportion(node),
             name=node.name,
         )
 
