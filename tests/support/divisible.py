@@ -193,7 +193,9 @@ class RandomModel(Sketch):
 
     def step_cross_entropy(self, x):
         labels = self.b.constant(self.random.integers(x.shape[2], size=x.shape[:2]), INT32)
-        loss = self.b(ops.Nll(self.pick(list(ops.Reduction)), self.pick([None, 1]), logits=True), x, labels)
+        is_fused = self.pick([True, False])
+        nll = ops.Nll(self.pick(list(ops.Reduction)), self.pick([None, 1]), not is_fused, is_fused)
+        loss = self.b(nll, x if is_fused else self.b(ops.LogSoftmax(2), x), labels)
         return self.b(ops.Add(), self.b(ops.Tanh(), self.b(ops.Reshape((*loss.shape, 1)), loss)), x)
 
     def step_conv(self, x):

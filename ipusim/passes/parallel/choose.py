@@ -217,5 +217,6 @@ class _Chooser:
 
 
 def _takes_statistics(site: Site, way: Way) -> bool:
-    """As a norm that is spelt out does. A sum to one number is a loss, or the norm of a gradient."""
-    return way.sums and isinstance(site.node.op, ops.Reduce) and site.results[0].type.size > 1
+    """As a norm that is spelt out does. A sum to one number is a loss."""
+    is_forward = not site.node.settings.backward
+    return is_forward and way.sums and site.is_a(ops.Reduce) and site.results[0].type.size > 1

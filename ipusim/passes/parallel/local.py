@@ -17,7 +17,7 @@ from ipusim.ops.views import reshaped
 from ipusim.ops.windows import AveragePoolGrad
 from ipusim.passes.parallel.conversions import own_places
 from ipusim.passes.parallel.division import Division
-from ipusim.passes.parallel.loss import cross_entropy
+from ipusim.passes.parallel.loss import cross_entropy, log_softmax
 from ipusim.passes.parallel.ways import random_keys
 
 
@@ -47,6 +47,8 @@ def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Div
             table, indices = node.inputs
             places, is_here = _own_rows(b, indices, division, table)
             _replace(b, node, b(ops.Where(), is_here, b(node.op, table, places), 0))
+        case ops.LogSoftmax(classes) if axis == classes:
+            _replace(b, node, log_softmax(b, node.inputs[0], division))
         case LabelledOp():
             _replace(b, node, *cross_entropy(b, node, division))
         case ops.ScatterAdd(rows) if axis == rows:

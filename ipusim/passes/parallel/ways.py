@@ -101,7 +101,7 @@ def _elementwise(op: ops.Elementwise | ops.Formula, operands: Types, results: Ty
 
 @_rule(ops.Identity, ops.Broadcast, ops.Bitcast, ops.CheckIndices, ops.CheckLabels, ops.Assign, ops.Snapshot)
 @_rule(ops.ReplicatedAllReduce, ops.ReplicatedAllReduceInplace, ops.ReduceSum, ops.ReduceMean)
-@_rule(ops.SquaredNorm)
+@_rule(ops.SquaredNorm, ops.LogSoftmax)
 def _every_axis(op: Op, operands: Types, results: Types) -> list[Way]:
     return aligned(operands, results)
 
@@ -112,7 +112,7 @@ def _other_axes(op: ops.Reduce | ops.LayerNormalization, operands: Types, result
     return aligned(operands, results, but=op.axes)
 
 
-@_rule(ops.Softmax, ops.LogSoftmax, ops.SoftmaxGrad, ops.LogSoftmaxGrad)
+@_rule(ops.Softmax, ops.SoftmaxGrad, ops.LogSoftmaxGrad)
 def _softmax(op: ops.Softmax, operands: Types, results: Types) -> list[Way]:
     return aligned(operands, results, but=[op.axis])
 
@@ -132,9 +132,9 @@ def _pool(op: Op, operands: Types, results: Types) -> list[Way]:
     return aligned(operands, results)[:2]
 
 
-@_rule(ops.Nll, ops.SoftmaxGradDirect, ops.NlllWithSoftmaxGradDirect)
+@_rule(ops.Nll, ops.NllGrad, ops.SoftmaxGradDirect, ops.NlllWithSoftmaxGradDirect)
 def _cross_entropy(op: LabelledOp, operands: Types, results: Types) -> Iterator[Way]:
-    if op.logits:
+    if op.logits or (isinstance(op, ops.Nll | ops.NllGrad) and op.log_probability):
         classes = operands[0].rank - 1
         gives = [classes if y.rank > classes else None for y in results]
         yield _way(operands[0].shape[classes], [classes, *[None] * (len(operands) - 1)], *gives)

@@ -7,7 +7,7 @@ import ipusim
 from ipusim import ops
 from ipusim.dtypes import INT32
 from ipusim.optim import SGD, Adam, Lamb
-from tests.support.divisible import CHIP, RandomModel, Sketch, assert_as_plain, transformer
+from tests.support.divisible import CHIP, RandomModel, Sketch, assert_as_plain, collectives, transformer
 from tests.support.onnx_models import parse
 
 # A large epsilon and some decay, so that the rounding of a gradient of zero is not taken for a direction.
@@ -47,6 +47,16 @@ def test_tile_by_tile():
 def test_random_models(seed):
     options = {"optimizer": SGD(0.05), "clip_norm": 0.5} if seed % 2 else {"optimizer": ADAM}
     assert_as_plain(RandomModel(seed, steps=7).finished(), 2 + seed % 3, ("buffers",) * 2, **options)
+
+
+@pytest.mark.parametrize("reduction", ops.Reduction)
+@pytest.mark.parametrize("logits", [True, False])
+def test_the_logits_of_a_cross_entropy_are_never_whole(reduction, logits):
+    net = Sketch()
+    x = net.linear(net.input(4, 3), 7)
+    nll, labels = ops.Nll(reduction, -100, not logits, logits), net.b.constant([6, -100, 0, 4], INT32)
+    loss = net.b(nll, x if logits else net.b(ops.LogSoftmax(1), x), labels)
+    assert collectives(assert_as_plain(net.model(loss), 3, ("buffers",), optimizer=SGD(0.5)))[1] == 0
 
 
 def test_a_whole_weight_takes_a_gradient_that_is_divided():
