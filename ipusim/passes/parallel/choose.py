@@ -72,7 +72,7 @@ class _Chooser:
     def serve_readers(self, site: Site) -> None:
         """If they all want the same part of its result, it computes just that.
 
-        Not if that would cut the part anew, or take a part of something larger.
+        Not if that would cut the part anew, or take a part of something larger other than state.
         """
         if site in self.choice.ways or len(site.results) != 1 or self._flow.leader(site):
             return
@@ -84,9 +84,8 @@ class _Chooser:
             readers = self._flow.readers[y]
             units = math.gcd(*(self._served.get(each) or self.choice.ways[each].extent for each in readers))
             is_plain = way.extent % units == 0 and all(port == Port(port.axis) for _, port in site.ports(way))
-            if is_plain and all(
-                x.type.size <= y.type.size or x in self._flow.versions for x, _ in site.ports(way)
-            ):
+            larger = (x for x, _ in site.ports(way) if x.type.size > y.type.size)
+            if is_plain and self._flow.versions.issuperset(larger):
                 self._served[site] = units
                 self._adopt(site, way)
 

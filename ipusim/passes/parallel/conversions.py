@@ -58,7 +58,8 @@ def own_places(b: Builder, indices: Value, division: Division) -> Value:
     """Where on this shard these indices of the whole are, or -1."""
 
     def place(index: Any, shard: Any) -> Any:
-        index, found = index.astype(INT32), -1
+        index = index.astype(INT32)
+        found: Any = -1
         for start, stop in pairwise(accumulate(division.segments, initial=0)):
             within = index - (start + shard * division.local(stop - start))
             is_here = (within >= 0) & (within < division.local(stop - start)) & (index < stop)

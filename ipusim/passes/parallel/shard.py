@@ -90,12 +90,8 @@ class _Rewriter:
                         assert index != node.overwrites, f"{node} would overwrite a mere copy of {x}"
                         graph.set_input(node, index, new)
                 if way:
-                    localize(
-                        b.but(added_by=node.origin.added_by),
-                        node,
-                        wanted[0],
-                        self._plan.divisions.get(node.output),
-                    )
+                    own = b.but(added_by=node.origin.added_by)
+                    localize(own, node, wanted[0], self._plan.divisions.get(node.output))
 
     def returned(self, graph: Graph, name: str, y: Value) -> Value:
         """A variable that is returned under its own name shows what the micro-batch has written."""
@@ -114,7 +110,9 @@ class _Rewriter:
         if isinstance(site.node.op, PRODUCTS):
             weights = self._flow.weights.get(site, [])
             others = [index for index in divided if site.operands[index] not in weights]
-            return others or divided if way.sums else others if site.node.settings.backward else []
+            if way.sums:
+                return others or divided
+            return others if site.node.settings.backward else []
         if isinstance(site.node.op, ops.NormalizationGrad) and way.sums:
             return divided
         return divided[:1] if way.sums and site.is_a(ops.Reduce, ops.SquaredNorm) else []

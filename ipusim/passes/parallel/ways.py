@@ -52,7 +52,7 @@ _RULES: dict[type, Callable[..., Iterable[Way]]] = {}
 
 def ways_of(op: Op, operands: Types, results: Types) -> list[Way]:
     """The better first. A subclass may mean something else, so only the element-wise ones inherit a rule."""
-    rule = _elementwise if isinstance(op, ops.Elementwise | ops.Formula) else _RULES.get(type(op))
+    rule = _RULES.get(ops.Elementwise if isinstance(op, ops.Elementwise | ops.Formula) else type(op))
     if rule is None or not all(x.size for x in (*operands, *results)):
         return []
     return [way for way in rule(op, operands, results) if way.extent > 1]
@@ -94,6 +94,7 @@ def random_keys(op: ops.Elementwise | ops.Formula, operands: Types) -> set[int] 
     return {key.value for key in keys} if is_plain and keys.isdisjoint(others) else None
 
 
+@_rule(ops.Elementwise)
 def _elementwise(op: ops.Elementwise | ops.Formula, operands: Types, results: Types) -> list[Way]:
     """A random number depends on its place in the whole, so a shard needs a key of its own."""
     return [] if random_keys(op, operands) is None else aligned(operands, results)

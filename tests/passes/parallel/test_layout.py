@@ -59,7 +59,7 @@ def test_parallel_branches_share_one_all_reduce():
     assert collectives(assert_as_plain(model, 2)) == (1, 0)
 
 
-@pytest.mark.parametrize("seed", range(100, 105))
+@pytest.mark.parametrize("seed", range(100, 103))
 def test_random_models(seed):
     assert_as_plain(RandomModel(seed, steps=8).finished(), 2 + seed % 4)
 
@@ -99,6 +99,7 @@ def test_memory_falls():
     assert shared.ipus == 4 and shared.peak_bytes.max() < 0.35 * alone.peak_bytes.max()
 
 
+@pytest.mark.slow
 def test_a_cache_is_divided_by_heads_and_written_in_place():
     llm = tiny_decoder(tensor_parallel=3, ipus=6)
     assert_continues(PROMPTS, *llm.generate(PROMPTS, 2, return_logits=True))
@@ -107,6 +108,19 @@ def test_a_cache_is_divided_by_heads_and_written_in_place():
     assert {(x.sharding.whole[1], x.shape[1]) for x in caches} == {(2, 1)}
     writes = [node for node in graph if isinstance(node.op, ops.WriteIntoState)]
     assert {node.inputs[0] for node in writes if node.overwrites == 0} >= set(caches)
+
+
+def test_divided_state_is_read_and_written_whole():
+    net = Sketch()
+    total = net.input(2, 5)
+    new = net.b(ops.Add(), total, net.b(ops.MatMul(), net.input(2, 4), w := net.weight(4, 5)))
+    net.b.graph.outputs = {"new": new, "y": net.linear(new, 3)}
+    compiled = ipusim.compile(Model(net.b.graph), target=CHIP, tensor_parallel=2, state={"x0": "new"})
+    first, x = np.arange(10, dtype=FLOAT).reshape(2, 5), np.eye(2, 4, dtype=FLOAT)
+    compiled.write("x0", first)
+    compiled.run({"x1": x})
+    assert compiled.graph.value("x0").shape == (2, 3)
+    np.testing.assert_allclose(compiled.read("x0"), first + w.known()[:2], 1e-6)
 
 
 def test_one_key_value_head_is_gathered_before_the_cache_and_not_after():

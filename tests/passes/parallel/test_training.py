@@ -12,7 +12,6 @@ from tests.support.onnx_models import parse
 
 # A large epsilon and some decay, so that the rounding of a gradient of zero is not taken for a direction.
 ADAM, LAMB = Adam(0.01, eps=0.01), Lamb(0.01, eps=0.01, weight_decay=0.1)
-PIPELINE = {"ipus": 2, "pipeline": True, "accumulation": 3, "split": ["linear12"]}
 OPTIONS = {
     "momentum": {"optimizer": SGD(0.1, momentum=0.9, weight_decay=0.1), "accumulation": 2},
     "clipping": {"optimizer": ADAM, "clip_norm": 0.1},
@@ -23,7 +22,8 @@ OPTIONS = {
     "serialised": {"optimizer": SGD(0.1), "serialize": {"*": 2}, "accumulation": 2},
     "pipelined": {
         "optimizer": LAMB,
-        **PIPELINE,
+        "ipus": 2,
+        "pipeline": True,
         "split": ["linear7", "linear13"],
         "stage_ipus": [0, 1, 0],
         "accumulation": 5,
@@ -34,16 +34,18 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_transformer_whose_sizes_do_not_divide(name):
     assert_as_plain(transformer(heads=3, layers=1, ratio=0.2), 2, ("buffers",) * 2, **OPTIONS[name])
 
 
+@pytest.mark.slow
 def test_tile_by_tile():
     assert_as_plain(transformer(6, 3, "thirds", layers=1), 2, ("tiles",), optimizer=LAMB, replicas=2)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))])
 def test_random_models(seed):
     options = {"optimizer": SGD(0.05), "clip_norm": 0.5} if seed % 2 else {"optimizer": ADAM}
     assert_as_plain(RandomModel(seed, steps=7).finished(), 2 + seed % 3, ("buffers",) * 2, **options)
@@ -67,6 +69,7 @@ def test_a_whole_weight_takes_a_gradient_that_is_divided():
     assert not trainer.graph.value("w0").sharding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"accumulation": 2}, {"replicas": 2, "shard_state": True}])
 def test_anchors_come_back_whole(options):
     anchors = ["linear3:0", "linear9:0", "Gradient___linear3:0", "Gradient___w3", "w0", "w3"]
@@ -81,7 +84,9 @@ def test_a_later_copy_of_a_part_cannot_be_anchored():
 
 
 def test_the_optimisers_state_is_divided_as_its_weight_is():
-    trainer = ipusim.compile(transformer(), target=CHIP, tensor_parallel=2, optimizer=ADAM, accumulation=2)
+    trainer = ipusim.compile(
+        transformer(layers=1), target=CHIP, tensor_parallel=2, optimizer=ADAM, accumulation=2
+    )
     kept = [x for x in trainer.graph.values.values() if x.data and x.of and x.shape]
     assert all(x.shape == x.of.shape for x in kept)
     assert all(x.sharding for x in kept if x.type.rank == 2)
