@@ -29,7 +29,7 @@ def joined(models: Mapping[str, Model]) -> Model:
     weights = _weights_read(graph)
     for nodes in others:
         _align(nodes, leading, weights)
-    places = {name: place for model in reversed(models.values()) for name, place in model.places.items()}
+    places = {name: place for model in reversed([*models.values()]) for name, place in model.places.items()}
     return Model(graph, name=first.title, places=places)
 
 
