@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from ipusim import ops
 from ipusim.ir import Role, Value
-from ipusim.passes.parallel.flow import Flow
+from ipusim.passes.parallel.flow import PRODUCTS, Flow
 from ipusim.passes.parallel.sites import Site
 from ipusim.passes.parallel.ways import Port, Way
 
@@ -72,7 +72,8 @@ class _Chooser:
     def serve_readers(self, site: Site) -> None:
         """If they all want the same part of its result, it computes just that.
 
-        Not if that would cut the part anew, or take a part of something larger other than state.
+        Not if that would cut the part anew. Nor if it would take a part of something larger, unless that is
+        state, or the site is a product, whose work outweighs the copy.
         """
         if site in self.choice.ways or len(site.results) != 1 or self._flow.leader(site):
             return
@@ -85,7 +86,7 @@ class _Chooser:
             units = math.gcd(*(self._served.get(each) or self.choice.ways[each].extent for each in readers))
             is_plain = way.extent % units == 0 and all(port == Port(port.axis) for _, port in site.ports(way))
             larger = (x for x, _ in site.ports(way) if x.type.size > y.type.size)
-            if is_plain and self._flow.versions.issuperset(larger):
+            if is_plain and (site.is_a(*PRODUCTS) or self._flow.versions.issuperset(larger)):
                 self._served[site] = units
                 self._adopt(site, way)
 

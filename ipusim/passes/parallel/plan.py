@@ -71,10 +71,13 @@ def _delay_sums(made: Plan, flow: Flow) -> None:
 
 
 def _passed_on(flow: Flow, site: Site, terms: set[Value]) -> Iterable[Value]:
-    """Those that nothing else needs summed, and that are made where and when the site runs."""
+    """Those that nothing else needs summed, and that are made where and when the site runs.
+
+    One number may go into several sums, as a gradient's norm does for clipping and for the loss scale.
+    """
     here = site.node.settings
     for x in site.operands:
-        if x in terms and len(flow.readers[x]) == 1 and x not in flow.returned:
+        if x in terms and (len(flow.readers[x]) == 1 or x.type.size == 1) and x not in flow.returned:
             there = flow.makers[x].node.settings
             if (there.ipu, there.stage, there.context) == (here.ipu, here.stage, here.context):
                 yield x

@@ -180,3 +180,16 @@ def test_a_group_of_ipus_takes_its_least_memory_proportion():
 def test_refusals(options, message):
     with pytest.raises(ipusim.Error, match=message):
         ipusim.compile(transformer(layers=1), target=CHIP, tensor_parallel=2, **options)
+
+
+def test_a_weights_gradient_is_divided_though_that_of_its_result_is_whole():
+    net = Sketch()
+    model = net.model(net.b(ops.Softmax(1), net.linear(net.input(16, 4), 7)))
+    trainer = assert_as_plain(model, 2, ("buffers",), optimizer=SGD(0.1))
+    assert trainer.graph.value("Gradient___w0").shape == (4, 4)
+
+
+def test_clipping_and_the_loss_scale_take_no_all_reduce_for_each_weight():
+    options = {"optimizer": SGD(), "precision": "half", "loss_scaling": "auto"}
+    scaled, clipped = (divided(transformer(), 2, **options, clip_norm=norm) for norm in (None, 1.0))
+    assert collectives(clipped)[0] == collectives(scaled)[0] + 1
