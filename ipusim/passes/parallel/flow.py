@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import median
 
 from ipusim import ops
-from ipusim.ir import Kind, Op, Value, aliases
+from ipusim.ir import Context, Kind, Op, Value, aliases
 from ipusim.passes.parallel.sites import Site
 
 PRODUCTS = (ops.MatMul, ops.QuantizedMatMul, ops.Conv)
@@ -25,6 +25,7 @@ class Flow:
         self.versions: set[Value] = set()
         """State, what views it, and what it becomes when part of it is written."""
         self._depths: dict[Value, int] = {}
+        self._reworked: set[Value] = set()  # trained, and with a form that is more than a view or a cast
         for site in sites:
             self._enter(site)
 
@@ -40,6 +41,10 @@ class Flow:
             ):
                 self.weights[site] = [table]
                 self.matrices.add(self.sources[table])
+
+    def plain_weights(self, site: Site) -> list[Value]:
+        """Those whose padding is finite. It may decay to zero, of which a weight norm would make NaN."""
+        return [x for x in self.weights.get(site, []) if self.sources[x] not in self._reworked]
 
     def leader(self, site: Site) -> Value | None:
         """What the site's result must be divided like: the variable that it writes, or is about to."""
@@ -75,6 +80,9 @@ class Flow:
             source = max((self.sources[x] for x in site.operands), key=lambda x: x.type.size)
             self.sources |= dict.fromkeys(site.results, source)
             self._depths |= dict.fromkeys(site.results, depth)
+            is_forward = site.node.settings.context is Context.NORMAL and not site.node.settings.backward
+            if source.is_trained and is_forward and site.is_a(Op) and not site.is_a(ops.View, ops.Cast):
+                self._reworked.add(source)
 
     def _factors(self, site: Site) -> list[Value]:
         if isinstance(site.node.op, ops.QuantizedMatMul):

@@ -7,12 +7,13 @@ nothing of gradients or optimisers, and runs after them.
 Padding may hold anything, and is masked wherever it would enter a sum.
 """
 
+import warnings
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from functools import cache
 
 from ipusim import ops
-from ipusim.errors import Error
+from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Context, Graph, Kind, Role, Settings, Sharding, Value, aliases
 from ipusim.passes.parallel import conversions
 from ipusim.passes.parallel.division import Division
@@ -36,6 +37,9 @@ def shard(graph: Graph, shards: int, anchored: Collection[str] = ()) -> None:
     returned = {name: graph.values[name] for name in anchored if name in graph.values} | graph.outputs
     flow = Flow(sites_of(graph), returned.values())
     made = plan(flow, shards)
+    if not made.ways:
+        message = f"tensor_parallel={shards} divides nothing: no matmul or convolution has a weight to share"
+        warnings.warn(message, SimulationWarning, stacklevel=1)
     rewriter = _Rewriter(flow, made)
     for site in flow.sites:
         rewriter.rewrite(site)
@@ -102,14 +106,14 @@ class _Rewriter:
         return self._whole(b if y.producer else b.with_settings(context=Context.NORMAL), y)
 
     def _masked(self, site: Site, way: Way) -> list[int]:
-        """The operands whose padding must be zero. A weight's is finite, so zeros beside it are enough.
+        """The operands whose padding must be zero. If a weight's is finite, zeros beside it are enough.
 
         It stays finite in training, since the products of the backward pass give it no gradient.
         """
         divided = [index for index, port in enumerate(way.operands) if port]
         if isinstance(site.node.op, PRODUCTS):
-            weights = self._flow.weights.get(site, [])
-            others = [index for index in divided if site.operands[index] not in weights]
+            finite = self._flow.plain_weights(site)
+            others = [index for index in divided if site.operands[index] not in finite]
             if way.sums:
                 return others or divided
             return others if site.node.settings.backward else []

@@ -193,3 +193,9 @@ def test_clipping_and_the_loss_scale_take_no_all_reduce_for_each_weight():
     options = {"optimizer": SGD(), "precision": "half", "loss_scaling": "auto"}
     scaled, clipped = (divided(transformer(), 2, **options, clip_norm=norm) for norm in (None, 1.0))
     assert collectives(clipped)[0] == collectives(scaled)[0] + 1
+
+
+def test_a_model_with_nothing_to_divide_is_warned_of():
+    net = Sketch()
+    with pytest.warns(ipusim.SimulationWarning, match="tensor_parallel=2 divides nothing"):
+        divided(net.model(net.b(ops.MatMul(), net.input(2, 4), net.input(4, 4))), 2)

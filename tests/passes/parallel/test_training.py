@@ -132,3 +132,11 @@ def _control_flow(first):
     text = f"""(float[2, 4] x) => (float[2, 4] z) <int64 three = {{3}}, float zero = {{0}}> {{
         {first} a = MatMul(y, up) b = Relu(a) z = MatMul(b, down) }}"""
     return parse(text, up=up, down=down)
+
+
+def test_padding_that_decays_to_zero_makes_no_nan_of_a_weight_norm():
+    net = Sketch()
+    b, hidden, w = net.b, net.norm(net.linear(net.input(2, 4), 4)), net.weight(4, 3)
+    unit = b(ops.Div(), w, b(ops.Sqrt(), b(ops.ReduceSum((0,)), b(ops.Square(), w))))
+    model = net.model(b(ops.Add(), b(ops.MatMul(), hidden, unit), 1.0))
+    assert_as_plain(model, 2, ("buffers",) * 3, 1e-2, optimizer=SGD(0.25, weight_decay=4))
