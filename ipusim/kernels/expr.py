@@ -78,6 +78,13 @@ class Expr:
             self._below = list(done)
         return [*self._below, self]
 
+    def random_keys(self) -> set[int] | None:
+        """The inputs that it draws with. None if it computes a key, or uses one for anything else."""
+        keys = {each.args[0] for each in self.nodes() if each.op == "uniform"}
+        others = {arg for each in self.nodes() if each.op != "uniform" for arg in each.args}
+        is_plain = all(key.op == "input" for key in keys) and keys.isdisjoint(others)
+        return {key.value for key in keys} if is_plain else None
+
     def substitute(self, inputs: Sequence[Expr]) -> Expr:
         """This expression with input i replaced by `inputs[i]`, which has the same dtype."""
         return _substituted(self, tuple(inputs))

@@ -100,7 +100,7 @@ class _Twins:
         self._from_weights: set[Value] = set()
 
     def note(self, node: Node) -> None:
-        operands = [self._derivations.get(x, x if x.type.size > SMALL else _contents(x)) for x in node.inputs]
+        operands = [self._derivations.get(x, identity(x)) for x in node.inputs]
         if any(x in self._from_weights or (x.initializer and x.type.size > 1) for x in node.inputs):
             self._from_weights.update(node.outputs)
         for index, y in enumerate(node.outputs):
@@ -112,8 +112,10 @@ class _Twins:
         return first if its_program != program and is_worth_sharing else y
 
 
-def _contents(x: Value) -> Hashable:
-    return x if (array := x.known()) is None else (x.type, array.tobytes())
+def identity(x: Value) -> Hashable:
+    """A small constant goes by its contents, since each program has its own copy."""
+    array = x.known() if x.type.size <= SMALL else None
+    return x if array is None else (x.type, array.tobytes())
 
 
 def folded(graph: Graph, name: str, op: Op, *constants: Value) -> Value:

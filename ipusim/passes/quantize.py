@@ -14,7 +14,7 @@ from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Data, Graph, Node, Role, Stored, Type, Value
 from ipusim.ops.quantized import PRODUCT_DTYPES, looked_up, pack, padded
 from ipusim.ops.views import reshaped
-from ipusim.passes.fold import SMALL, folded, is_pure
+from ipusim.passes.fold import folded, identity, is_pure
 from ipusim.passes.prune import prune
 from ipusim.passes.rewrite import Pattern, rewrite
 
@@ -77,7 +77,7 @@ class _Constants:
         if not (node := x.producer) or len(node.outputs) > 1 or not _derives_from_constants(x):
             return None
         operands = [each for each in map(self.of, node.inputs) if each]
-        key = node.op, *map(_identity, operands)
+        key = node.op, *map(identity, operands)
         if key not in self._made:
             self._made[key] = folded(self._graph, f"{x.name}/stored", node.op, *operands)
             self.any_made = True
@@ -93,12 +93,6 @@ def _derives_from_constants(x: Value) -> bool:
             stack += (each for each in value.producer.inputs if each not in seen)
             seen.update(value.producer.inputs)
     return True
-
-
-def _identity(x: Value) -> Hashable:
-    """Each program has its own copy of a small constant."""
-    array = x.known() if x.type.size <= SMALL else None
-    return x if array is None else (x.type, array.tobytes())
 
 
 class _Quantizer:

@@ -18,10 +18,10 @@ def operand_axes(node: Node, axis: int, queries: int) -> Axes | None:
     """If a piece of the result along this axis can be made from pieces of the operands."""
     if len(node.outputs) != 1 or node.after or node.before or node.output.shape[axis] % queries:
         return None
-    y = node.output
+    y, dtypes = node.output, [x.dtype for x in node.inputs]
     aligned = [_aligned(x, axis - y.type.rank) for x in node.inputs]
     match node.op:
-        case ops.Elementwise() if key_operands(node) is not None:
+        case ops.Elementwise() if node.op.expression(dtypes).random_keys() is not None:
             return aligned
         case ops.Broadcast() | ops.Identity() | ops.Reduce():
             return aligned
@@ -68,14 +68,6 @@ def summed_axes(node: Node, x: Value, axis: int) -> Axes | None:
     else:
         return None
     return axes if axes[node.inputs.index(x)] == axis and not (node.after or node.before) else None
-
-
-def key_operands(node: Node) -> set[int] | None:
-    """The random keys of an element-wise node. None if it works one out itself."""
-    assert isinstance(node.op, ops.Elementwise)
-    expression = node.op.expression([x.dtype for x in node.inputs])
-    keys = [each.args[0] for each in expression.nodes() if each.op == "uniform"]
-    return {key.value for key in keys} if all(key.op == "input" for key in keys) else None
 
 
 def _aligned(x: Value, from_end: int) -> int | None:

@@ -16,7 +16,7 @@ from ipusim.ops.elementwise import mapped
 from ipusim.ops.pieces import InPieces
 from ipusim.ops.regions import TRIP
 from ipusim.ops.views import reshaped, zeros
-from ipusim.passes.attention.axes import Axes, key_operands
+from ipusim.passes.attention.axes import Axes
 from ipusim.passes.attention.find import Attention, Part, Result
 from ipusim.passes.fuse import fuse_elementwise
 from ipusim.passes.inplace.in_place import in_place_in_region
@@ -119,7 +119,7 @@ class Loop:
         elif isinstance(op, ops.Slice):
             op = ops.Slice((*op.ranges[:axis], range(shape[axis]), *op.ranges[axis + 1 :]))
         elif isinstance(op, ops.Elementwise):
-            for index in key_operands(node) or ():
+            for index in op.expression([x.dtype for x in node.inputs]).random_keys() or ():
                 operands[index] = self._key(operands[index], shape, axis)
         return self._like(node)(op, *operands)
 

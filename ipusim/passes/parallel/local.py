@@ -18,7 +18,6 @@ from ipusim.ops.windows import AveragePoolGrad
 from ipusim.passes.parallel.conversions import own_places
 from ipusim.passes.parallel.division import Division
 from ipusim.passes.parallel.loss import cross_entropy, log_softmax
-from ipusim.passes.parallel.ways import random_keys
 
 
 def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Division | None) -> None:
@@ -28,7 +27,7 @@ def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Div
     axis, shape = division.axis, node.output.shape
     match node.op:
         case ops.Elementwise() | ops.Formula() as op:
-            for index in random_keys(op, [x.type for x in node.inputs]) or ():
+            for index in op.expression([x.dtype for x in node.inputs]).random_keys() or ():
                 b.graph.set_input(node, index, _own_key(b, node.inputs[index], shape, division))
         case ops.Reshape() | ops.Broadcast() | AveragePoolGrad() as op:
             node.op = replace(op, shape=shape)

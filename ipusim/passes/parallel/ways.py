@@ -85,19 +85,11 @@ def _rule(*kinds: type[Op]) -> Callable[[RuleT], RuleT]:
     return register
 
 
-def random_keys(op: ops.Elementwise | ops.Formula, operands: Types) -> set[int] | None:
-    """The operands that it draws with. None unless each is one number, and serves for nothing else."""
-    nodes = op.expression([x.dtype for x in operands]).nodes()
-    keys = {each.args[0] for each in nodes if each.op == "uniform"}
-    others = {arg for each in nodes if each.op != "uniform" for arg in each.args}
-    is_plain = all(key.op == "input" and operands[key.value].size == 1 for key in keys)
-    return {key.value for key in keys} if is_plain and keys.isdisjoint(others) else None
-
-
 @_rule(ops.Elementwise)
 def _elementwise(op: ops.Elementwise | ops.Formula, operands: Types, results: Types) -> list[Way]:
     """A random number depends on its place in the whole, so a shard needs a key of its own."""
-    return [] if random_keys(op, operands) is None else aligned(operands, results)
+    keys = op.expression([x.dtype for x in operands]).random_keys()
+    return [] if keys is None or any(operands[i].size > 1 for i in keys) else aligned(operands, results)
 
 
 @_rule(ops.Identity, ops.Broadcast, ops.Bitcast, ops.CheckIndices, ops.CheckLabels, ops.Assign, ops.Snapshot)
