@@ -75,7 +75,7 @@ class Decoder:
         temperature: float | None = None,
         top_k: int | None = None,
         seed: int | None = None,
-        stop: int | Collection[int] = (),
+        stop: int | Collection[int] | None = None,
         return_logits: bool = False,
         mode: Mode = "buffers",
     ) -> Any:
@@ -87,10 +87,7 @@ class Decoder:
         """
         choice = requests.checked_choice(temperature, top_k, return_logits)
         count = requests.whole("max_new_tokens", max_new_tokens, 1)
-        stops = [
-            requests.whole("a token of stop", each, 0)
-            for each in (stop if isinstance(stop, Collection) else [stop])
-        ]
+        stops = requests.checked_stops(stop)
         replicas, batch = self._options.replicas, self.sizes.batch
         tokens, lengths = requests.padded_prompts(
             ids, replicas * batch, self.sizes, vocabulary(self._models[0])

@@ -1,8 +1,9 @@
 """Check what a decoder is asked for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -55,7 +56,9 @@ def checked_choice(temperature: object, top_k: object, returns_logits: bool = Fa
 
 def padded_prompts(ids: object, rows: int, sizes: Sizes, vocabulary: int) -> tuple[Array, Array]:
     """The tokens, with zeros after each prompt, and the prompts' lengths."""
-    if isinstance(ids, str | bytes | dict) or not isinstance(ids, Iterable):
+    if isinstance(ids, Mapping):
+        raise Error("give the prompts as token ids; of what a tokenizer returns, those are its input_ids")
+    if isinstance(ids, str | bytes) or not isinstance(ids := _plain(ids), Iterable):
         raise Error(f"give the prompts as token ids, one row for each, not as a {type(ids).__name__}")
     prompts = [_prompt(row, number, vocabulary) for number, row in enumerate(ids)]
     if len(prompts) != rows:
@@ -70,6 +73,13 @@ def padded_prompts(ids: object, rows: int, sizes: Sizes, vocabulary: int) -> tup
     return np.stack([np.pad(x, (0, sizes.prompt_length - len(x))) for x in prompts]), lengths
 
 
+def checked_stops(stop: object) -> list[int]:
+    """One token, several, or None, as a tokenizer's `eos_token_id` may be."""
+    if (stop := _plain(stop)) is None:
+        return []
+    return [whole("a token of stop", each, 0) for each in (stop if isinstance(stop, Iterable) else [stop])]
+
+
 def check_room(longest: int, new_tokens: int, sizes: Sizes) -> None:
     if longest + new_tokens > sizes.max_length:
         raise Error(
@@ -80,19 +90,29 @@ def check_room(longest: int, new_tokens: int, sizes: Sizes) -> None:
 
 
 def whole(name: str, number: object, least: int) -> int:
-    if not isinstance(number, Integral) or isinstance(number, bool) or int(number) < least:
+    if not _is_whole(number) or number < least:
         raise Error(f"{name} must be a whole number of at least {least}, not {number!r}")
     return int(number)
 
 
 def _prompt(row: object, number: int, vocabulary: int) -> Array:
-    tokens = np.asarray(row)
-    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+    row = _plain(row)
+    tokens = list(map(_plain, row)) if isinstance(row, Sequence) and not isinstance(row, bytes) else None
+    if tokens is None or not all(map(_is_whole, tokens)):
         raise Error(
             f"prompt {number} is no row of token ids; give them as [[1, 2, 3]], one row for each prompt"
         )
-    if not tokens.size:
+    if not tokens:
         raise Error(f"prompt {number} is empty; start it with a token, such as the beginning of text")
-    if (strange := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+    if strange := [token for token in tokens if not 0 <= token < vocabulary]:
         raise Error(f"prompt {number} has the token {strange[0]}, but the model's are 0 to {vocabulary - 1}")
-    return tokens.astype(INT32)
+    return np.array(tokens, INT32)
+
+
+def _plain(x: Any) -> Any:
+    """An array or a tensor as Python's lists and numbers."""
+    return x.tolist() if hasattr(x, "tolist") else x
+
+
+def _is_whole(x: object) -> TypeGuard[int]:
+    return isinstance(x, Integral) and not isinstance(x, bool)

@@ -59,6 +59,7 @@ def test_a_row_repeats_its_stop_token_until_all_have_one(llm):
         for row, end in zip(free, ends, strict=True)
     ]
     assert llm.generate(PROMPTS, 10, stop=stops).tolist() == expected
+    assert llm.generate(PROMPTS, 10, stop=np.array(list(stops))).tolist() == expected
 
 
 @pytest.mark.parametrize(("top_k", "precision"), [(None, None), (3, None), (None, "half")])
@@ -126,7 +127,11 @@ def test_only_tokens_cross_the_host_link(llm):
         ([[-1], [1]], {}, "prompt 0 has the token -1"),
         ([1, 2], {}, "no row of token ids"),
         ([[1.5], [2]], {}, "no row of token ids"),
+        ([[1, [2]], [3]], {}, "no row of token ids"),
+        ([[1], [2**70]], {}, "prompt 1 has the token"),
         ("text", {}, "as token ids"),
+        (np.array(1), {}, "as token ids"),
+        ({"input_ids": PROMPTS}, {}, "its input_ids"),
         (PROMPTS, {"max_new_tokens": 0}, "max_new_tokens must be"),
         (PROMPTS, {"temperature": -1}, "temperature must be"),
         (PROMPTS, {"temperature": float("nan")}, "temperature must be"),

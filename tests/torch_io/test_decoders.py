@@ -133,6 +133,13 @@ def test_other_models_are_refused(architecture, reason, tmp_path):
         ipusim.compile_decoder(f"hf:{tmp_path}", max_length=8, prompt_length=4)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_folder_without_a_tokenizer_says_so(kind, tmp_path):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(ipusim.Error, match="has no tokenizer"):
+        tokenizer_of(f"hf:{tmp_path}")
+
+
 def test_a_module_of_another_library_is_refused():
     with pytest.raises(ipusim.Error, match="no model of transformers"):
         ipusim.compile_decoder(torch.nn.Linear(2, 2))

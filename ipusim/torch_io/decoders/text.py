@@ -9,12 +9,17 @@ import transformers
 from ipusim.errors import Error
 from ipusim.torch_io.hugging_face import check_hub_name, folder_named, gist, silenced
 
+_FILES = ("tokenizer*", "vocab*", "*.model")
+_NONE = "it has no tokenizer; save one beside config.json with save_pretrained, or give token ids with --ids"
+
 
 class Tokenizer:
     def __init__(self, name: str) -> None:
         """Of a name on the hub, or a folder. It needs no model beside it."""
         if not (folder := folder_named(name)):
             check_hub_name(name)
+        elif not any(file for pattern in _FILES for file in folder.glob(pattern)):
+            raise Error(_NONE)
         location = str(folder or name)
         try:
             with silenced():
@@ -22,7 +27,7 @@ class Tokenizer:
         except Exception as error:  # from the hub's client, or the tokenizer's own library
             raise Error(f"its tokenizer cannot be loaded: {gist(error)}") from None
         if set(self._own.get_vocab()) <= set(self._own.all_special_tokens):  # what it makes without files
-            raise Error("it has no tokenizer; save one beside config.json, with save_pretrained")
+            raise Error(_NONE)
         end = _end_in_configs(location)
         end = self._own.eos_token_id if end is None else end
         self.stop: tuple[int, ...] = (end,) if isinstance(end, int) else tuple(end or ())
