@@ -87,7 +87,8 @@ class Options:
         ),
     ] = None
     prompt_length: Annotated[
-        int | None, Option(_MODEL, Whole(1), "The most tokens in a decoder's prompt", unset="128")
+        int | None,
+        Option(_MODEL, Whole(1), "The most tokens in a decoder's prompt", unset="128, or as many as fit"),
     ] = None
     batch: Annotated[
         int | None, Option(_MODEL, Whole(1), "The prompts that each replica of a decoder takes", unset="1")

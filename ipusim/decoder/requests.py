@@ -37,7 +37,7 @@ def checked_sizes(source: DecoderSource, options: Options) -> Sizes:
     length = options.max_length or int(min(max(1024, 2 * (options.prompt_length or 0)), most))
     if length > most:
         raise Error(f"max_length is {length}, but {source.name} has only {most} positions")
-    prompt = options.prompt_length or min(128, length // 2)
+    prompt = options.prompt_length or min(128, length - 1)
     if prompt > length:
         raise Error(f"max_length counts the prompt too, so {length} is too little for prompt_length={prompt}")
     return Sizes(length, prompt, options.batch or 1)
@@ -62,8 +62,11 @@ def padded_prompts(ids: object, rows: int, sizes: Sizes, vocabulary: int) -> tup
         raise Error(f"give the prompts as token ids, one row for each, not as a {type(ids).__name__}")
     prompts = [_prompt(row, number, vocabulary) for number, row in enumerate(ids)]
     if len(prompts) != rows:
-        why = f"batch={sizes.batch}" + f" on each of {rows // sizes.batch} replicas" * (rows > sizes.batch)
-        raise Error(f"there are {len(prompts)} prompts, but the decoder was compiled for {rows} ({why})")
+        replicas = f" on each of {rows // sizes.batch} replicas" if rows > sizes.batch else ""
+        raise Error(
+            f"there are {len(prompts)} prompts, but the decoder was compiled for {rows} "
+            f"(batch={sizes.batch}{replicas})"
+        )
     lengths = np.array([len(prompt) for prompt in prompts], INT32)
     if (longest := int(lengths.max())) > sizes.prompt_length:
         raise Error(

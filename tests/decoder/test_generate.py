@@ -159,6 +159,10 @@ def test_bad_options_are_refused(options, message):
         tiny_decoder(**options)
 
 
+def test_a_short_cache_takes_any_prompt_that_leaves_room_for_a_token():
+    assert tiny_decoder(max_length=8, prompt_length=None).sizes.prompt_length == 7
+
+
 def test_a_table_of_positions_limits_the_length():
     with pytest.raises(ipusim.Error, match="max_length is 2048, but example:gpt2 has only 1024 positions"):
         ipusim.compile_decoder("example:gpt2", max_length=2048)
