@@ -56,9 +56,8 @@ class OnnxDecoder(DecoderSource):
         with self._in_file():
             self._signature = names.signature_of(file.proto.graph)
         self._weight_names: dict[bytes, str] = {}
-        self._caches: dict[
-            str, _Cache
-        ] = {}  # as prefill finds them, since a file may leave their widths open
+        self._caches: dict[str, _Cache] = {}
+        """As prefill finds them, since a file may leave their widths open."""
 
     def prefill(self, sizes: Sizes, options: Options) -> Model:
         with self._in_file():
@@ -129,6 +128,7 @@ class _Step:
     """One run of the file, on one row."""
 
     b: VaryingBuilder
+    _has_past: bool
 
     def __init__(
         self,
@@ -182,12 +182,8 @@ class _Step:
     def run(self, tokens: Value, pasts: Mapping[str, Value]) -> tuple[Value, dict[str, Value]]:
         """The logits after the last token, and the present for each past."""
         stored = {tensor.name for tensor in self._file.proto.graph.initializer}
-        needed = (name for name in self._signature.inputs if name not in pasts)
-        needed = (
-            name
-            for name in needed
-            if name not in stored or name in self._fixed or self._signature.is_fed(name)
-        )
+        defaults = {name for name in stored if name not in self._fixed and not self._signature.is_fed(name)}
+        needed = (name for name in self._signature.inputs if name not in pasts and name not in defaults)
         inputs = {name: self._input(name, tokens) for name in needed}
         importer = VaryingImporter(self._file, self.graph, self.b.lengths, self._weight_names)
         outputs = {name: as_tensor(y) for name, y in importer.outputs(inputs | dict(pasts)).items() if y}

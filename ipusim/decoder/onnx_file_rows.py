@@ -22,7 +22,7 @@ def only_at(graph: Graph, y: Value, axis: int, index: Value) -> Value:
     def narrowed(x: Value, axis: int, reader: Node | None) -> Value:
         if (x, axis) in made:
             return made[x, axis]
-        node, charged = x.producer, reader or x.producer
+        node = x.producer
         is_factor = reader and isinstance(reader.op, ops.MatMul | ops.QuantizedMatMul)
         carried = carried_axes(node.op, [each.shape for each in node.inputs]) if node else []
         sources = [next((i for i in own if own[i] == axis), None) for own in carried]
@@ -33,9 +33,7 @@ def only_at(graph: Graph, y: Value, axis: int, index: Value) -> Value:
             or len(node.outputs) > 1
             or not any(i is not None for i in sources)
         ):
-            made[x, axis] = (_like(graph, charged) if charged else OnnxBuilder(graph))(
-                ops.Gather(axis), x, index
-            )
+            made[x, axis] = _like(graph, reader or node)(ops.Gather(axis), x, index)
             return made[x, axis]
         operands = [
             each if i is None or each.shape[i] == 1 else narrowed(each, i, node)
@@ -76,7 +74,7 @@ def run_on_batch(graph: Graph, own: Collection[Value], batch: int) -> None:
                 graph.rename(old, f"{name}/row")
                 graph.rename(new, name)
     for name, y in graph.outputs.items():
-        b = _like(graph, y.producer) if y.producer else OnnxBuilder(graph)
+        b = _like(graph, y.producer)
         graph.outputs[name] = b.reshape(
             rows.get(y) or b.broadcast(y, (batch, *y.shape)), _end_to_end(y, batch)
         )
@@ -127,10 +125,8 @@ def _batched(b: OnnxBuilder, node: Node, rows: Sequence[Value | None], batch: in
         case ops.Gather(axis) if not rows[0]:
             return [b.move_axis(b(op, node.inputs[0], whole(1)), axis, 0)]
         case ops.Gather(axis):
-            y, listed = (
-                b(ops.Gather(0), *_one_table(b, b.move_axis(whole(0), axis + 1, 1), whole(1))),
-                whole(1).type.rank,
-            )
+            tables, indices = b.move_axis(whole(0), axis + 1, 1), whole(1)
+            y, listed = b(ops.Gather(0), *_one_table(b, tables, indices)), indices.type.rank
             order = [0, *range(listed, listed + axis), *range(1, listed), *range(listed + axis, rank + 1)]
             return [b.transpose(y, order)]
         case ops.Scatter() | ops.ScatterAdd(0):
@@ -148,5 +144,7 @@ def _one_table(b: OnnxBuilder, tables: Value, indices: Value) -> tuple[Value, Va
     return b.reshape(tables, (math.prod((batch, extent)), *rest)), places
 
 
-def _like(graph: Graph, node: Node) -> OnnxBuilder:
+def _like(graph: Graph, node: Node | None) -> OnnxBuilder:
+    if not node:
+        return OnnxBuilder(graph)
     return OnnxBuilder(graph, node.name, node.origin.sources, settings=node.settings, position=node.position)
