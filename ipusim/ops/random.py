@@ -71,7 +71,8 @@ class Perturb(Elementwise):
         logits, temperature, key = operands
         waiting = expr.apply("negative", expr.apply("log", expr.apply("subtract", 1.0, expr.uniform(key))))
         noise = expr.apply("log", expr.apply("maximum", waiting, 2.0**-25))  # half of the draws' spacing
-        return expr.apply("subtract", logits, expr.apply("multiply", temperature, noise))
+        scaled = expr.apply("multiply", temperature, expr.cast(noise, temperature.dtype))
+        return expr.apply("subtract", logits, scaled)
 
 
 @op

@@ -10,7 +10,7 @@ from ipusim.dtypes import DOUBLE, HALF, UINT32
 from ipusim.ir import Builder, Role, Type, registered_ops, verify
 from ipusim.kernels import expr
 from ipusim.kernels.trace import trace
-from ipusim.ops import Reduction, serial
+from ipusim.ops import Reduction, few_rows, serial
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.passes.training.autodiff import backpropagate
 from tests.support.interpreter import interpret
@@ -74,6 +74,7 @@ CASES = [
     (ops.Cast(DOUBLE), normal(3)),
     (ops.Dropout(0.4), normal(6, 5), np.array(7, UINT32)),
     (ops.ShapedDropout(0.4), normal(6, 3), np.array([0.1, 0.5, 0.9])),
+    (ops.Perturb(), normal(2, 5), np.array(0.7), np.array(7, UINT32)),
     (ops.Reshape((3, 4)), normal(2, 6)),
     (ops.Transpose((1, 2, 0)), normal(2, 3, 4)),
     (ops.Broadcast((2, 3, 4)), normal(3, 1)),
@@ -127,6 +128,7 @@ TESTED_APART = {
 TESTED_APART |= {x for x in registered_ops() if issubclass(x, ops.Collective | ops.ShardIndex)}
 TESTED_APART |= {ProjectedNll}  # only its first output has a gradient
 # These are made after autodiff.
+TESTED_APART |= {few_rows.GatherWhereHeld}
 TESTED_APART |= {serial.SerialMatMul, serial.SerialGather, serial.SerialScatterAdd, serial.AccumulateRows}
 
 
