@@ -55,6 +55,12 @@ def test_a_module_is_left_as_it_was_and_generates_without_dropout():
     assert_same_logits(source, module.float().eval(), precision="half", tolerance=0.02)
 
 
+def test_a_config_may_ask_for_tuples_and_further_outputs():
+    asked = {"return_dict": False, "output_attentions": True, "output_hidden_states": True}
+    plain = {"num_hidden_layers": 1, "attn_implementation": "eager"}
+    assert_same_logits(tiny("llama", **plain, **asked), tiny("llama", **plain))
+
+
 def test_a_module_on_the_meta_device_profiles_and_refuses_to_run():
     module = tiny("gpt2", num_hidden_layers=1).to("meta")
     llm = ipusim.compile_decoder(module, max_length=8, prompt_length=4, target=SMALL_CHIP)

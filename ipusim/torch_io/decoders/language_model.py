@@ -35,6 +35,7 @@ class LanguageModel:
         if config._attn_implementation != "sdpa":  # the others are kernels for GPUs
             config._attn_implementation = "eager"
         config._experts_implementation = EVERY_EXPERT
+        config.return_dict = True  # the head reads its body's outputs by name
         text = config.get_text_config(decoder=True)
         text.output_router_logits = False  # they are for a loss
         limits = [*_table_of_positions(text), *_fix_frequencies(module)]
