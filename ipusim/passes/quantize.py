@@ -50,7 +50,8 @@ def quantize_weights(graph: Graph, bits: int | None, trains: bool) -> None:
     if bits and not any(isinstance(op, ops.QuantizedMatMul) and op.bits <= bits for op in made):
         if trains:
             raise Error(
-                "weight_bits quantises only weights that are not trained; freeze some, or leave it out"
+                "weight_bits quantises only weights that are not trained, and only those of matmuls; "
+                "freeze some of those, or leave it out"
             )
         message = f"weight_bits={bits} changes nothing: no matmul has a fixed floating-point weight to shrink"
         warnings.warn(message, SimulationWarning, stacklevel=1)
