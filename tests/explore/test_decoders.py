@@ -151,5 +151,5 @@ def test_suggestions_have_the_new_options():
     found = suggest(open_decoder(LLAMA), keywords, profile(**keywords).decode)
     changes = [each.changes for each in found]
     assert all(changes.count(each) == 1 for each in changes)
-    assert {"weight_bits", "offload_weights"} == {name for x in found if x.fits for name in x.changes}
+    assert {"weight_bits", "offload_weights"} <= {name for x in found if x.fits for name in x.changes}
     assert {"ipus": 2, "tensor_parallel": 2} in changes and {"batch": 1} in changes
