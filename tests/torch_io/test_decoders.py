@@ -34,6 +34,13 @@ def test_ragged_prompts_continue_as_each_would_alone(kind, changes):
     assert_same_logits(module, module)
 
 
+def test_more_shards_than_key_value_heads():
+    module = tiny("phi3", **GROUPED, num_hidden_layers=1)
+    graph = assert_same_logits(module, module, tensor_parallel=4).executable().graph
+    caches = [x for x in graph.values.values() if x.is_state and x.sharding]
+    assert {tuple(x.sharding.indices.flat) for x in caches} == {(0, 0, 1, 1)}
+
+
 def test_a_folder_is_split_by_module_paths_and_run_tile_by_tile(tmp_path):
     module = tiny("llama", **GROUPED, num_hidden_layers=3, tie_word_embeddings=True)
     module.save_pretrained(tmp_path)

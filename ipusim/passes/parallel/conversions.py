@@ -17,18 +17,22 @@ from ipusim.passes.parallel.division import Division
 def gathered(b: Builder, part: Value, division: Division) -> Value:
     """The whole, on every shard."""
 
-    def join(x: Value, axis: int) -> Value:
-        return _sliced(b, b(ops.ShardAllGather(division.shards, axis), x), axis, range(division.units))
+    def join(x: Value, axis: int, copies: int) -> Value:
+        every = b(ops.ShardAllGather(division.shards, axis), x)
+        return _sliced(b, every, axis, range(0, division.units, copies))
 
-    if len(division.segments) == 1 and not division.padding:
+    if _is_even(division):
         return b(ops.ShardAllGather(division.shards, division.axis), part)
-    return _by_units(b, part, division, division.own_units, join)
+    return _by_units(b, part, division, lambda _: division.own_units, join)
 
 
 def own_part(b: Builder, whole: Value, division: Division) -> Value:
     """Nothing crosses a link."""
 
-    def pick(x: Value, axis: int) -> Value:
+    def pick(x: Value, axis: int, copies: int) -> Value:
+        if copies > 1:
+            units = [_sliced(b, x, axis, range(unit, unit + 1)) for unit in range(x.shape[axis])]
+            x = b(ops.Concat(axis), *(unit for unit in units for _ in range(copies)))
         if division.padding:
             last = _sliced(b, x, axis, range(division.units - 1, division.units))
             padding = b(ops.Broadcast((*x.shape[:axis], division.padding, *x.shape[axis + 1 :])), last)
@@ -37,9 +41,9 @@ def own_part(b: Builder, whole: Value, division: Division) -> Value:
 
     if _is_alike_along(whole, division.axis):
         return _sliced(b, whole, division.axis, range(division.local(whole.shape[division.axis])))
-    if len(division.segments) == 1 and not division.padding:
+    if _is_even(division):
         return b(ops.ShardSlice(division.shards, division.axis), whole)
-    return _by_units(b, whole, division, division.units, pick)
+    return _by_units(b, whole, division, lambda copies: division.units // copies, pick)
 
 
 def without_padding(b: Builder, part: Value, division: Division, neutral: float = 0) -> Value:
@@ -69,15 +73,27 @@ def own_places(b: Builder, indices: Value, division: Division) -> Value:
     return mapped(b, place, indices, b(ops.ShardIndex()))
 
 
+def _is_even(division: Division) -> bool:
+    return len(division.segments) == 1 and not division.padding and not division.copies
+
+
 def _by_units(
-    b: Builder, x: Value, division: Division, units: int, convert: Callable[[Value, int], Value]
+    b: Builder,
+    x: Value,
+    division: Division,
+    units_given: Callable[[int], int],
+    convert: Callable[[Value, int, int], Value],
 ) -> Value:
-    """Convert each run of equal segments, seen with its `units` along an axis of their own."""
+    """Convert each run of equal segments, seen with its units along an axis of their own.
+
+    Both functions are given the run's copies.
+    """
     axis, parts, start = division.axis, [], 0
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    for count, width in division.runs():
+    for count, width, copies in division.runs():
+        units = units_given(copies)
         run = _sliced(b, x, axis, range(start, start := start + count * units * width))
-        done = convert(b(ops.Reshape((*before, count, units, width, *after)), run), axis + 1)
+        done = convert(b(ops.Reshape((*before, count, units, width, *after)), run), axis + 1, copies)
         parts.append(reshaped(b, done, (*before, count * done.shape[axis + 1] * width, *after)))
     return b(ops.Concat(axis), *parts) if parts[1:] else parts[0]
 

@@ -1,7 +1,7 @@
 """Which indices of an axis each shard has."""
 
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, zip_longest
 
 import numpy as np
 
@@ -24,6 +24,10 @@ class Division:
     segments: tuple[int, ...]
     units: int
     shards: int
+    copies: tuple[int, ...] = ()
+    """If a segment has fewer units than that: for each segment, how many neighbours have the same one."""
+    inner_axis: int | None = None
+    """Another axis, which those neighbours cut among themselves."""
 
     @property
     def own_units(self) -> int:
@@ -36,26 +40,36 @@ class Division:
 
     def local(self, extent: int) -> int:
         """One shard's part of some whole segments."""
+        starts = accumulate(self.segments, initial=0)
+        again = zip(starts, self.segments, self.copies, strict=False)
+        extent += sum(length * (copies - 1) for start, length, copies in again if start < extent)
         return extent // self.units * self.own_units
 
     def local_shape(self, whole: Shape) -> Shape:
-        return *whole[: self.axis], self.local(whole[self.axis]), *whole[self.axis + 1 :]
+        shape = [*whole[: self.axis], self.local(whole[self.axis]), *whole[self.axis + 1 :]]
+        if self.inner_axis is not None:
+            shape[self.inner_axis] //= self.copies[0]
+        return tuple(shape)
 
-    def runs(self) -> list[tuple[int, int]]:
-        """For each run of equal segments: their number, and the length of a unit."""
-        return [(len(list(alike)), length // self.units) for length, alike in groupby(self.segments)]
+    def runs(self) -> list[tuple[int, int, int]]:
+        """For each run of equal segments: their number, the length of a unit, and its copies."""
+        return [(len(list(alike)), *unit) for unit, alike in groupby(self._grains())]
 
     def indices(self) -> Ints:
         """By shard, and by place on it."""
         units = np.minimum(np.arange(self.units + self.padding), self.units - 1).reshape(self.shards, -1, 1)
         parts, start = [], 0
-        for length in self.segments:
-            width = length // self.units
-            parts.append((start + units * width + np.arange(width)).reshape(self.shards, -1))
+        for length, (width, copies) in zip(self.segments, self._grains(), strict=True):
+            parts.append((start + units // copies * width + np.arange(width)).reshape(self.shards, -1))
             start += length
         return np.concatenate(parts, 1)
 
     def holders(self) -> Ints:
         """For each place on a shard: the first shard on which it is padding."""
         by_unit = -((np.arange(self.own_units) - self.units) // self.own_units)
-        return np.concatenate([by_unit.repeat(length // self.units) for length in self.segments])
+        return np.concatenate([by_unit.repeat(width) for width, _ in self._grains()])
+
+    def _grains(self) -> list[tuple[int, int]]:
+        """For each segment: the length of a unit, and its copies."""
+        pairs = zip_longest(self.segments, self.copies, fillvalue=1)
+        return [(length * copies // self.units, copies) for length, copies in pairs]

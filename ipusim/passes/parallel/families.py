@@ -16,6 +16,9 @@ from ipusim.passes.parallel.division import Division
 from ipusim.passes.parallel.sites import Site
 from ipusim.passes.parallel.ways import Port, Way
 
+Dealt = dict[Site, list[Division | None]]
+"""How each site has its operands and its results."""
+
 
 class Family:
     def __init__(self, choice: Choice, sites: list[Site], joined: dict[Value, list[Site]]) -> None:
@@ -26,7 +29,25 @@ class Family:
         """If it is 1, there is nothing to deal out."""
         self._spread_cuts()
 
-    def division(self, site: Site, x: Value, port: Port, shards: int) -> Division:
+    def deal(self, shards: int) -> Dealt:
+        return {
+            site: [
+                port and self._division(site, x, port, shards)
+                for x, port in zip(site.values, way.ports, strict=True)
+            ]
+            for site, way in self.ways.items()
+        }
+
+    def binds(self, x: Value, port: Port) -> bool:
+        """Whether the value is divided as the port wants, and so is not converted."""
+        return self._axes.get(x) == port.axis
+
+    def pieces(self, site: Site, port: Port) -> list[range]:
+        """For each segment at a port: its part of the way's range."""
+        pieces = (range(*ends) for ends in pairwise(sorted(self._cuts[site])))
+        return [each for each in pieces if not port.window or each.start in port.window] * port.laps
+
+    def _division(self, site: Site, x: Value, port: Port, shards: int) -> Division:
         cuts = sorted(self._cuts_of(site, x, port))
         return Division(port.axis, tuple(stop - start for start, stop in pairwise(cuts)), self.units, shards)
 

@@ -31,8 +31,8 @@ def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Div
                 b.graph.set_input(node, index, _own_key(b, node.inputs[index], shape, division))
         case ops.Reshape() | ops.Broadcast() | AveragePoolGrad() as op:
             node.op = replace(op, shape=shape)
-        case ops.Slice(ranges):
-            kept = range(division.local(ranges[axis].start), division.local(ranges[axis][-1] + 1))
+        case ops.Slice(ranges) if of_operand:
+            kept = range(of_operand.local(ranges[axis].start), of_operand.local(ranges[axis][-1] + 1))
             node.op = ops.Slice((*ranges[:axis], kept, *ranges[axis + 1 :]))
         case ops.Conv(groups=groups) as op if groups > 1 and axis == 1:
             node.op = replace(op, groups=division.local(groups))

@@ -7,9 +7,10 @@ from ipusim import ops
 from ipusim.ir import Value
 from ipusim.passes.parallel.choose import choose
 from ipusim.passes.parallel.division import Division
-from ipusim.passes.parallel.families import Family, families
+from ipusim.passes.parallel.families import Dealt, Family, families
 from ipusim.passes.parallel.flow import Flow
 from ipusim.passes.parallel.sites import Site
+from ipusim.passes.parallel.spread import spread
 from ipusim.passes.parallel.ways import Way
 
 _ROUNDS = 4  # each learns from the ways that went wrong in the last
@@ -39,18 +40,16 @@ def plan(flow: Flow, shards: int) -> Plan:
         banned, given = banned | wrong, given | choice.wishes
     made = Plan(shards)
     for family in (each for each in found if each.units > 1):
-        _deal(made, family, choice.axes)
+        _enter(made, family, spread(family, family.deal(shards), flow, shards))
     _delay_sums(made, flow)
     return made
 
 
-def _deal(made: Plan, family: Family, axes: dict[Value, int | None]) -> None:
+def _enter(made: Plan, family: Family, dealt: Dealt) -> None:
     for site, way in family.ways.items():
-        pairs = list(zip((*site.operands, *site.results), way.ports, strict=True))
-        divisions = [port and family.division(site, x, port, made.shards) for x, port in pairs]
-        made.ways[site], made.wanted[site] = way, divisions[: len(site.operands)]
-        for (x, _), division in zip(pairs, divisions, strict=True):
-            if division and division.axis == axes.get(x):
+        made.ways[site], made.wanted[site] = way, dealt[site][: len(site.operands)]
+        for x, port, division in zip(site.values, way.ports, dealt[site], strict=True):
+            if port and division and family.binds(x, port):
                 made.divisions[x] = division
         made.partial.update(y for y, port in zip(site.results, way.results, strict=True) if not port)
 

@@ -19,13 +19,18 @@ class Site:
     results: list[Value]
     ways: Sequence[Way] = ()
 
+    @property
+    def values(self) -> tuple[Value, ...]:
+        """In the order of a way's ports."""
+        return *self.operands, *self.results
+
     def is_a(self, *kinds: type[Op]) -> bool:
         """Whether it is a node with such an op."""
         return type(self) is Site and isinstance(self.node.op, kinds)
 
     def ports(self, way: Way) -> Iterator[tuple[Value, Port]]:
         """The operands and results that the way divides."""
-        pairs = zip((*self.operands, *self.results), way.ports, strict=True)
+        pairs = zip(self.values, way.ports, strict=True)
         return ((x, port) for x, port in pairs if port)
 
 
