@@ -56,6 +56,7 @@ def estimator(options: Options, target: Target) -> Estimator:
         accumulator,
         options.tensor_parallel,
         options.offload_weights,
+        decodes=bool(options.max_length),
     )
 
 

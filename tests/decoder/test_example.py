@@ -99,3 +99,13 @@ def test_llama_matches_transformers():
     ids = [7, 1, 60, 2, 18, 40, 3]
     expected = peer(torch.tensor([ids])).logits[0, -1].detach()
     np.testing.assert_allclose(whole_sequence(LLAMA, TINY, ids), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_split_leaves_the_embeddings_ipu_no_fuller_than_the_others():
+    dims = {"vocabulary": 50400, "layers": 28}
+    llm = ipusim.compile_decoder(
+        "example:llama2-7b", dims=dims, target="bow", precision="half", weight_bits=4, ipus=8
+    )
+    peaks = llm.profile().decode.peak_bytes.max(axis=1)
+    assert peaks.max() < 1.05 * peaks.mean()

@@ -20,6 +20,7 @@ _PRODUCT_TRIPS = 4  # times that a product's operands and partial sums cross the
 _PASSES = 3  # over its operands, of any other op
 _BACKWARD_TRANSFERS = 3  # of a streamed weight's bytes: itself, and its accumulator both ways
 _USABLE = 0.6  # of an IPU's memory; code, temporaries and uneven tiles take the rest
+_DECODER_SLACK = 0.1  # its IPUs take turns, so stages of equal time are worth no overflow
 _CODE_SHARE = 0.05  # of a tile, with the stacks
 _LEAST_FREE = 0.1  # with less, nothing will fit, and finer slices would only add code
 
@@ -34,6 +35,7 @@ class Estimator:
     accumulator_type: Callable[[DType], DType | None] | None = None  # None follows the weight
     shards: int = 1  # among which matrices are divided, with the work on them
     streams_weights: bool = False  # matrices are loaded from streaming memory for each use
+    decodes: bool = False
 
     def costs(self, chain: Chain, pipelined: bool) -> Costs:
         graph, tiles = chain.graph, self.target.tiles
@@ -54,7 +56,8 @@ class Estimator:
                 pieces.passing[piece], self._update_bytes(x) / self._holders(x) / tiles
             )
         regime = Regime(self.training, pipelined, self.recompute)
-        return Costs(chain, self.target, regime, pieces, room=_USABLE * self.target.tile_bytes, uncertainty=1)
+        slack = _DECODER_SLACK if self.decodes else 1
+        return Costs(chain, self.target, regime, pieces, _USABLE * self.target.tile_bytes, uncertainty=slack)
 
     def _cycles(self, node: Node) -> float:
         """Of its forward pass, on one IPU."""
