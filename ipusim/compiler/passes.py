@@ -115,7 +115,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         # The order in which nodes run, and where they write
         Pass("FuseElementwise", fuse_elementwise, everywhere=True, optional=True),
         Pass("Prune", prune, everywhere=True),
-        Pass("FewRows", arrange_few_rows, when=not trains, everywhere=True, optional=True),
+        Pass("FewRows", arrange_few_rows, when=has_state and not trains, everywhere=True, optional=True),
         Pass("Schedule", schedule, everywhere=True),
         Pass(
             "UpdateInplacePrioritiesForIpu", update_inplace_priorities_for_ipu, everywhere=True, optional=True

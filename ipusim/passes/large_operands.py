@@ -37,7 +37,7 @@ def scale_small_operand(b: Builder, node: Node) -> Value | None:
     left, right = operands = [_as_scaled(b, x, node) for x in node.inputs]
     small, large = sorted(operands, key=lambda each: each.x.type.size)
     is_cheaper = small.factor != 1 or small.x.type.size < large.x.type.size
-    if large.factor == 1 or not is_cheaper or is_weight(large.x):
+    if large.factor == 1 or not is_cheaper or is_weight(large.x) or is_weight(small.x):
         return None
     factor = small.factor * large.factor
     if LEAST_SCALE <= abs(factor) <= 1:

@@ -9,7 +9,7 @@ from ipusim.errors import unknown
 from ipusim.popart.enums import PatternsLevel
 
 # PopART has none of these, so they are off unless named.
-_OUR_OWN = ("AttentionInPieces", "FewRows", "FuseElementwise", "Recognize")
+_OUR_OWN = ("AttentionInPieces", "FuseElementwise", "Recognize")
 PASSES = (
     "InPlace",
     "NlllWithSoftmaxGradDirect",

@@ -11,21 +11,22 @@ RNG = np.random.default_rng(0)
 TABLE, WIDE, NARROW = (RNG.normal(size=shape).astype(np.float32) for shape in [(600, 48), (48, 200), (48, 3)])
 
 
-def tied(rows):
-    text = f"""(int32[{rows}] ids) => (logits, wide, narrow) {{
+def tied(rows, **options):
+    text = f"""(int32[{rows}] ids, float step) => (logits, wide, narrow, next) {{
+        next = Neg(step)
         x = Gather(table, ids)
         head = Transpose(table)
         logits = MatMul(x, head)
         wide = MatMul(x, w)
         narrow = MatMul(x, n)
     }}"""
-    return parse(text, table=TABLE, w=WIDE, n=NARROW)
+    return ipusim.compile(parse(text, table=TABLE, w=WIDE, n=NARROW), **{"state": {"step": "next"}} | options)
 
 
 @pytest.mark.parametrize("mode", ["buffers", "tiles"])
 @pytest.mark.parametrize(("rows", "tiles"), [(1, 32), (30, 32), (2, 3)])
 def test_products_side_by_side_and_a_tied_table(rows, tiles, mode):
-    compiled = ipusim.compile(tied(rows), target=replace(ipusim.Target.load("bow"), tiles=tiles))
+    compiled = tied(rows, target=replace(ipusim.Target.load("bow"), tiles=tiles))
     assert {node.op.type for node in compiled.graph} >= {"SideBySide", "GatherWhereHeld"}
     ids = RNG.integers(-600, 600, rows)
     outputs = compiled.run({"ids": ids}, mode=mode)
@@ -34,13 +35,14 @@ def test_products_side_by_side_and_a_tied_table(rows, tiles, mode):
 
 
 def test_they_share_one_step_and_the_table_stays_where_it_is():
-    steps = ipusim.compile(tied(1)).profile().steps
+    steps = tied(1).profile().steps
     assert len([step for step in steps if step.plan]) == 1
     assert not [move for step in steps for move in step.moves if move.tensor == "table"]
 
 
-def test_many_rows_are_left_alone():
-    assert {node.op.type for node in ipusim.compile(tied(64)).graph} == {"Gather", "Transpose", "MatMul"}
+def test_many_rows_are_left_alone_and_so_is_a_model_without_state():
+    for compiled in (tied(64), tied(1, state={})):
+        assert {node.op.type for node in compiled.graph} == {"Gather", "Transpose", "MatMul", "Neg"}
 
 
 def test_a_decode_step_moves_neither_its_cache_nor_its_weights():
