@@ -11,6 +11,7 @@ constexpr Index kSide = 384;
 constexpr Index kLongestSide = 1024, kShortestSide = 32;
 constexpr Index kEnoughTasks = 16;
 constexpr Index kTaskProducts = 1 << 19;    // about ten microseconds
+constexpr Index kProductsPerLoad = 16;      // in the time that an operand's element comes from memory
 constexpr Index kPackedElements = 1 << 18;  // so that BLAS finds a packed block in the cache
 
 Patch transposed(Patch p) { return {p.address, p.column_stride, p.row_stride}; }
@@ -72,11 +73,11 @@ void Contraction::choose_block() {
 
     for (;;) {
         const Index rows = volume(block_, kRow), columns = volume(block_, kColumn), tasks = count_blocks();
-        const Index side = std::max(rows, columns), products = rows * columns * volume(block_, kDepth);
+        const Index side = std::max(rows, columns);
         const bool wanted = tasks < 2              ? side >= 2 * kShortestSide
                             : tasks < kEnoughTasks ? side > kSide
                                                    : side > kLongestSide;
-        if (!wanted || products < 2 * kTaskProducts) break;
+        if (!wanted || block_work() < 2 * kTaskProducts) break;
         halve(rows > columns ? kRow : kColumn);
     }
     for (const auto& [k, free, widen] :
@@ -89,6 +90,12 @@ void Contraction::choose_block() {
             halve(!whole_sums && volume(block_, kDepth) > volume(block_, free) ? kDepth : free);
     }
     count_blocks();
+}
+
+// In products. A block with few rows or columns waits for its operands, and not for arithmetic.
+Index Contraction::block_work() const {
+    const Index rows = volume(block_, kRow), columns = volume(block_, kColumn);
+    return volume(block_, kDepth) * std::max(rows * columns, kProductsPerLoad * std::max(rows, columns));
 }
 
 Index Contraction::volume(const Dims& shape, Role role) const {
@@ -160,8 +167,7 @@ Patch Contraction::operand(const Dims& shape, const View& view, Role free, const
 }
 
 void Contraction::run(uint64_t seed, const Index* shifts) const {
-    const Index grain =
-        ceil_div(kTaskProducts, product(block_) + kTaskProducts / 16);  // a task has overheads too
+    const Index grain = ceil_div(kTaskProducts, block_work() + kTaskProducts / 16);  // a task has overheads
     share_out(product(tasks_), grain, [&](const Claim& claim) {
         for (Index task, end; claim(task, end);)
             for (; task < end; ++task) multiply(task, seed, shifts);

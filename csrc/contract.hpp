@@ -36,6 +36,7 @@ private:
     enum Role { kBatch, kRow, kColumn, kDepth };
 
     void choose_block();
+    Index block_work() const;
     Index volume(const Dims& shape, Role role) const;
     Dims only(const Dims& shape, Role a, Role b) const;
     bool as_matrix(const Dims& shape, const View& view, Role rows, Role columns, Patch& matrix) const;
