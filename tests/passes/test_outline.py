@@ -152,6 +152,7 @@ def test_more_layers_add_calls_and_no_code():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", TRAININGS.values(), ids=TRAININGS)
 def test_training_gives_the_same_bits_with_dropout_and_stochastic_rounding(options):
     model, plain = (small_bert(3, True, **options, **each) for each in ({}, WITHOUT))
@@ -277,6 +278,7 @@ def test_an_anchor_inside_a_layer_is_returned():
     assert_identical_runs(*(small_bert(anchors=[name], **each) for each in ({}, WITHOUT)))
 
 
+@pytest.mark.slow
 def test_no_prediction_depends_on_a_cache(monkeypatch):
     def predictions():
         profile = small_bert(3, True, **PIPELINE).profile()
