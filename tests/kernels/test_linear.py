@@ -51,12 +51,13 @@ def test_matmuls_of_several_blocks(dtype, m, k, n):
     np.testing.assert_array_equal(out, (a.astype(FLOAT) @ b.astype(FLOAT)).astype(dtype))
 
 
-def test_matmul_does_not_depend_on_the_thread_count(settings):
+@pytest.mark.parametrize("rows", [1, 500])
+def test_matmul_does_not_depend_on_the_thread_count(settings, rows):
     a = np.random.default_rng(0).standard_normal((500, 500)).astype(FLOAT)
-    results = np.empty((2, 500, 500), FLOAT)
+    results = np.empty((2, rows, 500), FLOAT)
     for threads, out in zip((1, 3), results, strict=True):
         settings(threads=threads)
-        bind_matmul(out, a, a, PLAIN)(0)
+        bind_matmul(out, a[:rows], a, PLAIN)(0)
     assert_same(*results)
 
 
