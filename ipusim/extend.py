@@ -1,6 +1,6 @@
 """What a user's own file needs to add to the compiler: ops, ONNX operators, passes, optimisers and models.
 
-The built-in ones are defined with the same functions. docs/extending.md explains each name.
+The built-in ones are defined with the same functions. docs/guides/extending.md explains each name.
 """
 
 from ipusim import ops

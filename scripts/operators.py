@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/operators.md from the registry of converters and the installed `onnx`."""
+"""Rewrite the tables of docs/reference/operators.md from the converters and the installed `onnx`."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from ipusim.onnx_io import converters  # noqa: F401
 from ipusim.onnx_io.functions import has_standard_body
 from ipusim.onnx_io.registry import CONVERTERS
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"
 START, END = "<!-- from scripts/operators.py -->\n", "<!-- end -->\n"
 
 

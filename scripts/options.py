@@ -1,4 +1,4 @@
-"""Write the tables of docs/options.md from the schema: python scripts/options.py"""
+"""Write the tables of docs/reference/options.md from the schema: python scripts/options.py"""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from ipusim.cli.flags import LOAD, PLAN, SET
 from ipusim.compiler.options import SCHEMA
 from ipusim.compiler.schema import Flag
 
-PAGE = Path(__file__).parents[1] / "docs" / "options.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/options.md"
 HEADING = "| Keyword | Flag | Default | Meaning |\n|---|---|---|---|\n"
 TABLE = re.compile(rf"^## (.*)\n((?:(?!## ).*\n)*?){re.escape(HEADING)}(?:\|.*\n)*", re.MULTILINE)
 OTHERS = {"Files and fields": [("", SET), ("plan", PLAN), ("", LOAD)]}

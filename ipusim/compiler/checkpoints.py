@@ -1,4 +1,4 @@
-"""The optimiser state that a model brings, and that `save` adds. docs/training.md has the format.
+"""The optimiser state that a model brings, and that `save` adds. docs/guides/training.md has the format.
 
 A file has nothing but names, so this is the one place where they carry meaning.
 """

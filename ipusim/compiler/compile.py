@@ -24,7 +24,7 @@ from ipusim.target import Target
 def compile(model: Given, inputs: object = None, **options: Any) -> Executable:
     """Compile a PyTorch module, "hf:NAME", an ONNX file or `ModelProto`, "example:NAME", or a `Model`.
 
-    A module needs `inputs`, one micro-batch. docs/options.md lists the options.
+    A module needs `inputs`, one micro-batch. docs/reference/options.md lists the options.
     """
     with collector_paused(), within_memory():
         checked = Options.of(with_plan(options))

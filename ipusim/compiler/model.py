@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Model:
-    """`ipusim.compile` takes one, and leaves it as it is. docs/extending.md has an example."""
+    """`ipusim.compile` takes one, and leaves it as it is. docs/guides/extending.md has an example."""
 
     graph: Graph
     _: KW_ONLY

@@ -1,7 +1,7 @@
 """The options of a compilation. A new one is an entry here, and the code that reads it.
 
 Its check, its flags, its place in a plan file and its name in a sweep follow from the entry, and so does its
-row in docs/options.md, which scripts/options.py writes.
+row in docs/reference/options.md, which scripts/options.py writes.
 """
 
 import os
@@ -72,7 +72,7 @@ class Options:
         Option(
             _MODEL,
             kinds.NameByName("IN=OUT"),
-            "[Inputs that stay on the device](state.md). Each starts at zero, and takes that output's value "
+            "[Inputs that stay on the device](../guides/state.md). Each starts at zero, and takes that output's value "
             'after each micro-batch. In Python, a dict such as `{"past": "present"}`',
         ),
     ] = field(default_factory=dict)
@@ -81,7 +81,7 @@ class Options:
         Option(
             _MODEL,
             Whole(2),
-            "The positions in a [decoder's](decoders.md) cache, for a prompt and its new tokens. With this "
+            "The positions in a [decoder's](../guides/decoders.md) cache, for a prompt and its new tokens. With this "
             "or `prompt_length`, the commands, `fit` and `sweep` take the model as a decoder",
             unset="1,024, or twice a longer prompt",
         ),
@@ -109,7 +109,7 @@ class Options:
         Option(
             _ARITHMETIC,
             Choice("float", "half", "fp8"),
-            "Compute in `float`, in [`half`](half.md), or in `fp8` (inference on `c600`). Inputs are "
+            "Compute in `float`, in [`half`](../guides/half.md), or in `fp8` (inference on `c600`). Inputs are "
             "narrowed on the host; outputs return in the file's dtypes",
             unset="as in the file",
         ),
@@ -135,7 +135,7 @@ class Options:
             _ARITHMETIC,
             Switch(),
             "Round half results up or down at random, in proportion. By default only "
-            "[weight updates](training.md#half-precision-and-loss-scaling) are; `True` rounds every half "
+            "[weight updates](../guides/training.md#half-precision-and-loss-scaling) are; `True` rounds every half "
             "result so, and `False` none",
             unset="updates only",
         ),
@@ -159,7 +159,7 @@ class Options:
         Option(
             _MEMORY,
             Switch(),
-            "Keep the [weights in streaming memory](memory.md#weights-in-streaming-memory), and load them "
+            "Keep the [weights in streaming memory](../guides/memory.md#weights-in-streaming-memory), and load them "
             "layer by layer",
         ),
     ] = False
@@ -168,7 +168,7 @@ class Options:
         Option(
             _MEMORY,
             kinds.WholeChoice(8, 4),
-            "Store the weights of matmuls [quantised in groups](half.md#quantised-weights)",
+            "Store the weights of matmuls [quantised in groups](../guides/half.md#quantised-weights)",
             unset="as in the model",
         ),
     ] = None
@@ -183,7 +183,7 @@ class Options:
         Option(
             _MEMORY,
             Choice("float", "half"),
-            "The dtype of the optimiser's [moments and velocities](memory.md#state-in-half)",
+            "The dtype of the optimiser's [moments and velocities](../guides/memory.md#state-in-half)",
             unset="the optimiser's own",
             for_training=True,
         ),
@@ -193,7 +193,7 @@ class Options:
         Option(
             _MEMORY,
             Choice("half", "fp8"),
-            "The dtype of a pipeline's [stashes, and of checkpoints](memory.md#narrow-stashes)",
+            "The dtype of a pipeline's [stashes, and of checkpoints](../guides/memory.md#narrow-stashes)",
             unset="each tensor's own",
             for_training=True,
         ),
@@ -203,7 +203,7 @@ class Options:
         Option(
             _MEMORY,
             Names("GLOB"),
-            "Nodes whose results [recomputation keeps](memory.md#checkpoints)",
+            "Nodes whose results [recomputation keeps](../guides/memory.md#checkpoints)",
             flag_name="checkpoint",
             for_training=True,
         ),
@@ -221,7 +221,7 @@ class Options:
         Option(
             _MEMORY,
             Whole(2),
-            "Run [attention in this many pieces](memory.md#attention-in-pieces) of its queries",
+            "Run [attention in this many pieces](../guides/memory.md#attention-in-pieces) of its queries",
             unset="as memory needs",
         ),
     ] = None
@@ -240,7 +240,7 @@ class Options:
         Option(
             _IPUS,
             Whole(1, MOST_IPUS),
-            "IPUs that [share each stage's layers](multi-ipu.md#tensor-parallelism). `ipus` is a multiple "
+            "IPUs that [share each stage's layers](../guides/multi-ipu.md#tensor-parallelism). `ipus` is a multiple "
             "of it",
         ),
     ] = 1
@@ -297,7 +297,7 @@ class Options:
         Option(
             _IPUS,
             Whole(0),
-            "Tiles of each IPU set aside, so that [host I/O overlaps compute](profiling.md#host-io)",
+            "Tiles of each IPU set aside, so that [host I/O overlaps compute](../guides/profiling.md#host-io)",
         ),
     ] = 0
     prefetch: Annotated[
@@ -305,7 +305,7 @@ class Options:
         Option(
             _IPUS,
             Switch(),
-            "The host puts inputs in streaming memory [while the IPUs compute](profiling.md#host-io)",
+            "The host puts inputs in streaming memory [while the IPUs compute](../guides/profiling.md#host-io)",
         ),
     ] = False
     uint8_inputs: Annotated[

@@ -1,4 +1,4 @@
-"""Every pass, in order. docs/options.md says what each does."""
+"""Every pass, in order. docs/reference/options.md says what each does."""
 
 from ipusim.compiler import distribution, offloading, optimizing, signature, state, training
 from ipusim.compiler.model import Model

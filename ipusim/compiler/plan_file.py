@@ -1,4 +1,4 @@
-"""A compilation's options as TOML, and back. docs/fit.md describes the format."""
+"""A compilation's options as TOML, and back. docs/guides/fit.md describes the format."""
 
 import os
 import tomllib

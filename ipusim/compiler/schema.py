@@ -65,7 +65,7 @@ class Kind:
 class Option:
     """Annotates a field of `Options`."""
 
-    section: str  # of docs/options.md
+    section: str  # of docs/reference/options.md
     kind: Kind
     meaning: str  # as for a `Flag`
     flag_name: str = ""  # where it is not the keyword

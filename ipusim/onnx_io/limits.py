@@ -1,4 +1,4 @@
-"""How large a model may be. docs/limits.md states these."""
+"""How large a model may be. docs/reference/limits.md states these."""
 
 import math
 

@@ -1,6 +1,6 @@
 """Tell a model's parameters from its buffers and literals. ONNX stores all three as initialisers.
 
-docs/training.md gives the rules, and the exporters that they suit.
+docs/guides/training.md gives the rules, and the exporters that they suit.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Store the weights of matmuls quantised. docs/half.md says which, and ops/quantized.py in what form."""
+"""Store the weights of matmuls quantised, in the form of ops/quantized.py. docs/guides/half.md says which."""
 
 import math
 import warnings

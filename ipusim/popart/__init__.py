@@ -1,4 +1,4 @@
-"""PopART's Python API on ipusim's compiler and engine. docs/popart.md lists the differences."""
+"""PopART's Python API on ipusim's compiler and engine. docs/guides/popart.md lists the differences."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""PopTorch's API on ipusim's compiler and engine. docs/poptorch.md lists the differences."""
+"""PopTorch's API on ipusim's compiler and engine. docs/guides/poptorch.md lists the differences."""
 
 import ipusim.torch_io  # noqa: F401  (first, since it says what to install if torch is missing)
 from ipusim.poptorch import _impl, _logging, enums, optim, options, poptorch_core, refused, testing

@@ -51,7 +51,7 @@ class Parts:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Figures(Verdict):
-    """docs/profiling.md defines every field."""
+    """docs/guides/profiling.md defines every field."""
 
     replicas: int
     shards: int

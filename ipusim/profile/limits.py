@@ -19,7 +19,7 @@ _BY_KIND = {
 
 @dataclass(frozen=True)
 class Decoding:
-    """A decoder's speed. docs/profiling.md defines every field."""
+    """A decoder's speed. docs/guides/profiling.md defines every field."""
 
     first_token_seconds: float
     tokens_per_second: float

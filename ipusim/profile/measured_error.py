@@ -1,4 +1,4 @@
-"""How far predictions were from measurements, for each kind of job. docs/accuracy.md has the method."""
+"""How far predictions were from measurements, by kind of job. docs/reference/accuracy.md has the method."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
 """What a profile stores. All else is derived from these, so a loaded profile is as good as a fresh one.
 
-docs/profiling.md defines every field. One whose name ends in `_row` is a row of its owner's `counts`.
+docs/guides/profiling.md defines every field. One whose name ends in `_row` is a row of its owner's `counts`.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from ipusim.accuracy import errors_by_kind, read_measurements, validate, validat
 from ipusim.profile.measured_error import MEASURED
 
 PUBLISHED = {row.id: row for row in read_measurements()}
-PAGE = (Path(__file__).parents[2] / "docs" / "accuracy.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/accuracy.md").read_text("utf-8")
 # The median and the 90th percentile, just above what the page reports for the stored constants.
 CEILINGS = {
     "matmul": (0.01, 0.03),

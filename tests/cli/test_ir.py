@@ -62,5 +62,5 @@ def test_refusals(ir, flags, message):
 
 
 def test_the_manual_has_every_pass():
-    page = (Path(__file__).parents[2] / "docs" / "options.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/options.md").read_text("utf-8")
     assert [name for name in PASSES if f"`{name}`" not in page] == []

@@ -1,4 +1,4 @@
-"""Three steps beside PyTorch, on models exported by the recipe in docs/training.md."""
+"""Three steps beside PyTorch, on models exported by the recipe in docs/guides/training.md."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,7 @@ EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript",
 
 
 def export_by_the_recipe(model, example, path, dynamo):
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/training.md").read_text()
     exec(re.search(r"```python\n(import torch\n.*?)```", manual, re.DOTALL)[1], recipes := {})
     recipes["export_with_dynamo" if dynamo else "export"](model, example, str(path))
 

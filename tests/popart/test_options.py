@@ -8,7 +8,7 @@ import pytest
 import ipusim.popart as popart
 from tests.support.popart import floats, linear, ready, step, weight
 
-PAGE = (Path(__file__).parents[2] / "docs" / "popart.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guides/popart.md").read_text("utf-8")
 HEADINGS = {"translated": "Options that act", "idle": "Options without effect", "refused": "Refused options"}
 
 

@@ -125,5 +125,5 @@ def test_a_short_file_with_no_base_changes_a_gc200_whatever_its_name(tmp_path):
 
 
 def test_the_manual_names_every_field_and_row():
-    manual = (Path(__file__).parents[2] / "docs/targets.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/targets.md").read_text()
     assert not [key for key in Target.load().basis if f"`{key.removeprefix('vertex.')}`" not in manual]

@@ -52,7 +52,7 @@ def fit(
 
     `inputs` is for a module, as in `compile`. `allow` may name "batch", "ipus" and "precision", and `budget`
     is in seconds. `progress` is told the number of profiles so far, and the best.
-    With `max_length` or `prompt_length`, the model is a decoder. docs/fit.md has more.
+    With `max_length` or `prompt_length`, the model is a decoder. docs/guides/fit.md has more.
     """
     allow = [allow] if isinstance(allow, str) else allow
     if strange := [each for each in allow if each not in _FREEDOMS]:

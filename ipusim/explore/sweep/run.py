@@ -39,7 +39,7 @@ def sweep(
 
     With `max_length` or `prompt_length`, given or varied, the model is a decoder.
 
-    With `output`, write a CSV file and a plot, and resume from that file. docs/sweep.md has the details.
+    With `output`, write a CSV file and a plot, and resume from that file. docs/guides/sweep.md has more.
     """
     if not isinstance(vary, Mapping):
         raise Error(f"vary must be a dict such as {{'batch': [1, 2, 4]}}, not {vary!r}")
