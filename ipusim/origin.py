@@ -1,5 +1,8 @@
 """Provenance: what an op, a variable or a step is there for."""
 
+from __future__ import annotations
+
+import re
 from dataclasses import dataclass
 
 
@@ -17,9 +20,19 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where in a model's code a node comes from."""
+    """Where in a model's code a node or a weight comes from."""
 
     module: str
-    """Its path, as in `named_modules()`. The top module's is empty."""
-    line: str
+    """Its path, such as "encoder.layer.3" in PyTorch or "encoder/layer3". The top module's is empty."""
+    line: str = ""
     """Such as "model.py:12", or empty."""
+
+    @staticmethod
+    def of_weight(path: str) -> Place:
+        """From its key in a PyTorch module's `state_dict()`."""
+        return Place(path.rpartition(".")[0])
+
+    @property
+    def modules(self) -> list[str]:
+        """Its module and those round it, outermost first, without the top one."""
+        return [self.module[: part.end()] for part in re.finditer(r"[^./]+", self.module)]

@@ -69,7 +69,7 @@ def read_placement(graph: Graph, model: Model, options: Options) -> None:
     facts.by_attributes = any(
         node.settings.ipu is not None or node.settings.stage is not None for node in graph.all_nodes()
     )
-    facts.positions = placement.node_positions(graph, model.places)
+    facts.positions = placement.node_positions(graph)
 
 
 def place(graph: Graph, options: Options, target: Target) -> None:

@@ -11,7 +11,6 @@ from ipusim.dtypes import is_float
 from ipusim.errors import Error, unknown
 from ipusim.ir import Graph, Role, Stored, copied
 from ipusim.onnx_io import Source
-from ipusim.origin import Place
 from ipusim.passes.training.weights import is_trainable
 from ipusim.passes.uint8_inputs import Sampler
 
@@ -36,8 +35,6 @@ class Model:
     """The scalar to minimise, unless the option `loss` is given."""
     name: str = ""
     """For profiles and checkpoints, in place of the graph's."""
-    places: Mapping[str, Place] = field(default_factory=dict)
-    """Where its nodes were written, by the names in their origins' `sources`."""
     sampler: Sampler | None = None
     """Draws one micro-batch from a NumPy generator, for the inputs that random numbers would not suit."""
     file: OnnxModel | None = None

@@ -19,13 +19,14 @@ from ipusim.passes.attention import pieces_by_node
 from ipusim.passes.regions.trips import assumptions
 from ipusim.profile import records
 from ipusim.profile.notes import Notes
+from ipusim.profile.places import place_of
 from ipusim.tile.tensor import Variable
 
 
 class ModelNotes(Notes):
     def __init__(self, model: Model, options: Options, lowered: Lowering) -> None:
         self._name = model.title.encode(errors="replace").decode()  # a file's name need not be Unicode
-        self._options, self._graph, self._places, self._lowered = options, model.graph, model.places, lowered
+        self._options, self._graph, self._lowered = options, model.graph, lowered
         self._tiles_per_ipu = lowered.target.tiles
         self._compute_tiles = lowered.target.tiles - lowered.io_tiles
 
@@ -50,7 +51,10 @@ class ModelNotes(Notes):
         )
 
     def place(self, source: str) -> Place | None:
-        return self._places.get(source)
+        return self._graph.places.get(source)
+
+    def module(self, variable: Variable | None, origin: Origin) -> str:
+        return (self._owners.get(variable) or place_of(origin, self._graph.places)).module
 
     def category(self, variable: Variable) -> str | None:
         if variable.home.start % self._tiles_per_ipu >= self._compute_tiles:
@@ -64,6 +68,16 @@ class ModelNotes(Notes):
     def _categories(self) -> dict[Variable, str]:
         known = ((x, _category(x)) for x in self._graph.values.values())
         return {each: category for x, category in known if category for each in self._lowered.variables_of(x)}
+
+    @cached_property
+    def _owners(self) -> dict[Variable | None, Place]:
+        """What is kept for a weight goes with it, whichever op reads it first."""
+        kept = (x for x in self._graph.values.values() if not x.producer)
+        known = ((x, self._owner(x)) for x in kept)
+        return {each: place for x, place in known if place for each in self._lowered.variables_of(x)}
+
+    def _owner(self, x: Value) -> Place | None:
+        return self._owner(x.of) if x.of else self._graph.places.get(x.name)
 
     @cached_property
     def _views(self) -> dict[tuple[Origin, Variable], Origin]:

@@ -29,8 +29,7 @@ def joined(models: Mapping[str, Model]) -> Model:
     weights = _weights_read(graph)
     for nodes in others:
         _align(nodes, leading, weights)
-    places = {name: place for model in reversed([*models.values()]) for name, place in model.places.items()}
-    return Model(graph, name=first.title, places=places)
+    return Model(graph, name=first.title)
 
 
 def check_programs(graph: Graph, options: Options) -> None:
@@ -64,6 +63,7 @@ def _add(graph: Graph, program: str, own: Graph, stored: dict[str, Value]) -> li
         y.initializer, y.stored_as, y.is_state = x.initializer, x.stored_as, x.is_state
         if is_shared:
             stored.setdefault(x.name, y)
+    graph.places = own.places | graph.places
     graph.outputs |= {f"{program}/{name}": values[y] for name, y in own.outputs.items()}
     return [
         graph.add_node(

@@ -85,7 +85,6 @@ class HuggingFaceDecoder(DecoderSource):
             buffers=[*program.buffers, *state],
             state=state,
             name=self.name,
-            places=program.places,
         )
 
     def _check(self, options: Options) -> None:

@@ -13,6 +13,7 @@ from ipusim import ops
 from ipusim.dtypes import FLOAT, INT32, Array, DType, Shape
 from ipusim.ir import Builder, Data, Graph, Op, Role, Settings, Type, Value
 from ipusim.ops import training_forms
+from ipusim.origin import Place
 
 Sampler: TypeAlias = Callable[[np.random.Generator], Array]
 
@@ -44,6 +45,7 @@ class Layers:
 
     @property
     def builder(self) -> Builder:
+        self.graph.places[self.path] = Place(self.path)
         return Builder(self.graph, self.path, sources=(self.path,), settings=self.settings)
 
     def input(self, name: str, dtype: DType, shape: Shape, sample: Sampler) -> Value:
@@ -56,6 +58,7 @@ class Layers:
     def weight(self, name: str, shape: Shape, deviation: float, mean: float = 0.0) -> Value:
         """Uniform, which is several times quicker to draw than normal. The seed comes from the name."""
         name = (self / name).path
+        self.graph.places[name] = Place(self.path)
 
         def draw() -> Array:
             array = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)

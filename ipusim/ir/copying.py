@@ -20,7 +20,7 @@ def copied(graph: Graph) -> Graph:
 
 def _copy(graph: Graph, memo: dict[int, Any]) -> Graph:
     copy = Graph(graph.name)
-    copy.programs = graph.programs
+    copy.programs, copy.places = graph.programs, dict(graph.places)
     values = {x: _unconnected(x) for x in graph.values.values()}
     copy.values = {x.name: x for x in values.values()}
     copy.outputs = {name: values[y] for name, y in graph.outputs.items()}

@@ -21,7 +21,7 @@ from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
 from ipusim.ir.settings import MAIN, Settings
 from ipusim.ir.text import attribute, changed_fields
 from ipusim.ir.types import Type
-from ipusim.origin import Origin
+from ipusim.origin import Origin, Place
 from ipusim.sharding import Sharding
 
 FactsT = TypeVar("FactsT")
@@ -234,6 +234,7 @@ class Graph:
         self.values: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
         self.programs: tuple[str, ...] = (MAIN,)  # they run at separate times, and share only stored values
+        self.places: dict[str, Place] = {}  # by a name in its origins' `sources`, or that of a weight
         self.kept_in_float: dict[str, str] = {}  # why, by the name of the node, in a graph that is half
         self.loss_name: str | None = None  # that of the output which training minimises
         self.saved: dict[str, Value] = {}  # the optimiser state that a checkpoint brought, by its name there

@@ -23,6 +23,7 @@ from ipusim.onnx_io.inputs import input_types, output_extents
 from ipusim.onnx_io.limits import MOST_NESTING, OLDEST_OPSET, check_nodes
 from ipusim.onnx_io.nodes import at_any_depth, in_order, outside_reads, shaped_by_data, uniquely_named
 from ipusim.onnx_io.parameters import kinds_of_initializers
+from ipusim.onnx_io.places import ExportedPlaces
 from ipusim.onnx_io.registry import (
     Conversion,
     Item,
@@ -36,6 +37,7 @@ from ipusim.onnx_io.storage import Storage
 from ipusim.onnx_io.tensors import add_tensor
 from ipusim.ops import Identity
 from ipusim.ops.scopes import End
+from ipusim.origin import Place
 from ipusim.passes.fixed_inputs import fix_inputs
 
 
@@ -86,6 +88,7 @@ class Frame:
     settings: Settings = field(default_factory=Settings)
     path: str = ""  # leads the names of its nodes; the same in every iteration of a loop
     owner: str | None = None  # the node that its nodes are charged to, in an operator's standard body
+    place: Place | None = None  # of the node that it belongs to, for those of its own that record none
     depth: int = 0
 
     def inner(self, name: str, settings: Settings, scope: ChainMap[str, Item | None]) -> Frame:
@@ -106,6 +109,7 @@ class Importer:
         self.graph = Graph() if graph is None else graph
         self.declared: Mapping[str, Sequence[int | None]] = {}  # the extents of the model's outputs
         self._functions = LocalFunctions(model)
+        self._exported, self._places = ExportedPlaces(model), self.graph.places
         self._storage = storage
         self._producer = model.producer_name
         self._training = training
@@ -147,6 +151,8 @@ class Importer:
                 raise Error(f"two initialisers are named {tensor.name!r}")
             x = frame.scope[tensor.name] = self._constant(frame.path + tensor.name, tensor, frame.settings)
             x.stored_as = kinds.get(tensor.name, x.stored_as)
+            if place := self._exported.of_weight(tensor.name):
+                self._places[x.name] = place
         return self._walk_nodes(graph.node, [y.name for y in graph.output], frame)
 
     def _walk_nodes(
@@ -175,6 +181,9 @@ class Importer:
         opset = frame.opsets.get(domain, 0)
         schema = schema_of(domain, node.op_type, opset)
         attributes, settings = read_attributes(node, schema, frame.settings)
+        if place := self._exported.of_node(node) or frame.place:
+            self._places.setdefault(frame.owner or path, place)
+            frame = replace(frame, place=place)
         b = self._builder(
             self.graph,
             frame.owner or path,

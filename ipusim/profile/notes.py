@@ -1,6 +1,7 @@
 """What a compiler knows of its tile program, and the program itself does not say."""
 
 from ipusim.origin import Origin, Place
+from ipusim.profile.places import scopes_of
 from ipusim.profile.records import Setup
 from ipusim.tile.tensor import Variable
 
@@ -12,8 +13,12 @@ class Notes:
         return Setup()
 
     def place(self, source: str) -> Place | None:
-        """Where the node of this name was written, if the model is code."""
+        """Where the node of this name was written, if the model records that."""
         return None
+
+    def module(self, variable: Variable | None, origin: Origin) -> str:
+        """That of a variable with this origin. None stands for a step's exchange buffer."""
+        return scopes_of(variable.name if variable else origin.name).module
 
     def category(self, variable: Variable) -> str | None:
         """Where its liveness and initial contents do not tell."""

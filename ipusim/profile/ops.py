@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import Any
 
 from ipusim.files import csv_text
-from ipusim.origin import Origin, Place
+from ipusim.origin import Origin
 from ipusim.profile.collector import collector_paused
 from ipusim.profile.phases import Cycles
-from ipusim.profile.records import WEIGHTS, Execution, Memory, Step, Variable
-
-_NUMBERED_SCOPE = re.compile(r"(?:\w+?___)?/?(.*?\d)(?:/|\.(?!\d))")  # encoder/layer3/..., /h.3/...
-_OUTER_SCOPE = re.compile(r"(?:\w+?___)?/?([^/.]+)[/.]")
-_NUMBERED_MODULE = re.compile(r"([\w.]+?\.\d+)\.")  # encoder.layer.3.output.bias
-_REPEATED_MODULE = re.compile(r"(?:[^.]+\.)*?\d+(?![^.])")  # encoder.layer.3, of encoder.layer.3.output
+from ipusim.profile.places import layer_of, place_of, scopes_of
+from ipusim.profile.records import Execution, Memory, Step, Variable
 
 
 @dataclass(frozen=True)
 class OpCost:
-    """The figures are for one run."""
+    """A node after all passes, or a host stream. The figures are for one run."""
 
     name: str
+    """The node's name. A host stream has that of its input or output."""
     type: str
+    """Such as `MatMul`. Fused element-wise nodes have the type `Map`."""
     layer: str
+    """Its `module` up to the first number, such as `encoder.layer.3`."""
     sources: tuple[str, ...]
+    """The model's nodes whose work it does."""
     added_by: str | None
+    """The pass that made it, if any."""
     ipus: tuple[int, ...]
-    cycles: Cycles  # on the critical path
-    busy_cycles: int  # on it or not
+    """The IPUs that it runs on."""
+    cycles: Cycles
+    """Its cycles on the critical path. JSON has the total here, and the rest in `phases`."""
+    busy_cycles: int
+    """Its cycles on the critical path or off it."""
     flops: int
+    """Floating-point operations. A multiply-add counts as two."""
     peak_share: float
+    """Its FLOPs over what the IPU could do in `busy_cycles`."""
     tile_balance: float | None
+    """The mean tile's compute cycles over the slowest tile's."""
     received_bytes: int
-    memory_bytes: int  # the most at one time, over all tiles
+    """What all tiles receive for it."""
+    memory_bytes: int
+    """The most that its variables take at one time, over all tiles."""
     always_live_bytes: int
+    """The always-live part of that. A weight counts for its first reader."""
     plan: str
-    module: str  # these two are empty unless the model is code
+    """How a matmul or a convolution is divided among tiles."""
+    module: str
+    """The module that it comes from, or empty if the model does not record one."""
     line: str
+    """The line of PyTorch code that it comes from, such as `model.py:12`."""
 
     def to_dict(self) -> dict[str, Any]:
         lists = {"sources": list(self.sources), "ipus": list(self.ipus)}
@@ -62,10 +74,9 @@ def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]
     for variable in memory.variables:
         owned.setdefault(variable.origin, []).append(variable)
     totals, maxima = execution.counts.totals, execution.counts.maxima
-    ops, layer = [], ""
+    ops, is_model = [], any(origin.sources for origin in by_origin)
     for origin, steps in by_origin.items():
-        place = _place_of(origin, execution.places)
-        layer = _layer_of(place.module) if place else _guessed_layer(origin, steps, memory, layer)
+        place = place_of(origin, execution.places) if is_model else scopes_of(origin.name)
         busy = sum(s.executions * s.cycles.total for s in steps)
         allotted = sum(s.executions * maxima[s.compute_row] * len(s.ipus) * tiles for s in steps)
         worked = sum(s.executions * totals[s.compute_row] for s in steps)
@@ -73,7 +84,7 @@ def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]
             OpCost(
                 name=origin.name,
                 type=origin.type,
-                layer=layer,
+                layer=layer_of(place.module),
                 sources=origin.sources,
                 added_by=origin.added_by,
                 ipus=tuple(sorted({ipu for s in steps for ipu in s.ipus})),
@@ -86,28 +97,11 @@ def gather_ops(execution: Execution, memory: Memory, tiles: int) -> list[OpCost]
                 memory_bytes=_most_at_once(owned.get(origin, []), memory),
                 always_live_bytes=_most_at_once([x for x in owned.get(origin, []) if x.always_live], memory),
                 plan="; ".join(dict.fromkeys(s.plan for s in steps if s.plan)),
-                module=place.module if place else "",
-                line=place.line if place else "",
+                module=place.module,
+                line=place.line,
             )
         )
     return ops
-
-
-def _place_of(origin: Origin, places: Mapping[str, Place]) -> Place | None:
-    """A fused op has that of the node that it is named after, or else of its last."""
-    placed = [name for name in origin.sources if name in places]
-    return places[origin.name if origin.name in placed else placed[-1]] if placed else None
-
-
-def _layer_of(module: str) -> str:
-    return repeated[0] if (repeated := _REPEATED_MODULE.match(module)) else module
-
-
-def _guessed_layer(origin: Origin, steps: list[Step], memory: Memory, previous: str) -> str:
-    # An exporter may name the nodes by number alone, but it names the weights by their modules.
-    weights = (x.name for s in steps for n in s.variables if (x := memory.variables[n]).category == WEIGHTS)
-    own = _first_match([*origin.sources[-1:], origin.name], _NUMBERED_SCOPE, _OUTER_SCOPE)
-    return own or _first_match(weights, _NUMBERED_MODULE) or (previous if origin.sources else "")
 
 
 def _most_at_once(variables: list[Variable], memory: Memory) -> int:
@@ -118,11 +112,6 @@ def _most_at_once(variables: list[Variable], memory: Memory) -> int:
         changes[x.first] += memory.counts.totals[x.bytes_row]
         changes[x.last + 1] -= memory.counts.totals[x.bytes_row]
     return max(accumulate(changes[moment] for moment in sorted(changes)), default=0)
-
-
-def _first_match(names: Iterable[str], *patterns: re.Pattern[str]) -> str | None:
-    matches = (pattern.match(name) for name in names for pattern in patterns)
-    return next((match[1] for match in matches if match), None)
 
 
 def ops_csv(ops: Iterable[OpCost]) -> str:

@@ -37,7 +37,6 @@ class Translated:
     parameters: list[str]
     buffers: list[str]
     state: dict[str, str]
-    places: dict[str, Place]
     module: Link
     untrainable: str
 
@@ -49,7 +48,7 @@ def translated(captured: Capture, load: Loader | None = None) -> Translated:
     specs = program.graph_signature.output_specs
     written = {index: captured.path(spec.target) for index, spec in enumerate(specs) if spec.kind in _WRITES}
     weights = Weights(b.graph, captured.source, [*written.values(), *captured.rebound], load)
-    nodes = _Nodes(captured)
+    nodes = _Nodes(captured, b.graph.places)
 
     results = nodes.added(b, program.graph_module, list(_arguments(captured, program, inputs, weights)))
 
@@ -70,7 +69,7 @@ def translated(captured: Capture, load: Loader | None = None) -> Translated:
     untrainable = "; ".join(dict.fromkeys([*captured.untrainable, *obstacles, *weights.finish()]))
     parameters, buffers = weights.named(Stored.PARAMETER), weights.named(Stored.BUFFER)
     link = Link(captured.arguments, weights.own, weights.keys, captured.source, weights.paths)
-    return Translated(b.graph, parameters, buffers, state, nodes.places, link, untrainable)
+    return Translated(b.graph, parameters, buffers, state, link, untrainable)
 
 
 def _arguments(
@@ -93,21 +92,20 @@ def _arguments(
 class _Nodes:
     """All that one of the module's operators becomes bears one name, such as `encoder.0/linear`."""
 
-    def __init__(self, captured: Capture) -> None:
-        self._captured, self._operators = captured, Operators()
+    def __init__(self, captured: Capture, places: dict[str, Place]) -> None:
+        self._captured, self._places, self._operators = captured, places, Operators()
         self._repeats: Counter[str] = Counter()
-        self.places: dict[str, Place] = {}
 
     def added(self, b: TorchBuilder, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         return list(self._operators.run(b, module, arguments, self._add))
 
     def _add(self, b: TorchBuilder, node: fx.Node, call: Call) -> Any:
         if b.name:
-            path = module_in_region(node, self.places[b.name].module, self._captured.modules)
+            path = module_in_region(node, self._places[b.name].module, self._captured.modules)
         else:
             path = self._captured.path(module_of(node))
         name = self._name(path, call.operator.__name__.partition(".")[0].strip("_"))
-        place = self.places[name] = Place(path, line_of(node))
+        place = self._places[name] = Place(path, line_of(node))
         notes = node.meta.get("custom", {})
         settings = {key.removeprefix(SETTING): x for key, x in notes.items() if key.startswith(SETTING)}
         own, first_new = (
@@ -126,7 +124,7 @@ class _Nodes:
 
     def _name(self, path: str, kind: str) -> str:
         name = stem = f"{path}/{kind}" if path else kind
-        while name in self.places:
+        while name in self._places:
             self._repeats[stem] += 1
             name = f"{stem}_{self._repeats[stem]}"
         return name

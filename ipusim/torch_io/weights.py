@@ -12,6 +12,7 @@ from ipusim.dtypes import Array, is_float
 from ipusim.errors import Error
 from ipusim.ir import Data, Graph, Role, Stored, Value
 from ipusim.onnx_io.reader import LARGE_BYTES
+from ipusim.origin import Place
 from ipusim.torch_io.tensors import has_values, to_array, type_of
 
 Loader: TypeAlias = Callable[[str], Array]
@@ -90,6 +91,7 @@ class Weights:
                 path, type, role, self._data(path, tensor)
             )
             x.stored_as, self._tensors[x] = kind, tensor
+            self._graph.places[x.name] = Place.of_weight(path)
         return self.by_path.setdefault(path, self._by_identity[id(tensor)])
 
     def _data(self, path: str, tensor: torch.Tensor) -> Data:

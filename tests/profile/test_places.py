@@ -18,11 +18,11 @@ SMALL = ipusim.Target.load("gc200", tiles=16)
 def placed(**modules):
     """Two dense layers, whose names would suggest other layers than their modules do."""
     graph = load_model(faults.mlp([8, 8, 8], 2), dims={}, shapes={})
-    places = {
+    graph.places = {
         node.name: Place(modules[node.name.partition("/")[0]], f"net.py:{number}")
         for number, node in enumerate(graph.sorted(), 1)
     }
-    return Model.as_marked(graph, places=places)
+    return Model.as_marked(graph)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,8 @@ def test_the_layer_comes_from_the_module(module, layer):
 
 def test_gradients_have_the_place_of_their_forward_op(model, profile):
     gradients = [op for op in profile.ops if op.added_by == "Autodiff" and op.type == "MatMul"]
-    assert {Place(op.module, op.line) for op in gradients} == {model.places[f"layer{n}/fc"] for n in (0, 1)}
+    forward = {model.graph.places[f"layer{n}/fc"] for n in (0, 1)}
+    assert {Place(op.module, op.line) for op in gradients} == forward
 
 
 def test_an_op_that_the_code_lacks_has_no_place(profile):
@@ -63,3 +64,33 @@ def test_places_are_stored(profile, tmp_path):
     stored = json.loads((tmp_path / "profile.json").read_text())["ops"]
     for rows in (stored, csv.DictReader((tmp_path / "ops.csv").read_text().splitlines())):
         assert [(row["module"], row["line"]) for row in rows] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "layer"),
+    [
+        ("/m/encoder/layer.11/output/MatMul", "m.encoder.layer.11.output", "m.encoder.layer.11"),
+        ("/layer1/layer1.0/down/down.0/Conv", "layer1.0.down.0", "layer1.0"),
+        ("model/block12/dense/MatMul", "model/block12/dense", "model/block12"),
+        ("head/pool/fc", "head/pool", "head"),
+        ("h.3.mlp", "", ""),
+    ],
+)
+def test_a_file_may_record_modules_in_its_names(name, module, layer):
+    op = ipusim.compile(faults.mlp([8, 8], 2, [name]), target=SMALL).profile().op(name)
+    assert (op.module, op.layer) == (module, layer)
+
+
+def test_nothing_is_guessed_from_weights_or_neighbours():
+    nodes = [("node_1", "MatMul", ["x", "encoder.layer.4.weight"]), ("node_2", "Tanh", ["node_1"])]
+    model = faults.model(nodes, {"x": [2, 8]}, **{"encoder.layer.4.weight": faults.weights(8, 8)})
+    assert {(op.module, op.layer) for op in ipusim.compile(model, target=SMALL).profile().ops} == {("", "")}
+
+
+@pytest.mark.parametrize("module", ["head", "head.fc2"])
+def test_a_stage_can_start_at_a_module(model, module):
+    ops = ipusim.compile(model, target=SMALL, split=[module]).profile().ops
+    assert [(op.module, op.ipus) for op in ops if op.type == "MatMul"] == [
+        ("body.blocks.10.mlp.0", (0,)),
+        ("head.fc2", (1,)),
+    ]

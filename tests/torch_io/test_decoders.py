@@ -91,7 +91,7 @@ def test_layers_that_are_alike_are_traced_once_and_give_the_graph_of_a_full_trac
             (
                 node.origin,
                 [y.type for y in node.outputs],
-                model.places[node.name].module,
+                model.graph.places[node.name].module,
                 [x.name for x in node.inputs if x.initializer],
             )
             for node in model.graph.sorted()

@@ -184,7 +184,7 @@ def test_nodes_know_their_module_and_line():
     module.forward = forward.__get__(module)
     model, line = extend.from_module(module, (X,)), forward.__code__.co_firstlineno
     products = [node for node in model.graph if isinstance(node.op, ops.MatMul)]
-    assert [(x.name, x.settings.memory_proportion, model.places[x.name]) for x in products] == [
+    assert [(x.name, x.settings.memory_proportion, model.graph.places[x.name]) for x in products] == [
         ("network.0/linear", None, ipusim.origin.Place("network.0", f"test_modules.py:{line + 2}")),
         ("network.3/linear", 0.25, ipusim.origin.Place("network.3", f"test_modules.py:{line + 4}")),
     ]

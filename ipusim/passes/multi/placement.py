@@ -3,12 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from ipusim import ops
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Graph, Node, Value, aliases
-from ipusim.origin import Place
 
 
 @dataclass(frozen=True)
@@ -20,15 +19,15 @@ class Placement:
     stage_ipus: tuple[int, ...]
 
 
-def node_positions(graph: Graph, places: Mapping[str, Place] = {}) -> dict[str, int]:
+def node_positions(graph: Graph) -> dict[str, int]:
     """Where each node and each module starts in the model's order. Taken early, it outlasts merges."""
     positions: dict[str, int] = {}
     for node in sorted(graph.sorted(), key=lambda node: node.settings.program != graph.programs[0]):
         for name in (node.name, *node.origin.sources):
             positions.setdefault(name, node.position)
-    for name, place in places.items():
-        for path in accumulate(place.module.split("."), "{}.{}".format) if name in positions else ():
-            positions.setdefault(path, positions[name])
+    for name, position in list(positions.items()):
+        for module in graph.places[name].modules if name in graph.places else ():
+            positions.setdefault(module, position)
     return positions
 
 

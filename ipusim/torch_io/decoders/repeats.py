@@ -98,7 +98,7 @@ class Repeats:
             for y, x in zip(mark.outputs, mark.inputs[-len(mark.outputs) :], strict=True):
                 graph.replace(y, x)
             graph.erase(mark)
-            del program.places[mark.name]
+            del program.graph.places[mark.name]
         graph.arrange(order)
         erase_dead(graph, order)  # the arguments that no layer reads
 
@@ -243,8 +243,8 @@ def _copy(program: Translated, traced: Sequence[Node], first: _Layer, repeat: No
                 values[x] = graph.add_value(moved(x.name), x.type, x.role, x.data)
                 values[x].initializer, values[x].stored_as = False, x.stored_as
         values |= {y: graph.add_value(moved(y.name), y.type, y.role) for y in node.outputs}
-        name, place = moved(node.name), program.places[node.name]
-        program.places[name] = replace(place, module=moved(place.module))
+        name, place = moved(node.name), graph.places[node.name]
+        graph.places[name] = replace(place, module=moved(place.module))
         inputs, outputs = [values.get(x, x) for x in node.inputs], [values[y] for y in node.outputs]
         origin = replace(node.origin, name=name, sources=(name,))
         copies.append(graph.add_node(node.op, inputs, outputs, origin, node.settings))
