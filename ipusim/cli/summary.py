@@ -29,6 +29,7 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
         style=verdict_style(profile),
         soft_wrap=True,
     )
+    out.print(plain(worst.peak_reason), soft_wrap=True)
     if isinstance(whole, DecoderProfile):
         print_rates(whole.decoding)
         out.print(f"\nThe rest is for the program that decodes one token, in {total:,} cycles")

@@ -6,7 +6,7 @@ from ipusim.profile.findings import Finding
 from ipusim.profile.ops import OpCost
 from ipusim.profile.profile import Profile
 from ipusim.profile.records import Move, Step, Variable
-from ipusim.profile.variables import TileMemory
+from ipusim.profile.tile_memory import TileMemory
 
 __all__ = [
     "Change",

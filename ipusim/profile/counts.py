@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ipusim.dtypes import Ints
+from ipusim.dtypes import Array, Ints
 from ipusim.tile.pertile import PerTile
 
 _DTYPES = ("<u4", "<f8")  # those that JavaScript reads as plain numbers
@@ -30,9 +30,20 @@ class Counts:
             self._by_identity[row] = number
         return self._by_identity[row]
 
-    def on_tile(self, tile: int) -> Ints:
-        """Each row's count."""
-        return np.array([x.counts[tile - x.first] if x.first <= tile < x.end else 0 for x in self.rows], int)
+    def reach(self, tiles: range) -> Array:
+        """Whether each row extends to any of these tiles."""
+        firsts, ends = self._extents
+        return (firsts < tiles.stop) & (tiles.start < ends)
+
+    def table(self, rows: Sequence[int] | Ints, tiles: range) -> Ints:
+        """The counts of these rows, by [row, tile]."""
+        distinct, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+        dense = [self.rows[row].dense(tiles.start, tiles.stop) for row in distinct.tolist()]
+        return np.array(dense, np.int64).reshape(-1, len(tiles))[order]
+
+    @cached_property
+    def _extents(self) -> Ints:
+        return np.array([[row.first for row in self.rows], [row.end for row in self.rows]], np.int64)
 
     @cached_property
     def maxima(self) -> list[int]:

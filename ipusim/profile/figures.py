@@ -13,11 +13,12 @@ import numpy as np
 from ipusim.dtypes import Ints
 from ipusim.errors import Error, unknown
 from ipusim.profile.measured_error import MeasuredError
+from ipusim.profile.occupancy import Occupancy, peak_moments
 from ipusim.profile.ops import OpCost, gather_ops
 from ipusim.profile.phases import STREAMING, Cycles, guessed_constants
 from ipusim.profile.records import STASHES, Block, Execution, Memory, Placement, Setup, Step, Variable
 from ipusim.profile.shards import real_block, real_op, real_step
-from ipusim.profile.variables import TileMemory, addresses_on, tile_memory
+from ipusim.profile.tile_memory import TileMemory, tile_memory
 from ipusim.profile.verdict import Verdict
 from ipusim.tile.allocator import Regions
 from ipusim.tile.pertile import PerTile
@@ -44,7 +45,7 @@ class Parts:
     setup: Callable[[], Setup]
     execution: Callable[[], Execution]
     memory: Callable[[], Memory]
-    placement: Callable[[], Placement]
+    placement: Callable[[range], Placement]  # of at least these tiles
     measured_error: Callable[[], MeasuredError]
     streaming_cycles: Callable[[], int]
 
@@ -77,7 +78,7 @@ class Figures(Verdict):
             lambda: self.setup,
             lambda: self._execution,
             lambda: self._memory,
-            lambda: self._placement,
+            lambda tiles: self._placement if tiles == self._all_tiles else self._parts.placement(tiles),
             lambda: self.measured_error,
             self._parts.streaming_cycles,
         )
@@ -154,6 +155,11 @@ class Figures(Verdict):
         return self.tile(self.memory_need.ipu, self.memory_need.tile)
 
     @cached_property
+    def peak_moments(self) -> Ints:
+        """Each tile's `peak_moment`, by [ipu, tile]."""
+        return peak_moments(self._memory, self._placement, self.one_shard.peak_bytes).repeat(self.shards, 0)
+
+    @cached_property
     def idle_cycles(self) -> Ints:
         """How long each IPU waits for the others in one run."""
         idle = [self.cycles.total] * self.one_shard.ipus
@@ -194,18 +200,16 @@ class Figures(Verdict):
         return max(matches, key=lambda op: (bool(op.sources), op.name == name, op.busy_cycles))
 
     def tile(self, ipu: int, tile: int) -> TileMemory:
-        self._check_tile(ipu, tile)
-        return replace(
-            tile_memory(self._memory, self.one_shard.peak_bytes, ipu // self.shards, tile), ipu=ipu
-        )
+        """What one tile holds, and when it peaks."""
+        return tile_memory(self._memory, self._occupancy(ipu, tile), ipu, tile)
 
     def addresses(self, ipu: int, tile: int, absolute: bool = False) -> Ints:
         """Of each of `variables` on a tile; -1 where the tile holds none of it.
 
         Only `absolute` ones count the free memory that lies below the interleaved variables.
         """
-        self._check_tile(ipu, tile)
-        addresses = addresses_on(self._memory, self._placement, ipu // self.shards * self.target.tiles + tile)
+        held, addresses = self._occupancy(ipu, tile), np.full(len(self.variables), -1)
+        addresses[held.numbers] = np.where(held.sizes > 0, held.addresses, -1)[:, 0]
         if absolute:
             lift = Regions.of(self.target).lift(int(self.peak_bytes[ipu, tile]))
             addresses[np.array([x.interleaved for x in self.variables], bool) & (addresses >= 0)] += lift
@@ -236,7 +240,19 @@ class Figures(Verdict):
 
     @cached_property
     def _placement(self) -> Placement:
-        return self._parts.placement()
+        return self._parts.placement(self._all_tiles)
+
+    @property
+    def _all_tiles(self) -> range:
+        return range(self.one_shard.peak_bytes.size)
+
+    def _occupancy(self, ipu: int, tile: int) -> Occupancy:
+        self._check_tile(ipu, tile)
+        number = ipu // self.shards * self.target.tiles + tile
+        tiles = range(number, number + 1)
+        # Findings and advice look only at each IPU's fullest tile, so they need not wait for all the others.
+        placement = self._parts.placement(tiles) if tile == self.peak_bytes[ipu].argmax() else self._placement
+        return Occupancy(self._memory, placement, tiles, self.one_shard.peak_bytes)
 
     def _dense(self, counts: PerTile) -> Ints:
         recorded = self.one_shard.peak_bytes

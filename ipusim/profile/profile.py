@@ -78,7 +78,7 @@ class Profile(Figures):
             lambda: file.setup,
             lambda: detail.execution,
             lambda: detail.memory,
-            lambda: detail.placement,
+            lambda _: detail.placement,
             lambda: file.measured_error,
             lambda: sum(x.critical_executions * x.cycles.host for x in detail.execution.steps if x.is_remote),
         )
@@ -95,7 +95,6 @@ class Profile(Figures):
 
     def to_dict(self) -> dict[str, Any]:
         """What profile.json holds."""
-        worst = self.worst_tile
         return {
             "format": stored.FORMAT,
             "fits": self.fits,
@@ -117,10 +116,8 @@ class Profile(Figures):
             "stash_bytes": self.stash_bytes.tolist(),
             "link_bytes": self.link_bytes.tolist(),
             "code_need": self.code_need._asdict(),
-            "worst_tile": {
-                name: getattr(worst, name)
-                for name in ("ipu", "tile", "peak_bytes", "categories", "largest_variables")
-            },
+            "worst_tile": self.worst_tile.to_dict(),
+            "peak_moments": self.peak_moments.tolist(),
             "tiles": {name: array.tolist() for name, array in vars(self.tiles).items()},
             "ops": [op.to_dict() for op in self.ops],
             "detail": stored.as_json(stored.Detail(self._execution, self._memory, self._placement)),
@@ -153,5 +150,5 @@ class Profile(Figures):
 
     def _diagnose(self, adviser: Adviser | None) -> list[Finding]:
         figures = self.target, self.replicas, self.shards, self.setup, self.cycles, self.one_shard.peak_bytes
-        found = findings_of(Evidence(*figures, self._execution, self._memory))
+        found = findings_of(Evidence(*figures, self._execution, self._memory, self.one_shard.tile))
         return [replace(each, remedy=adviser(self, each)) for each in found] if adviser else found

@@ -168,6 +168,7 @@ class Variable:
     last: int
     bytes_row: int
     interleaved: bool = False  # a vertex needs it in that region
+    module: str = ""
 
 
 @dataclass(frozen=True)
@@ -179,9 +180,18 @@ class Memory:
     counts: Counts
 
 
+class BankNeed(NamedTuple):
+    """The size of a tile that could keep a rule of the memory banks, on the tiles that cannot."""
+
+    first: int  # the moments from which and up to which the rule holds
+    last: int
+    bytes_row: int
+
+
 @dataclass(frozen=True)
 class Placement:
     """For each variable after those that lie end to end, how far it lies above them."""
 
     offset_rows: list[int]
     counts: Counts
+    bank_needs: list[BankNeed] = field(default_factory=list)

@@ -99,10 +99,14 @@ def _check(stored: Stored) -> None:
     rows = (row for each in ([x.bytes_row for x in variables], memory.reserved_rows.values()) for row in each)
     _within("a row of counts", rows, memory.counts.rows)
     _within("a row of counts", placement.offset_rows, placement.counts.rows)
+    _within("a row of counts", (x.bytes_row for x in placement.bank_needs), placement.counts.rows)
     ends = (row.end - 1 for part in (execution, memory, placement) for row in part.counts.rows if row.end)
     _within("a tile", ends, range(len(ipus) * stored.target.tiles))
     _within("a variable", (number for s in steps for number in s.variables), variables)
-    _within("a moment", (moment for x in variables for moment in (x.first, x.last)), memory.moments)
+    lives = [(x.first, x.last) for each in (variables, placement.bank_needs) for x in each]
+    _within("a moment", (moment for life in lives for moment in life), memory.moments)
+    if any(first > last for first, last in lives):
+        raise ValueError("a variable's life ends before it begins")
     _within("a moment", (moment for each in memory.moments_by_ipu for moment in each), memory.moments)
     _within("an IPU", (ipu for each in (steps, execution.blocks) for x in each for ipu in x.ipus), ipus)
     _within("an IPU", (ipu for s in steps for link in s.links for ipu in link[:2]), ipus)

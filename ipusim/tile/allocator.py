@@ -7,7 +7,7 @@ addresses given here leave out the stretch between them that stays free: `Region
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +89,37 @@ def allocate(
     placer = Placer(orders, table, column_of, addresses, here, banks, regions)
     for tile in range(len(tiles)):
         yield addresses, placer.place(tile)
+
+
+def broken_rules(
+    sizes: Sequence[PerTile],
+    addresses: Mapping[int, Ints],
+    needed: Ints,
+    tiles: range,
+    constraints: Constraints,
+) -> Iterator[tuple[list[int], Ints]]:
+    """Why `allocate` may need more than the two heaps take: the constraints for which a tile has no room.
+
+    Each comes as the buffers that it binds, and the size of a tile with room for it; 0 where there is room.
+    `addresses` and `needed` are what `allocate` gave, with an entry for each tile.
+    """
+    (tile_bytes, interleaved_start, element_bytes), interleaved, rivals = constraints
+
+    def dense(counts: PerTile) -> Ints:
+        return counts.dense(tiles.start, tiles.stop)
+
+    def rules() -> Iterator[tuple[list[int], Ints]]:
+        depths = {b: (needed - addresses[b]) * (dense(sizes[b]) > 0) for b in interleaved if b in addresses}
+        for banked, depth in depths.items():
+            yield [banked], interleaved_start + depth
+        for one, other, reach in rivals:
+            banked, plain = (one, other) if one in depths else (other, one)
+            if banked in depths and plain in addresses and plain not in depths:
+                read, depth = np.minimum(dense(sizes[plain]), dense(reach)), depths[banked]
+                end, whole_elements = addresses[plain] + read, depth + -depth % (2 * element_bytes)
+                yield [plain, banked], (end + whole_elements) * (end > interleaved_start) * (read * depth > 0)
+
+    return ((buffers, need * (need > tile_bytes)) for buffers, need in rules() if need.max() > tile_bytes)
 
 
 def _events(first: Ints, last: Ints) -> Ints:

@@ -11,7 +11,7 @@ that calls it, and each call adds the addresses of its arguments.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ import numpy as np
 
 from ipusim.dtypes import Ints, device_bytes
 from ipusim.errors import Error
-from ipusim.tile.allocator import Constraints, Regions, Rivals, allocate
+from ipusim.tile.allocator import Constraints, Regions, Rivals, allocate, broken_rules
 from ipusim.tile.banks import Demands, Holder, demands_of
 from ipusim.tile.frame import Frame
 from ipusim.tile.graph import Graph
@@ -98,18 +98,34 @@ class MemoryMap:
             yield end_to_end(self.reserved_bytes[tile], column, placed - self.always_live_bytes[tile])
 
     def allocated(self, tiles: range) -> Iterator[tuple[Ints, int]]:
-        """What `allocate` gives for `temporaries`. All that is stacked is one more buffer to it, the last."""
-        sizes = [*(buffer.bytes for buffer in self.temporaries), PerTile(0, self.always_live_bytes)]
-        lives = [
-            *((buffer.first, buffer.last) for buffer in self.temporaries),
-            (-1, len(self.liveness.steps) + 1),
-        ]
-        first, last = np.array(lives, np.int64).T
+        """What `allocate` gives for `temporaries`."""
+        sizes, first, last = self._to_allocate
         per_ipu = self.graph.target.tiles
         for start in range(tiles.start - tiles.start % per_ipu, tiles.stop, per_ipu):
             here = range(max(start, tiles.start), min(start + per_ipu, tiles.stop))
             for addresses, needed in allocate(sizes, first, last, here, self.constraints):
                 yield addresses[:-1], needed
+
+    def bank_needs(self, tiles: range, addresses: Mapping[int, Ints]) -> Iterator[tuple[int, int, Ints]]:
+        """The banks' rules that some of `tiles` cannot keep: from when, until when, and the bytes needed.
+
+        `addresses` are what `allocated` gave the `temporaries` that those tiles hold, by their numbers.
+        """
+        needed = self.peak_bytes[tiles.start : tiles.stop]
+        if needed.max() <= self.regions.tile_bytes:
+            return
+        sizes, first, last = self._to_allocate
+        with_stack = {**addresses, len(self.temporaries): np.zeros_like(needed)}
+        for buffers, need in broken_rules(sizes, with_stack, needed, tiles, self.constraints):
+            yield int(first[buffers].max()), int(last[buffers].min()), need
+
+    @cached_property
+    def _to_allocate(self) -> tuple[list[PerTile], Ints, Ints]:
+        """The sizes and lives of `temporaries`. All that is stacked is one more buffer, the last."""
+        sizes = [*(buffer.bytes for buffer in self.temporaries), PerTile(0, self.always_live_bytes)]
+        lives = [*((x.first, x.last) for x in self.temporaries), (-1, len(self.liveness.steps) + 1)]
+        first, last = np.array(lives, np.int64).T
+        return sizes, first, last
 
     def dense(self, terms: Iterable[PerTile]) -> Ints:
         """The sum, on every tile."""
@@ -213,9 +229,12 @@ def _routine_of(step: Step | Test) -> Function | None:
     return step.routine if isinstance(step, Execute | CopyPrefetched) else None
 
 
-def end_to_end(reserved: int, sizes: Ints, offsets: Ints) -> Ints:
-    """On one tile, the addresses of stacked variables of these sizes, and of buffers so far above them."""
-    starts = reserved + np.cumsum(np.append(0, sizes))
+def end_to_end(reserved: Ints | int, sizes: Ints, offsets: Ints) -> Ints:
+    """The addresses of stacked variables of these sizes, and of buffers so far above them.
+
+    For several tiles, each has a column.
+    """
+    starts = reserved + np.insert(sizes, 0, 0, axis=0).cumsum(axis=0)
     return np.concatenate([starts[:-1], starts[-1] + offsets])
 
 

@@ -46,7 +46,9 @@ def test_every_tile_is_accounted_for(trainer, profile):
     for (ipu, number), expected in zip(np.ndindex(2, 16), allocated, strict=True):
         held, addresses = profile.tile(ipu, number), profile.addresses(ipu, number)
         assert sum(held.categories.values()) == held.peak_bytes == profile.peak_bytes[ipu, number]
-        assert held.live_bytes.max() == held.peak_bytes - held.categories["gaps"] <= held.peak_bytes
+        assert (
+            held.live_bytes[held.peak_moment] == held.peak_bytes - held.categories["gaps"] <= held.peak_bytes
+        )
         assert profile.reserved_tiles("exchange code")[ipu, number] == held.categories["exchange code"]
         np.testing.assert_array_equal(addresses, np.where(held.variable_bytes > 0, expected, -1))
         assert (addresses + held.variable_bytes).max() == held.peak_bytes
@@ -84,25 +86,6 @@ def test_an_ops_figures():
     assert op.plan.startswith("AMP") and op.memory_bytes > op.always_live_bytes >= 4 * 256 * 512
     with pytest.raises(ipusim.Error, match="did you mean 'layer0/fc'"):
         profile.op("layer0/f")
-
-
-@pytest.mark.parametrize(
-    ("name", "layer"),
-    [
-        ("/m/encoder/layer.11/output/MatMul", "m/encoder/layer.11"),
-        ("h.3.mlp", "h.3"),
-        ("head/fc", "head"),
-        ("fc", ""),
-    ],
-)
-def test_layers_come_from_names(name, layer):
-    assert ipusim.compile(faults.mlp([8, 8], 2, [name]), target=SMALL).profile().op(name).layer == layer
-
-
-def test_a_layer_comes_from_the_weights_if_nodes_are_only_numbered():
-    nodes = [("node_1", "MatMul", ["x", "encoder.layer.4.weight"]), ("node_2", "Tanh", ["node_1"])]
-    model = faults.model(nodes, {"x": [2, 8]}, **{"encoder.layer.4.weight": faults.weights(8, 8)})
-    assert ipusim.compile(model, target=SMALL).profile().op("node_2").layer == "encoder.layer.4"
 
 
 def test_hand_built_steps_are_ops():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from ipusim.dtypes import Ints
 from ipusim.origin import Origin
 from ipusim.profile.phases import Cycles
 from ipusim.profile.records import Execution, Memory, Setup, Step
+from ipusim.profile.tile_memory import TileMemory
 from ipusim.profile.words import counted, named, percent
 from ipusim.target import Target
 from ipusim.target.links import channel
@@ -50,6 +51,7 @@ class Evidence:
     peak_bytes: Ints
     execution: Execution
     memory: Memory
+    tile: Callable[[int, int], TileMemory]
 
     @cached_property
     def critical_steps(self) -> list[Step]:

@@ -10,7 +10,8 @@ from ipusim.profile import records
 from ipusim.profile.findings.balance import crowding, even_share, is_crowded, spreading_remedy
 from ipusim.profile.findings.finding import Evidence, Finding, op_names
 from ipusim.profile.shards import ipus_named
-from ipusim.profile.variables import TileMemory, code_bytes_of, tile_memory
+from ipusim.profile.tile_memory import TileMemory
+from ipusim.profile.variables import code_bytes_of
 from ipusim.profile.verdict import Need
 from ipusim.profile.words import named, percent, quoted, size
 from ipusim.tile.memory import CODE
@@ -26,7 +27,7 @@ def overflow(e: Evidence) -> Iterator[Finding]:
     by_cause: dict[str, list[tuple[int, Finding]]] = {}
     for ipu, peaks in enumerate(e.peak_bytes):
         if peaks.max() > e.target.tile_bytes:
-            cause, finding = _overflow(e, tile_memory(e.memory, e.peak_bytes, ipu, int(peaks.argmax())))
+            cause, finding = _overflow(e, e.tile(ipu, int(peaks.argmax())))
             by_cause.setdefault(cause, []).append((ipu, finding))
     for found in by_cause.values():
         worst, finding = max(found, key=lambda each: each[1].bytes)
@@ -45,14 +46,21 @@ def _overflow(e: Evidence, tile: TileMemory) -> tuple[str, Finding]:
         f"{(peaks > limit).sum():,} of that IPU's {len(peaks):,} tiles overflow."
     )
     live = (x for group in tile.groups for x in group.variables)
-    crowded = [x for x in live if is_crowded(e, x) and _held(e, tile, x) > 2 * even_share(e, x)]
-    if 2 * sum(_held(e, tile, x) - even_share(e, x) for x in crowded) >= over:
-        largest = max(_held(e, tile, x) for x in crowded)
-        cause = min((x for x in crowded if 2 * _held(e, tile, x) >= largest), key=lambda x: x.first)
+    crowded = [x for x in live if is_crowded(e, x) and _held(e, tile, x.bytes_row) > 2 * even_share(e, x)]
+    if 2 * sum(_held(e, tile, x.bytes_row) - even_share(e, x) for x in crowded) >= over:
+        largest = max(_held(e, tile, x.bytes_row) for x in crowded)
+        cause = min((x for x in crowded if 2 * _held(e, tile, x.bytes_row) >= largest), key=lambda x: x.first)
         title, why = crowding(e, cause)
         title, ops = f"{title}, which overflows", op_names([cause.origin])
         return title, Finding(
-            "mapping", "blocker", title, f"{why} {evidence}", spreading_remedy(e), 0, over, ops
+            "mapping",
+            "blocker",
+            title,
+            f"{why} {evidence} {tile.peak_reason}",
+            spreading_remedy(e),
+            0,
+            over,
+            ops,
         )
     # Weights are a given, so a stash that makes the difference is blamed even if it is the smaller.
     stashes = tile.categories.get(records.STASHES, 0)
@@ -74,7 +82,7 @@ def too_much_code(e: Evidence) -> Iterator[Finding]:
     code = code_bytes_of(e.memory, e.peak_bytes.shape)
     if (need := Need.of(code, e.target.executable_bytes)).share <= _NEARLY_FULL:
         return
-    parts = tile_memory(e.memory, e.peak_bytes, need.ipu, need.tile).categories
+    parts = {x: _held(e, need, e.memory.reserved_rows[x]) for x in CODE}
     causes = tuple(sorted(CODE, key=lambda category: -parts[category]))
     evidence = (
         f"Instructions are fetched from the first {size(need.limit)} of a tile alone. Tile {need.tile} has "
@@ -94,7 +102,7 @@ def too_much_code(e: Evidence) -> Iterator[Finding]:
 def little_headroom(e: Evidence) -> Iterator[Finding]:
     limit, peak = e.target.tile_bytes, int(e.peak_bytes.max())
     if _NEARLY_FULL * limit < peak <= limit:
-        tile = tile_memory(e.memory, e.peak_bytes, *divmod(int(e.peak_bytes.argmax()), e.target.tiles))
+        tile = e.tile(*divmod(int(e.peak_bytes.argmax()), e.target.tiles))
         contents, ops = _contents(e, tile, category := _largest_category(tile))
         yield Finding(
             "headroom",
@@ -109,9 +117,9 @@ def little_headroom(e: Evidence) -> Iterator[Finding]:
         )
 
 
-def _held(e: Evidence, tile: TileMemory, variable: records.Variable) -> int:
+def _held(e: Evidence, tile: TileMemory | Need, row: int) -> int:
     number = tile.ipu * e.target.tiles + tile.tile
-    return int(e.memory.counts.rows[variable.bytes_row].dense(number, number + 1)[0])
+    return int(e.memory.counts.rows[row].dense(number, number + 1)[0])
 
 
 def _largest_category(tile: TileMemory) -> str:
@@ -123,12 +131,10 @@ def _contents(e: Evidence, tile: TileMemory, category: str) -> tuple[str, tuple[
     main, *others = (f"{size(count)} of {name}" for name, count in ranked[:3])
     text = f"Beside {' and '.join(others)}, it holds {main}."
     members = [x for group in tile.groups if group.category == category for x in group.variables]
-    members.sort(key=lambda x: -_held(e, tile, x))
+    members.sort(key=lambda x: -_held(e, tile, x.bytes_row))
     if members and category != records.EXCHANGE_BUFFERS:
         first = members[0]
         owner = f", of {named(first.origin)}" if first.origin.name not in first.name else ""
         which = f"Of those {len(members):,} variables, the largest is" if len(members) > 1 else "That is"
-        text += f" {which} {quoted(first.name)}{owner} ({size(_held(e, tile, first))})."
-    if category in (records.TEMPORARIES, records.EXCHANGE_BUFFERS):
-        text += f" The peak comes at the step {quoted(e.memory.moments[tile.peak_moment])}."
-    return text, op_names(x.origin for x in members[:10])
+        text += f" {which} {quoted(first.name)}{owner} ({size(_held(e, tile, first.bytes_row))})."
+    return f"{text} {tile.peak_reason}", op_names(x.origin for x in members[:10])
