@@ -28,11 +28,14 @@ PLAN = Flag(
     "plan",
     str,
     "FILE",
-    "Options saved by [`ipusim fit`](../guides/fit.md), which those given beside it override. Each on/off flag has a "
-    "`--no-` form for that. In Python, `plan=`",
+    "Use the options that [`ipusim fit`](../guides/fit.md) saved. Options given beside it override them",
 )
 LOAD = Flag(
-    "load", list, "FILE.py", "Import [your own ops, passes and optimisers](../guides/extending.md) first"
+    "load",
+    list,
+    "FILE.py",
+    "Import [your own ops, passes and optimisers](../guides/extending.md) first. Files load in order, and "
+    "can import earlier ones",
 )
 _MODEL = "MODEL is an ONNX file, example:NAME, or hf:NAME for a Hugging Face model's name or folder."
 FLAGS = {x.name: x for x in (*(flag for option in SCHEMA.values() for flag in option.flags), SET, PLAN, LOAD)}

@@ -1,7 +1,7 @@
 """The options of a compilation. A new one is an entry here, and the code that reads it.
 
 Its check, its flags, its place in a plan file and its name in a sweep follow from the entry, and so does its
-row in docs/reference/options.md, which scripts/options.py writes.
+row in docs/reference/options.md, which scripts/tables.py writes.
 """
 
 import os
@@ -25,7 +25,7 @@ from ipusim.target import Target
 from ipusim.tile.graph import MOST_IPUS
 
 _MODEL, _ARITHMETIC, _MEMORY = "Chip and shapes", "Arithmetic", "Memory"
-_IPUS, _TRAINING, _ANCHORS, _PASSES = "IPUs and loops", "Training", "Anchors", "Passes"
+_IPUS, _TRAINING, _INSPECTION = "IPUs and loops", "Training", "Looking inside"
 LENGTHS = ("max_length", "prompt_length")
 DECODER_SIZES = (*LENGTHS, "batch")
 _DTYPES: dict[str | None, DType] = {"float": FLOAT, "half": HALF, "fp8": F143}
@@ -35,16 +35,20 @@ _DTYPES: dict[str | None, DType] = {"float": FLOAT, "half": HALF, "fp8": F143}
 class Options:
     target: Annotated[
         str | os.PathLike[str] | Target,
-        Option(_MODEL, TargetKind(), "`gc2`, `gc200`, `bow`, `c600` or a TOML file. Or an `ipusim.Target`"),
+        Option(
+            _MODEL,
+            TargetKind(),
+            "The chip: `gc2`, `gc200`, `bow`, `c600`, a [TOML file](targets.md) or an `ipusim.Target`",
+        ),
     ] = "gc200"
     dims: Annotated[
         Mapping[str, int],
         Option(
             _MODEL,
             ByName("NAME=N", int),
-            "The values of symbolic dimensions. The examples and `hf:` models have "
-            "`batch` (1) and, for text, `sequence` (128). `example:llama2-7b` also has `layers`, `hidden`, "
-            "`heads`, `kv_heads` (as many as `heads`), `intermediate` and `vocabulary`",
+            "The values of symbolic dimensions. Examples and `hf:` models have `batch` (1) and, for text, "
+            "`sequence` (128). `example:llama2-7b` adds `layers`, `hidden`, `heads`, `kv_heads`, "
+            "`intermediate` and `vocabulary`",
             flag_name="dim",
         ),
     ] = field(default_factory=dict)
@@ -53,7 +57,7 @@ class Options:
         Option(
             _MODEL,
             ByName("INPUT=N,N,...", kinds.numbers),
-            "An input's whole shape, where its dimensions have no names",
+            "An input's whole shape, if its dimensions have no names",
             flag_name="shape",
         ),
     ] = field(default_factory=dict)
@@ -62,8 +66,8 @@ class Options:
         Option(
             _MODEL,
             Arrays("INPUT=VALUE"),
-            "[Inputs that become constants](operators.md#fixed-inputs): `true`, `3` or `1,2,3`. "
-            'In Python, a dict such as `{"use_cache_branch": True}`',
+            "[Inputs that become constants](operators.md#fixed-inputs), with values such as `true`, `3` or "
+            "`1,2,3`",
             flag_name="fix",
         ),
     ] = field(default_factory=dict)
@@ -72,8 +76,8 @@ class Options:
         Option(
             _MODEL,
             kinds.NameByName("IN=OUT"),
-            "[Inputs that stay on the device](../guides/state.md). Each starts at zero, and takes that output's value "
-            'after each micro-batch. In Python, a dict such as `{"past": "present"}`',
+            "[Inputs that stay on the device](../guides/state.md), and take an output's value after each "
+            "micro-batch",
         ),
     ] = field(default_factory=dict)
     max_length: Annotated[
@@ -81,8 +85,8 @@ class Options:
         Option(
             _MODEL,
             Whole(2),
-            "The positions in a [decoder's](../guides/decoders.md) cache, for a prompt and its new tokens. With this "
-            "or `prompt_length`, the commands, `fit` and `sweep` take the model as a decoder",
+            "The most tokens that a [decoder](../guides/decoders.md) holds, prompt included. Giving this or "
+            "`prompt_length` compiles the model as a decoder",
             unset="1,024, or twice a longer prompt",
         ),
     ] = None
@@ -98,8 +102,7 @@ class Options:
         Option(
             _MODEL,
             CountByGlob("trips", Whole(0), one_for_all=True),
-            "The trips that the profile charges for a loop whose end depends on data. One number for all "
-            "such loops, or a dict by node name or glob",
+            "The trips that the profile charges for a [loop that data ends](operators.md#loops-and-branches)",
             unset="the loop's limit, else 16",
         ),
     ] = field(default_factory=dict)
@@ -109,8 +112,8 @@ class Options:
         Option(
             _ARITHMETIC,
             Choice("float", "half", "fp8"),
-            "Compute in `float`, in [`half`](../guides/half.md), or in `fp8` (inference on `c600`). Inputs are "
-            "narrowed on the host; outputs return in the file's dtypes",
+            "The type to [compute in](../guides/half.md). Outputs keep the file's types. `fp8` is for "
+            "inference on `c600`",
             unset="as in the file",
         ),
     ] = None
@@ -119,14 +122,18 @@ class Options:
     ] = ()
     partials: Annotated[
         Literal["float", "half"],
-        Option(_ARITHMETIC, Choice("float", "half"), "The partial sums of half matmuls and convolutions"),
+        Option(
+            _ARITHMETIC,
+            Choice("float", "half"),
+            "The type of the partial sums in half matmuls and convolutions",
+        ),
     ] = "float"
     overflow: Annotated[
         Overflow,
         Option(
             _ARITHMETIC,
             Choice(*OVERFLOWS),
-            "What a narrowed result out of range becomes. The IPU gives `nan`",
+            "What a value becomes when it is too large for half or FP8",
         ),
     ] = "nan"
     stochastic_rounding: Annotated[
@@ -134,15 +141,17 @@ class Options:
         Option(
             _ARITHMETIC,
             Switch(),
-            "Round half results up or down at random, in proportion. By default only "
-            "[weight updates](../guides/training.md#half-precision-and-loss-scaling) are; `True` rounds every half "
-            "result so, and `False` none",
-            unset="updates only",
+            "[Round half results up or down at "
+            "random](../guides/training.md#half-precision-and-loss-scaling). `True` covers every result, and "
+            "`False` none",
+            unset="weight updates only",
         ),
     ] = None
     seed: Annotated[
         int,
-        Option(_ARITHMETIC, Whole(0), "Keys stochastic rounding, dropout and the commands' random inputs"),
+        Option(
+            _ARITHMETIC, Whole(0), "The seed of stochastic rounding, dropout and the commands' random inputs"
+        ),
     ] = 0
 
     memory_proportion: Annotated[
@@ -150,8 +159,8 @@ class Options:
         Option(
             _MEMORY,
             kinds.ShareByIpu(),
-            "The share of a tile that a matmul's or convolution's temporaries may take: one number, or one "
-            "for each IPU. In a decoder or with quantised weights, of what the weights and state leave free",
+            "The [share of a tile](../guides/memory.md#memory-proportion) that a matmul or convolution may "
+            "use for temporaries. Give one number, or one for each IPU",
         ),
     ] = 0.6
     offload_weights: Annotated[
@@ -159,8 +168,8 @@ class Options:
         Option(
             _MEMORY,
             Switch(),
-            "Keep the [weights in streaming memory](../guides/memory.md#weights-in-streaming-memory), and load them "
-            "layer by layer",
+            "Keep the [weights in streaming memory](../guides/memory.md#weights-in-streaming-memory), and "
+            "load them layer by layer",
         ),
     ] = False
     weight_bits: Annotated[
@@ -183,7 +192,7 @@ class Options:
         Option(
             _MEMORY,
             Choice("float", "half"),
-            "The dtype of the optimiser's [moments and velocities](../guides/memory.md#state-in-half)",
+            "The type of the [optimiser's state](../guides/memory.md#optimiser-state)",
             unset="the optimiser's own",
             for_training=True,
         ),
@@ -193,7 +202,7 @@ class Options:
         Option(
             _MEMORY,
             Choice("half", "fp8"),
-            "The dtype of a pipeline's [stashes, and of checkpoints](../guides/memory.md#narrow-stashes)",
+            "The type of a pipeline's stashes, and of checkpoints",
             unset="each tensor's own",
             for_training=True,
         ),
@@ -203,7 +212,7 @@ class Options:
         Option(
             _MEMORY,
             Names("GLOB"),
-            "Nodes whose results [recomputation keeps](../guides/memory.md#checkpoints)",
+            "Nodes whose results [recomputation](../guides/memory.md#recomputation) keeps",
             flag_name="checkpoint",
             for_training=True,
         ),
@@ -213,7 +222,7 @@ class Options:
         Option(
             _MEMORY,
             CountByGlob("pieces", Whole(1, 256)),
-            "Run these matmuls and gathers, and their gradients, in N pieces (at most 256)",
+            "Run these matmuls and gathers [in N pieces](../guides/memory.md#work-in-pieces), at most 256",
         ),
     ] = field(default_factory=dict)
     attention_pieces: Annotated[
@@ -221,7 +230,7 @@ class Options:
         Option(
             _MEMORY,
             Whole(2),
-            "Run [attention in this many pieces](../guides/memory.md#attention-in-pieces) of its queries",
+            "Run attention in this many pieces",
             unset="as memory needs",
         ),
     ] = None
@@ -232,7 +241,7 @@ class Options:
             _IPUS,
             Whole(1, MOST_IPUS),
             "IPUs in one replica",
-            unset="as many as the placement names, else `tensor_parallel`",
+            unset="as many as the stages need",
         ),
     ] = None
     tensor_parallel: Annotated[
@@ -240,8 +249,8 @@ class Options:
         Option(
             _IPUS,
             Whole(1, MOST_IPUS),
-            "IPUs that [share each stage's layers](../guides/multi-ipu.md#tensor-parallelism). `ipus` is a multiple "
-            "of it",
+            "IPUs that [share each layer](../guides/multi-ipu.md#tensor-parallelism). `ipus` must be a "
+            "multiple of this",
         ),
     ] = 1
     split: Annotated[
@@ -249,8 +258,8 @@ class Options:
         Option(
             _IPUS,
             kinds.NodesInOrder("NODE"),
-            "The first node, or PyTorch module, of each stage but the first",
-            unset="the file's attributes, else automatic",
+            "The node or PyTorch module at which a new [stage](../guides/multi-ipu.md#placement) starts",
+            unset="the file's, else automatic",
         ),
     ] = ()
     stage_ipus: Annotated[
@@ -258,20 +267,25 @@ class Options:
         Option(
             _IPUS,
             kinds.IpuNumbers(MOST_IPUS),
-            "The IPU of each stage, or with `tensor_parallel` its group of IPUs",
+            "The IPU of each stage, or its group of IPUs with `tensor_parallel`",
             unset="0, 1, 2, ...",
         ),
     ] = ()
     pipeline: Annotated[
-        bool, Option(_IPUS, Switch(), "The stages work on different micro-batches at once")
+        bool,
+        Option(
+            _IPUS,
+            Switch(),
+            "[Run the stages at once](../guides/multi-ipu.md#pipelines), on different micro-batches",
+        ),
     ] = False
     stale_weights: Annotated[
         bool,
         Option(
             _IPUS,
             Switch(),
-            "Allow pipelined training without accumulation. Weights then change while micro-batches are in "
-            "flight",
+            "Allow pipelined training without accumulation, so that weights change while micro-batches are "
+            "in flight",
             for_training=True,
         ),
     ] = False
@@ -279,25 +293,30 @@ class Options:
         bool | Mode,
         Option(
             _IPUS,
-            kinds.SwitchOrMode("recompute_mode", get_args(Mode), "Recompute, in this way"),
-            "Compute activations again for the backward pass. `True`, or the name of a mode",
+            kinds.SwitchOrMode("recompute_mode", get_args(Mode), "Turn recomputation on, in this mode"),
+            "[Compute activations again](../guides/memory.md#recomputation) in the backward pass. In Python, "
+            "`True` or a mode",
             for_training=True,
         ),
     ] = False
     replicas: Annotated[
-        int, Option(_IPUS, Whole(1), "Copies of the model, each with its own data. At most 4,096 IPUs in all")
+        int,
+        Option(
+            _IPUS, Whole(1), "[Copies of the model](../guides/multi-ipu.md#replicas), each with its own data"
+        ),
     ] = 1
     norm_replicas: Annotated[
         int, Option(_IPUS, Whole(1), "Neighbouring replicas whose batch norms share their statistics")
     ] = 1
-    accumulation: Annotated[int, Option(_IPUS, Whole(1), "Micro-batches an update. For training only")] = 1
+    accumulation: Annotated[int, Option(_IPUS, Whole(1), "Micro-batches in each weight update")] = 1
     iterations: Annotated[int, Option(_IPUS, Whole(1), "Batches, or updates, in one run")] = 1
     io_tiles: Annotated[
         int,
         Option(
             _IPUS,
             Whole(0),
-            "Tiles of each IPU set aside, so that [host I/O overlaps compute](../guides/profiling.md#host-io)",
+            "Tiles of each IPU that are set aside to [overlap host I/O with "
+            "compute](../guides/profiling.md#host-io)",
         ),
     ] = 0
     prefetch: Annotated[
@@ -305,7 +324,7 @@ class Options:
         Option(
             _IPUS,
             Switch(),
-            "The host puts inputs in streaming memory [while the IPUs compute](../guides/profiling.md#host-io)",
+            "Have the host put inputs in streaming memory while the IPUs compute",
         ),
     ] = False
     uint8_inputs: Annotated[
@@ -313,7 +332,7 @@ class Options:
         Option(
             _IPUS,
             Names("NAME"),
-            "Floating-point inputs that are fed and streamed as `uint8`, and cast on the device",
+            "Floating-point inputs that are fed as `uint8`, and cast on the device",
             flag_name="uint8_input",
         ),
     ] = ()
@@ -323,8 +342,8 @@ class Options:
         Option(
             _TRAINING,
             LossKind(),
-            "A scalar tensor's name, `cross-entropy[:OUTPUT]` or `mse[:OUTPUT]`. In Python those two are "
-            "`CrossEntropy(output, axis=-1)` and `MeanSquaredError(output)`",
+            "The [loss](../guides/training.md#losses): a scalar tensor's name, `cross-entropy[:OUTPUT]` or "
+            "`mse[:OUTPUT]`. In Python, also `CrossEntropy` or `MeanSquaredError`",
             unset="an example's own",
         ),
     ] = None
@@ -333,17 +352,22 @@ class Options:
         Option(
             _TRAINING,
             OptimizerKind(),
-            "Train, with `sgd`, `adam`, `lamb` or another class of `ipusim.optim` in lower case. In Python, "
-            "an instance",
+            "Train with this [optimiser](../guides/training.md#optimisers), such as `sgd`, `adam` or `lamb`. "
+            "In Python, an instance from `ipusim.optim`",
         ),
     ] = None
     loss_scaling: Annotated[
         float | Tunable | str,
-        Option(_TRAINING, LossScale(), "A number, or `auto`. In Python, also a `Tunable`", for_training=True),
+        Option(
+            _TRAINING,
+            LossScale(),
+            "The factor that scales the loss: a number or `auto`. In Python, also a `Tunable`",
+            for_training=True,
+        ),
     ] = 1
     clip_norm: Annotated[
         float | None,
-        Option(_TRAINING, Positive(), "The largest joint norm of the gradients", for_training=True),
+        Option(_TRAINING, Positive(), "Clip the gradients to this joint norm", for_training=True),
     ] = None
     frozen: Annotated[
         Collection[str],
@@ -359,18 +383,18 @@ class Options:
     anchors: Annotated[
         Collection[str] | Mapping[str, Returned | Literal["none"]],
         Option(
-            _ANCHORS,
+            _INSPECTION,
             Anchors("NAME"),
-            "Further tensors to return, under the names that `ipusim ir` prints",
+            "Further [tensors to return](#anchors), by the names that `ipusim ir` prints",
             flag_name="anchor",
         ),
     ] = ()
     disable_passes: Annotated[
         Collection[str],
         Option(
-            _PASSES,
+            _INSPECTION,
             Names("NAME"),
-            "Optional passes to leave out. That changes the cost, and the results only by rounding",
+            "Optional [passes](#passes) to leave out. The cost changes, and the results only by rounding",
             flag_name="disable_pass",
         ),
     ] = ()

@@ -37,14 +37,18 @@ _compute, _exchange, _link, _host, _memory = (
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """Only independent constants are fields. What follows from them is computed, so it follows a change."""
+    """Only independent constants are fields. What follows from them is computed, so it follows a change.
+
+    Cycles are a tile's, unless they are called worker cycles. The workers take turns, so a worker cycle lasts
+    `workers` of a tile's.
+    """
 
     name: str
 
     tiles: int = _memory("tiles on one IPU", 1, 32_768)
     tile_bytes: int = _memory("memory of one tile", 1, 2**40)
-    clock_hz: float = _compute("tile clock", 1)
-    workers: int = _compute("threads that take turns on a tile, one cycle each", 1, 64)
+    clock_hz: float = _compute("a tile's clock rate", 1)
+    workers: int = _compute("threads that take turns on a tile, for one cycle each", 1, 64)
     vector_bytes: int = _compute("width of the data path, and alignment of variables", 4, 1024)
     launch_cycles: int = _compute("starting a compute set", 0, 1e9)
     supervisor_cycles: int = _compute("handing an element-wise vertex to the workers", 0, 1e9)
@@ -55,90 +59,90 @@ class Target:
     amp_units_half: int = _compute("AMP units on half operands with float partials", 1, 4096)
     amp_units_half_partials: int = _compute("AMP units on half operands with half partials", 1, 4096)
     amp_units_fp8: int = _compute("AMP units on FP8 operands; 0 if the chip has no FP8", 0, 4096)
-    amp_load_bytes_per_cycle: float = _compute("loading weights into the AMP", 0.01)
+    amp_load_bytes_per_cycle: float = _compute("rate of loading weights into the AMP", 0.01)
     amp_setup_cycles: int = _compute("starting a matmul or convolution vertex", 0, 1e9)
     amp_block_cycles: int = _compute("the supervisor's work on each block of weights", 0, 1e9)
     mac_tap_cycles: float = _compute("moving a dot product on to the kernel's next tap", 0, 1e9)
-    narrow_convolutions: int = _compute("1 if the library has methods for groups of few channels", 0, 1)
+    narrow_convolutions: int = _compute("1 if convolutions have methods for groups of few channels", 0, 1)
     padding_cycles: int = _compute("copying out one short row of channels, with zeros after it", 0, 1e9)
     slot_worker_cycles: int = _compute("reading a count, and finding that slot of a stash", 0, 1e9)
     amp_unit_bytes: int = _compute("the weights of one AMP unit", 4, 4096)
     amp_position_cycles_float: int = _compute(
         "worker cycles for each position under a block of float weights", 1, 1e9
     )
-    amp_position_cycles_half: int = _compute("the same for half and FP8", 1, 1e9)
+    amp_position_cycles_half: int = _compute(
+        "worker cycles for each position under a block of half or FP8 weights", 1, 1e9
+    )
     amp_worker_cycles_float: int = _compute("worker cycles to start on a block of float weights", 0, 1e9)
     amp_worker_cycles_half: int = _compute("worker cycles to start on a block of half weights", 0, 1e9)
     amp_worker_cycles_fp8: int = _compute("worker cycles to start on a block of FP8 weights", 0, 1e9)
-    amp_fp8_block_cycles: int = _compute("more of the supervisor's work on a block of FP8 weights", 0, 1e9)
+    amp_fp8_block_cycles: int = _compute("the supervisor's extra work on a block of FP8 weights", 0, 1e9)
     amp_row_cycles: int = _compute("worker cycles to start each row of the field under a kernel", 0, 1e9)
-    amp_tap_cycles: int = _compute("more for a block of weights under a kernel, to move to its tap", 0, 1e9)
+    amp_tap_cycles: int = _compute("moving a block of weights to its tap of a kernel", 0, 1e9)
     amp_zeroes_halves: int = _compute("1 if a 1 x 1 vertex zeroes its partials for half, as for float", 0, 1)
     mac_worker_cycles: int = _compute("worker cycles to start a vertex of dot products", 0, 1e9)
     mac_dot_cycles: int = _compute("worker cycles to start and finish a dot product", 0, 1e9)
     slic_taps: int = _compute("taps along a row that SLIC takes at once", 1, 4096)
     slic_row_cycles: int = _compute("worker cycles for SLIC to start each row of the field", 0, 1e9)
 
-    sync_cycles: int = _exchange("barrier over the tiles of one IPU", 0, 1e9)
-    exchange_latency_cycles: int = _exchange("first byte to a nearby tile", 0, 1e9)
-    exchange_crossing_cycles: int = _exchange("more for the first byte across the whole chip", 0, 1e9)
-    exchange_turnaround_cycles: int = _exchange("more for a tile that both sends and receives", 0, 1e9)
-    exchange_bytes_per_cycle: float = _exchange("what a tile sends, and what it receives", 0.01)
+    sync_cycles: int = _exchange("a barrier over one IPU's tiles", 0, 1e9)
+    exchange_latency_cycles: int = _exchange("delay of the first byte to a nearby tile", 0, 1e9)
+    exchange_crossing_cycles: int = _exchange("extra delay across the whole chip", 0, 1e9)
+    exchange_turnaround_cycles: int = _exchange("extra delay if a tile both sends and receives", 0, 1e9)
+    exchange_bytes_per_cycle: float = _exchange("rate at which a tile sends, and receives", 0.01)
     exchange_pair_speedup: float = _exchange("gain when both tiles of a pair take the same data", 1)
-    multicast_efficiency: float = _exchange("share of that rate left when many multicasts compete", 0.01, 1)
-    message_cycles: float = _exchange("least time that a message holds its sender or its receiver", 0, 1e9)
-    copy_setup_cycles: int = _exchange("starting the vertices of a copy within a tile", 0, 1e9)
-    transpose_bytes_per_cycle: float = _exchange("reordering elements within a tile", 0.01)
-    multicast_gap_cycles: float = _exchange(
-        "wait before each of many multicasts, until all its takers are free", 0, 1e9
+    multicast_efficiency: float = _exchange(
+        "share of the exchange's rate left when multicasts compete", 0.01, 1
     )
-    copy_run_cycles: int = _exchange("starting each short run of a copy within a tile", 0, 1e9)
-    rearrange_cycles: int = _exchange(
-        "packing and unpacking an operand that is not in its plan's layout", 0, 1e9
-    )
+    message_cycles: float = _exchange("least time that a message takes", 0, 1e9)
+    copy_setup_cycles: int = _exchange("starting a copy within a tile", 0, 1e9)
+    transpose_bytes_per_cycle: float = _exchange("rate of reordering elements within a tile", 0.01)
+    multicast_gap_cycles: float = _exchange("a multicast's wait for all its receivers to be free", 0, 1e9)
+    copy_run_cycles: int = _exchange("starting each short run of elements in a copy", 0, 1e9)
+    rearrange_cycles: int = _exchange("repacking an operand that is not in its plan's layout", 0, 1e9)
 
-    external_sync_cycles: int = _link("barrier over several IPUs", 0, 1e9)
-    link_bytes_per_second: float = _link("one IPU-Link, one way", 1)
-    link_payload_share: float = _link("what headers leave of a tile's rate, to or from a link", 0.01, 1)
+    external_sync_cycles: int = _link("a barrier over several IPUs", 0, 1e9)
+    link_bytes_per_second: float = _link("rate of one IPU-Link, in one direction", 1)
+    link_payload_share: float = _link("share of a tile's rate left after a link's packet headers", 0.01, 1)
     rung_links: int = _link("links between the two IPUs of a rung", 1, 1024)
     link_latency_seconds: float = _link("leaving one IPU and entering another", 0, 1)
     link_hop_seconds: float = _link("each hop along a rail", 0, 1)
     link_rung_seconds: float = _link("crossing a rung", 0, 1)
-    link_senders_in_flight: float = _link("tiles whose packets can be on their way at once", 1)
+    link_senders_in_flight: float = _link("tiles that can send over a link at once", 1)
     rack_ipus: int = _link("IPUs whose ladder closes into a loop; 0 if it never does", 0, 4096)
-    gateway_bytes_per_second: float = _link("between a machine and its like in the next rack, one way", 1)
+    gateway_bytes_per_second: float = _link("rate from a machine to the next rack", 1)
     gateway_latency_seconds: float = _link("crossing to the next rack", 0, 1)
-    collective_round_cycles: int = _link(
-        "starting the vertices that add what a round of a collective brought", 0, 1e9
-    )
-    collective_add_cycles: float = _link("adding one vector that a collective brought", 0, 1e9)
+    collective_round_cycles: int = _link("starting the additions of a collective's round", 0, 1e9)
+    collective_add_cycles: float = _link("adding one vector in a collective", 0, 1e9)
     gateway_collective_efficiency: float = _link(
         "share of the gateway's rate that collectives reach", 0.001, 1
     )
 
-    host_bytes_per_second: float = _host("between the host and one IPU", 1)
-    machine_ipus: int = _host("IPUs that share one link to the host", 1, 4096)
-    machine_bytes_per_second: float = _host("that shared link", 1)
+    host_bytes_per_second: float = _host("rate between the host and one IPU", 1)
+    machine_ipus: int = _host("IPUs in a machine, which share one host link", 1, 4096)
+    machine_bytes_per_second: float = _host("rate of a machine's host link", 1)
     host_latency_seconds: float = _host("starting a host transfer", 0, 1)
     streaming_bytes: int = _host("streaming memory of one machine; 0 if it has none", 0, 2**50)
-    streaming_bytes_per_second: float = _host("between that memory and the machine's IPUs together", 1)
-    streaming_ipu_bytes_per_second: float = _host("between that memory and one IPU", 1)
-    streaming_latency_seconds: float = _host("starting a transfer to or from that memory", 0, 1)
+    streaming_bytes_per_second: float = _host("rate of streaming memory for a whole machine", 1)
+    streaming_ipu_bytes_per_second: float = _host("rate of streaming memory for one IPU", 1)
+    streaming_latency_seconds: float = _host("starting a transfer to or from streaming memory", 0, 1)
 
     stack_bytes: int = _memory("stacks of the supervisor and the workers", 0, 2**40)
     startup_code_bytes: int = _memory("control and host-exchange code of an empty program", 0, 2**40)
     step_code_bytes: int = _memory("control code of one step", 0, 2**20)
     message_code_bytes: int = _memory("exchange code to send or receive one message", 0, 2**20)
-    executable_bytes: int = _memory("low memory, which is not interleaved, and alone can hold code", 0, 2**40)
-    memory_element_bytes: int = _memory("a bank of that memory; interleaved elements are two banks", 8, 2**40)
-    pointer_bytes: int = _memory("an address or a count in vertex state, or in a call", 1, 64)
+    executable_bytes: int = _memory("the low memory that can hold code, and is not interleaved", 0, 2**40)
+    memory_element_bytes: int = _memory("one bank of memory; an interleaved element is two", 8, 2**40)
+    pointer_bytes: int = _memory("an address in vertex state or in a call", 1, 64)
     vertex_code_bytes: int = _memory("code of a simple vertex", 0, 2**20)
     map_code_bytes: int = _memory("code of an element-wise vertex, less its operations", 0, 2**20)
-    operation_code_bytes: int = _memory("more for each operand and operation in it", 0, 2**20)
+    operation_code_bytes: int = _memory(
+        "extra code for each operand and operation of an element-wise vertex", 0, 2**20
+    )
     conv_code_bytes: int = _memory("code of a matmul or convolution vertex", 0, 2**20)
 
     checkpoint_bytes_per_second: float = _constant(
-        "checkpoint", "the host reading weights back and storing them, in benchmarks that save", 1
+        "checkpoint", "rate of saving weights, which only `validate` charges", 1
     )
 
     vertex: Mapping[str, Mapping[str, float]] = field(repr=False, kw_only=True)

@@ -1,4 +1,8 @@
-"""The rows and columns of a target's table of vertices. Every figure in it is worker cycles."""
+"""The rows and columns of a target's table of vertices. Every figure in it is worker cycles.
+
+The loops are those of the real tile. They scale with `workers` and `vector_bytes`, but no figure can turn a
+loop over single elements into one over vectors. Floating types without a column cost what float does.
+"""
 
 from typing import NamedTuple
 

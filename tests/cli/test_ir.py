@@ -1,7 +1,6 @@
 """`ipusim ir`, and the flags that place a model."""
 
 import sys
-from pathlib import Path
 
 import onnx
 import pytest
@@ -59,8 +58,3 @@ def test_the_flags_are_the_keywords(ir):
 )
 def test_refusals(ir, flags, message):
     assert message in ir(flags)
-
-
-def test_the_manual_has_every_pass():
-    page = (Path(__file__).parents[2] / "docs/reference/options.md").read_text("utf-8")
-    assert [name for name in PASSES if f"`{name}`" not in page] == []

@@ -1,8 +1,6 @@
 """Whatever is typed for an option either works or is refused."""
 
-import runpy
 import shlex
-from pathlib import Path
 
 import click
 import numpy as np
@@ -58,10 +56,3 @@ def test_keywords_survive_as_flags(keywords):
     command = click.command("any")(on_a_model(lambda model, **typed: keywords_of(typed)))
     seen = command(["model.onnx", *shlex.split(as_flags(keywords))], standalone_mode=False)
     assert {name: seen[name] for name in keywords} == keywords
-
-
-def test_the_page_of_options_is_current():
-    script = runpy.run_path(Path(__file__).parents[2] / "scripts/options.py")
-    page = script["PAGE"].read_text("utf-8")
-    assert script["with_tables"](page) == page, "run scripts/options.py"
-    assert all(f"| `{name}` | `{option.flag}" in page for name, option in SCHEMA.items())

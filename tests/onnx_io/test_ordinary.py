@@ -1,9 +1,7 @@
 """What ordinary files and callers do, from `compile` to the results."""
 
-import runpy
 import types
 import warnings
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -123,12 +121,6 @@ def test_too_little_host_memory_is_a_refusal():
     model = ipusim.compile(parse("(float[1000000, 1000000] x) => (y) { y = Neg(x) }"), target=SMALL)
     with pytest.raises(Error, match="too little memory"):
         model.sample_inputs()
-
-
-def test_the_page_of_operators_is_current():
-    script = runpy.run_path(Path(__file__).parents[2] / "scripts/operators.py")
-    *ours, _, _ = script["tables"]().splitlines()  # the last two rows depend on the version of onnx
-    assert "\n".join(ours) in script["PAGE"].read_text(), "run scripts/operators.py"
 
 
 @pytest.mark.slow

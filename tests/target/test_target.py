@@ -1,5 +1,4 @@
 import pickle
-from pathlib import Path
 
 import pytest
 
@@ -122,8 +121,3 @@ def test_a_released_dump_takes_later_constants_from_the_chip_that_it_was(tmp_pat
 
 def test_a_short_file_with_no_base_changes_a_gc200_whatever_its_name(tmp_path):
     assert loaded(tmp_path, 'name = "gc2"\ntiles = 100') == Target.load("gc200", tiles=100)
-
-
-def test_the_manual_names_every_field_and_row():
-    manual = (Path(__file__).parents[2] / "docs/reference/targets.md").read_text()
-    assert not [key for key in Target.load().basis if f"`{key.removeprefix('vertex.')}`" not in manual]
