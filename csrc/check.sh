@@ -7,6 +7,14 @@
 #
 # PYTHON names an interpreter that has the build and test requirements; for qemu, one for aarch64.
 # Further arguments go to pytest, in place of those tests.
+#
+# To get such an interpreter, and the tools:
+#   apt-get install g++-aarch64-linux-gnu qemu-user
+#   micromamba create -p ~/arm --platform linux-aarch64 -c conda-forge python=3.11
+#   pip install --target ~/arm/lib/python3.11/site-packages --python-version 3.11 --only-binary :all: --upgrade \
+#       --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
+#       setuptools pybind11 Cython jinja2 ml_dtypes msgspec numpy onnx rich threadpoolctl tomli-w hypothesis pytest
+#   PYTHON=~/arm/bin/python csrc/check.sh qemu
 set -eu
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python}

@@ -1,4 +1,6 @@
 // Reductions of a strided array along any of its axes.
+//
+// Floats accumulate in float32, in an order that depends only on the shape and the strides.
 #pragma once
 
 #include <optional>

@@ -3,6 +3,8 @@
 python scripts/refit.py                    prints the new values and the errors
 python scripts/refit.py --only jia/conv    only the fits that use such rows
 python scripts/refit.py --write            stores them in the chips and in ipusim/accuracy/left_out.toml
+
+All the fits take about half an hour. Each starts from the stored values.
 """
 
 import argparse
@@ -61,6 +63,8 @@ FITS = [
         },
         [f"jia/conv/{network}/*" for network in ("alexnet", "resnet50", "resnext")],
     ),
+    # The rows hardly tell values of rearrange_cycles from 2,500 to 3,200 apart. The stored 2,700 favours
+    # whole models over attention.
     Fit(
         "gc200",
         {"copy_run_cycles": 21, "rearrange_cycles": 650},

@@ -1,5 +1,10 @@
 // float32 functions on vectors. The polynomials are minimax fits for relative error on the stated
 // ranges. Nothing is fused or reassociated, so every instruction set gives the same bits.
+//
+// The errors are at most, in units in the last place and with t = max(-x, 0):
+//   exp, log, rsqrt  1.5      sigmoid  3            gelu, tanh form  4 + 4t + t^3 / 4
+//   tanh, erf        2        gelu     8 + t^2
+// Narrower dtypes round the float32 result. Other functions, and all those of doubles, are the C library's.
 #pragma once
 
 #include "simd.hpp"

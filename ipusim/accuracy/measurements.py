@@ -1,4 +1,8 @@
-"""Read a table of measurements."""
+"""Read a table of measurements.
+
+The file is UTF-8, separated by commas, semicolons or tabs. Decimals take a point. They may take a comma if
+all do, and one of them cannot be read as thousands, as 1,258 can.
+"""
 
 from __future__ import annotations
 

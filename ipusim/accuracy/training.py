@@ -1,4 +1,11 @@
-"""Training jobs, as the configuration files of Graphcore's MLPerf submissions describe them."""
+"""Training jobs, as the configuration files of Graphcore's MLPerf submissions describe them.
+
+BERT packs its sequences, and follows its configuration in placement, proportions, clipping and the dtypes of
+state and checkpoints. Each layer ends in a checkpoint. A block is assumed to include saving the weights once.
+
+ResNet-50 follows its configuration in optimiser, checkpoints and the span of its batch norms. Its images are
+prefetched, and are not normalised on the device.
+"""
 
 import re
 from typing import Any, NamedTuple

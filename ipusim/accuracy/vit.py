@@ -1,4 +1,8 @@
-"""The vision transformer whose compiled size was published, with attention pooling as its head."""
+"""The vision transformer whose compiled size was published, with attention pooling as its head.
+
+The real program spends 3.4 million cycles in one strided copy that ours does not make, which is much of the
+error in its time.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,10 @@
-"""The kernels as plain functions of arrays. Unless told otherwise, they overflow as NumPy does."""
+"""The kernels as plain functions of arrays. Unless told otherwise, they overflow as NumPy does.
+
+They take half, float, double, bfloat16, the IPU's two FP8 formats (`ml_dtypes.float8_e4m3fnuz` and
+`float8_e5m2fnuz`), ONNX's `float8_e4m3fn`, `float8_e5m2` and `float4_e2m1fn`, integers of 2 to 64 bits and
+bool, with any strides and alignment. Inputs may overlap the output, and behave as if they were read first.
+An output that is read-only or may overlap itself is refused before anything is written. The GIL is released.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -26,7 +32,12 @@ _FP8_SCALES = range(-32, 32)
 
 
 def scaled_add_to(x: Array, y: Array, b: Scale, a: Scale = 1.0) -> None:
-    """`x <- a*x + b*y`, with one rounding to x's dtype. A scale is a number or an array of one element."""
+    """`x <- a*x + b*y`, with one rounding to x's dtype. A scale is a number or an array of one element.
+
+    It computes in float, or in double if either array is double. Integer arrays take integer scales, and
+    wrap. If both arrays are half, and rounding to half changes each scale by less than a millionth, the
+    rounded scales are used, as on the IPU.
+    """
     _check_arrays(x, y)
     if x.shape != y.shape:
         raise Error(
@@ -37,7 +48,19 @@ def scaled_add_to(x: Array, y: Array, b: Scale, a: Scale = 1.0) -> None:
 
 
 def map_in_place(function: Callable[..., Any], *arrays: Array) -> None:
-    """`arrays[0] <- function(*arrays)` for each element, in one pass. The others broadcast to the first."""
+    """`arrays[0] <- function(*arrays)` for each element, in one pass. The others broadcast to the first.
+
+    The function is traced on each call, so it sees the current values of its closure. It may use:
+
+    - arithmetic, comparisons and bitwise operators, with `/` only on floats;
+    - NumPy's `where`, `clip`, `astype`, `maximum`, `minimum`, `abs`, `sign`, `square`, `sqrt`, `reciprocal`,
+      `fmod`, `exp`, `expm1`, `log`, `log1p`, `floor`, `ceil`, `rint`, `trunc`, `isnan` and `isinf`, its
+      logical ufuncs, and its trigonometric and hyperbolic functions with their inverses;
+    - `erf`, `sigmoid`, `rsqrt` and `gelu` from `ipusim.kernels`.
+
+    As in PopLibs, nothing is promoted: two operands must have one dtype, a number takes the dtype of the
+    other operand, and every operation rounds to its dtype. Integers wrap, and dividing one by zero gives 0.
+    """
     if not arrays:
         raise Error("map_in_place needs an array to write")
     _check_arrays(*arrays)
@@ -55,7 +78,20 @@ def cast(
     seed: int = 0,
     scale: int = 0,
 ) -> Array:
-    """`x` as `dtype`, in `out` or a new array. An FP8 byte stands for its value times 2**scale."""
+    """`x` as `dtype`, in `out` or a new array. An FP8 byte stands for its value times 2**scale.
+
+    Narrowing rounds once, to nearest with ties to even. A float becomes an integer by truncating, saturating
+    at 64 bits and then wrapping, and NaN becomes 0. Float and bfloat16 always overflow to infinity.
+
+        overflow    half, out of range or infinite    FP8, out of range    FP8, from infinity
+        inf         infinity                          NaN                  NaN
+        nan         NaN                               NaN                  NaN
+        saturate    ±65504                            ±240 or ±57344       NaN
+
+    Stochastic rounding takes the upper neighbour with probability `(x - low) / (high - low)`. The random bits
+    are a hash of the seed and the element's row-major index, so use a new seed for each step. They are not
+    the IPU's own bit stream.
+    """
     _check_arrays(x)
     try:
         target: DType = np.dtype(dtype)

@@ -204,7 +204,7 @@ class ShardSlice(AcrossShards):
 
 @op
 class AcrossIpus(Collective):
-    """Input i and output i are on the IPU `ipus[i]`."""
+    """Input i and output i are on the IPU `ipus[i]`. The model must place its nodes, and not pipeline."""
 
     ipus: tuple[int, ...]
 

@@ -7,6 +7,9 @@ repeat, or while:
     write this trip's row of each stack
     copy the next values over the carried ones, unless the body has made them there
     count the trip
+
+All the rows of a stack lie on the same tiles, with at least 8 bytes of each row on a tile. So a tile needs at
+least 8 bytes a trip for each stack that it shares in.
 """
 
 from collections.abc import Iterable, Sequence

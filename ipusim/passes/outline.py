@@ -8,6 +8,9 @@ Nodes are compared by structure alone. There are two sizes of function, and the 
 
 A layer's call stands for all the calls inside it, and an op's function serves the part of a layer that a
 pipeline's cut leaves over, and recomputation. The nodes stay in the graph, as each call's provenance.
+
+Results are the same bit for bit without this pass. The one exception is `stochastic_rounding=True` together
+with dropout, where the roundings outside the updates draw other random numbers.
 """
 
 from __future__ import annotations

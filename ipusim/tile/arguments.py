@@ -4,6 +4,11 @@ Temporaries are passed by address, and so are a model's state and whatever the f
 outlives every call, so it can never share the storage of a parameter. Where the calls on an IPU have
 different weights, the function copies each to a local just before it reads it, unless that copy
 would be most of the step's time or a good part of a tile.
+
+Each call's temporaries are placed by their own lifetimes, as if the code could reach any address. Poplar may
+have to copy an activation that outlives its call, such as one kept for the backward pass. That copy is not
+charged. It is at most one op's operands, about 2% of a tile at the peak of MLPerf's BERT-large and 5% at that
+of its ResNet-50, and no measurement is that fine.
 """
 
 from __future__ import annotations

@@ -172,7 +172,10 @@ class Vertex(Codelet):
     compute: Any
     """Takes an array for each field, by name, and writes the outputs in place."""
     estimate: Any
-    """Takes the target and the shape of each field, by name, and returns worker cycles."""
+    """Takes the target and the shape of each field, by name, and returns worker cycles.
+
+    The vertices of a tile share its workers.
+    """
 
     def __init_subclass__(cls) -> None:
         cls.fields = cls.fields | {name: x for name, x in vars(cls).items() if isinstance(x, Access)}

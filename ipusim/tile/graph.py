@@ -153,6 +153,7 @@ class Graph:
         self.shardings[variable] = sharding
 
     def constant(self, contents: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> Tensor:
+        """A variable with these contents, which no step may write."""
         array = np.asarray(contents, dtype)
         return self.variable(array.dtype, array.shape, name, initial=array, constant=True)
 
@@ -260,6 +261,7 @@ class Graph:
 
     @contextmanager
     def on_tiles(self, tiles: range) -> Iterator[None]:
+        """Inside this block, new mappings and the library's work use only these tiles."""
         if not tiles or tiles.step != 1:
             raise Error(f"{tiles} is not a run of tiles")
         self._check_tiles(tiles[0], tiles[-1])
@@ -270,6 +272,7 @@ class Graph:
             self.tiles = outer
 
     def on_ipu(self, ipu: int) -> AbstractContextManager[None]:
+        """As `on_tiles`, with all of one IPU's tiles but its I/O tiles."""
         if not 0 <= ipu < self.ipus:
             raise Error(f"there is no IPU {ipu} in a graph of {self.ipus}")
         return self.on_tiles(range(ipu * self.target.tiles, (ipu + 1) * self.target.tiles - self.io_tiles))

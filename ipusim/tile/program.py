@@ -73,6 +73,8 @@ class CopyPrefetched(Copy):
 
 @dataclass(frozen=True, eq=False)
 class StreamIn:
+    """Fill a tensor with the stream's next one from the host."""
+
     stream: Stream
     destination: Tensor
 
@@ -82,6 +84,8 @@ class StreamIn:
 
 @dataclass(frozen=True, eq=False)
 class StreamOut:
+    """Send a tensor to the host."""
+
     source: Tensor
     stream: Stream
 
@@ -95,6 +99,8 @@ _ALL_REPLICAS = Replicas()
 
 class Collective:
     """A step that a group takes together, on one tensor or on a bucket of several with one dtype.
+
+    The group is all the replicas, unless it is one of those in `tile.groups`.
 
     Each tile divides its own elements among the members: see `tile.shares`. If a whole has a row for each
     member, and every row is laid out like the shard, then member i's shard is row i. Otherwise the order is
@@ -230,6 +236,8 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """Run the body so many times. It is stored and costed once."""
+
     count: int
     body: Program
 
@@ -252,6 +260,8 @@ class Function:
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """Run a function, whose code is stored once on each IPU that calls it."""
+
     function: Function
     arguments: dict[Variable, Variable] = field(default_factory=dict)
     """For variables of the function, the caller's. Those left out are the call's own locals."""

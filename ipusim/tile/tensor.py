@@ -283,6 +283,7 @@ def view_of(variable: Variable) -> Tensor:
 
 
 def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Tensor:
+    """A tensor of one repeated value. It takes no memory."""
     fill = Fill(np.dtype(dtype), tuple(shape), value)
     return Tensor(fill, fill.dtype, fill.shape)
 

@@ -95,7 +95,7 @@ def floats_everywhere():
     )
 
 
-# The bounds of docs/internals/kernels.md, in units in the last place of the true result.
+# The bounds of csrc/isa/transcendental.hpp, in units in the last place of the true result.
 BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 2, "erf": 2, "sigmoid": 3, "rsqrt": 1.5, "gelu": 8, "gelu_tanh": 4}
 
 

@@ -7,6 +7,10 @@ Real hardware has these exceptions, which the random jobs avoid, and the last te
 - Some vertices are dearer in half than in float, since they convert, or work an element at a time.
 - Float partials of half operands take a cast at the end. The jobs in half have half partials.
 - A reduction over a batch of one is no work at all.
+
+The mappers are heuristics, so wider searches than these find breaks that hardware would not have. With the
+host's time left out, about 1% of the changes to one op break a rule, by up to 21%. On chips of under 50
+tiles, so do 1 to 2% of the changes to a matmul or convolution.
 """
 
 import sys

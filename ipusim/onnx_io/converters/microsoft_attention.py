@@ -1,4 +1,7 @@
-"""onnxruntime's attention operators. Inside, a tensor of heads is [batch, heads, sequence, depth]."""
+"""onnxruntime's attention operators. Inside, a tensor of heads is [batch, heads, sequence, depth].
+
+Each converter refuses, by name, the inputs and attributes that it does not implement.
+"""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Let ops write their result over an operand that nothing needs any more."""
+"""In-placing: the variants that ops offer, their priorities, and the pass that takes them."""

@@ -1,4 +1,13 @@
-"""InPlace: take the in-place variants in order of priority, and accept each that is safe.
+"""Let ops write their result over an operand that nothing needs any more.
+
+The variants are tried from the highest priority down. On a tie, the newer op and then the left operand come
+first. One is refused if its operand is:
+
+- a weight, a constant, an optimiser scalar, an output or an anchor, under any view;
+- a value that a loop or a branch reads from outside it;
+- any view but a reshape or an identity, or another operand of the same op too, as in x + x;
+- made or read in another part of the program, such as another pipeline stage or the update;
+- read by an op that cannot be moved ahead of the writer.
 
 An op may overwrite a tensor once all its other readers, under any view, have run. The result is a new tensor
 with readers of its own, all later still, so a chain of overwrites needs no further check.

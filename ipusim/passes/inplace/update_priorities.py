@@ -1,4 +1,4 @@
-"""UpdateInplacePrioritiesForIpu: have a residual sum land in the buffer that a matmul laid out.
+"""Have a residual sum land in the buffer that a matmul laid out.
 
     h --> MatMul --> Add --> MatMul --> Add -->
     `----------------^  `---------------^

@@ -1,4 +1,11 @@
-"""The in-place variants that a node offers. `Node.variant` names them."""
+"""The in-place variants that a node offers. `Node.variant` names them.
+
+An op with two operands of one dtype has, for example, AddLhsInplace and AddRhsInplace. Any other has
+ReluInplace or MapInplace for its first operand, and MapArg1Inplace, MapArg2Inplace and so on for the rest.
+A softmax, a norm or the gradient of a loss offers one variant, and keeps its name. It first picks the tiles
+where it is quickest; if those are not the operand's, it overwrites a copy there. A name that an op does not
+offer has no effect in `__inplace_op_names`.
+"""
 
 from ipusim import ops
 from ipusim.ir import Node
