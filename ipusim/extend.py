@@ -1,6 +1,13 @@
 """What a user's own file needs to add to the compiler: ops, ONNX operators, passes, optimisers and models.
 
-The built-in ones are defined with the same functions. docs/guides/extending.md explains each name.
+The built-in ones are defined with the same functions. docs/guides/extending.md has an example of each kind.
+
+A pass or a pattern finds its way through `for node in graph`, `graph.sorted()`, `node.op`, `node.inputs`,
+`node.outputs`, `value.producer` and `value.consumers`. Names are only labels, so it asks `value.kind`,
+`value.of` and `value.is_trained`. `Builder(graph).like(node)` adds nodes on that node's IPU and in its stage,
+`graph.replace(old, new)` sends a value's readers to another, and `rewrite(graph, [a_pattern])` applies
+patterns. After the pass CloseRegions, the body of a loop or a branch is a graph of its own. After
+TensorParallel, the graph describes one shard.
 """
 
 from ipusim import ops

@@ -1,4 +1,21 @@
-"""PopART's Python API on ipusim's compiler and engine. docs/guides/popart.md lists the differences."""
+"""PopART's Python API on ipusim's compiler and engine.
+
+docs/guides/popart.md has the main differences. These are the smaller ones:
+
+- The builder reports a wrong shape when the shape is asked for, or else the session does.
+- `getSupportedOperations()` lists the operators that a model may hold. Initialisers are not saved externally.
+- `_serializeIr` gives our IR with PopART's names. A view is in place unless the pattern InPlace is off.
+  Gradients, losses and recurrent layers are made of simpler ops.
+- Under `python -m ipusim.popart`, `modelToHost` also packs halves in pairs in `int32_data`, for scripts that
+  read them there. `onnx.checker` refuses such a file.
+- `PyStepIOCallback` fetches all inputs before the step, and delivers all outputs after it.
+- The anchor type EveryN works in a pipeline too.
+- The convolutions of `multiconv` run one after another, so its hints for a joint plan have no effect.
+- `nesterov` has one value for all weights. SGD's velocity doubles as its accumulator, in the weight's dtype.
+  For a half weight without momentum, a decay of lr * wd <= 2**-12 rounds away, with a warning.
+- `printtensor` and `getLogger` print nothing. Leaving out a mandatory pattern is no error.
+- No package `popart` is installed, so a Python process that a script starts cannot import it.
+"""
 
 import logging
 

@@ -54,7 +54,11 @@ class DeviceInfo:
 
 
 class DeviceManager:
-    """A chip is an `ipuVersion`, or else anything that `ipusim.Target.load` takes, such as "bow"."""
+    """A chip is an `ipuVersion`, or else anything that `ipusim.Target.load` takes, such as "bow".
+
+    `prepareDevice` raises `OutOfMemoryException` only on a device with all of its chip's tiles. On a CPU
+    device it never does, and `run` warns. An offline device compiles and profiles, but does not run.
+    """
 
     def createCpuDevice(self) -> DeviceInfo:
         return _device(DeviceType.Cpu, {})

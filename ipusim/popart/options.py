@@ -132,6 +132,34 @@ class ExperimentalSettings:
 
 @dataclass(slots=True)
 class SessionOptions:
+    """Most fields that act become the option of `ipusim.compile` with the same meaning. Their limits:
+
+    virtualGraphMode
+        Auto uses all of a replica's IPUs, with our own split. ExecutionPhases is refused.
+    enablePipelining
+        Without accumulation, it trains with `stale_weights`.
+    accumulationAndReplicationReductionType
+        The default is PopART's sum, where `ipusim.compile` always takes the mean.
+    automaticLossScalingSettings
+        The anchor `finalLossScale` is the scale in use, and `modelToHost` saves it. It watches every
+        gradient, or with ConvAndMatmulGradients those of products and weights. Its first change comes after
+        `updatePeriod` updates.
+    numIOTiles
+        They overlap every stream, so a stream's own TileSet and ExchangeStrategy have no effect.
+    optimizerStateTensorLocationSettings
+        They hold for all the state, so the two thresholds have no effect.
+    matmulOptions, convolutionOptions
+        Keys other than partialsType and availableMemoryProportion are refused.
+    constantWeights
+        If it is off, an inference session's weights can be read and written.
+    enableFloatingPointChecks
+        `run` raises at the op that overflows, divides by zero or is invalid, and if an anchor or a weight
+        ends up NaN or infinite. Element-wise ops stay unfused.
+    syntheticDataMode
+        The inputs are made once and stay on the tiles. Random integers are indices in range, or else ones.
+        Anchors still come back, and are charged.
+    """
+
     virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Off
     enablePipelining: bool = False
     enableGradientAccumulation: bool = False

@@ -1,4 +1,21 @@
-"""PopTorch's API on ipusim's compiler and engine. docs/guides/poptorch.md lists the differences."""
+"""PopTorch's API on ipusim's compiler and engine.
+
+As in PopTorch, the first call compiles, and later ones must have the same shapes, dtypes and constants. The
+loss is the last of torch's losses, or `identity_loss`, that the outputs depend on. A module keeps the mode
+that it had when it was wrapped. A pipeline that trains recomputes each stage.
+
+docs/guides/poptorch.md has the main differences. These are the smaller ones:
+
+- `backward()` on an output raises torch's RuntimeError.
+- `fc.weight`, `Gradient___fc.weight` and `UpdatedVar___fc.weight` are PopTorch's names of tensors.
+  `getTensorNames()` has the others.
+- `serializedMatMul` splits the longest axis, whatever the mode, and `keep_precision` has no effect.
+- `ipu_print_tensor` prints after the call, and not from inside `for_loop` or `cond`.
+- With I/O tiles every stream overlaps, whether or not `set_overlap_for_input` marks it.
+- `matmulOptions` and `convolutionOptions` each apply to both kinds of op.
+- `enableProfiling`, or `autoReport.all` in POPLAR_ENGINE_OPTIONS, saves ipusim's profile.
+- The asynchronous modes of `DataLoader` give the same batches, but start no further process.
+"""
 
 import ipusim.torch_io  # noqa: F401  (first, since it says what to install if torch is missing)
 from ipusim.poptorch import _impl, _logging, enums, optim, options, poptorch_core, refused, testing

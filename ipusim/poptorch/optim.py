@@ -1,4 +1,17 @@
-"""PopTorch's optimisers: torch's, with settings for the IPU and a state that lives there."""
+"""PopTorch's optimisers: torch's, with settings for the IPU and a state that lives there.
+
+SGD, Adam, AdamW and RMSprop may also come from `torch.optim`. A parameter in no group is not trained.
+
+A change reaches the device at `setOptimizer`, which keeps the state. It may change the learning rate, and any
+value that was passed to the constructor or to `variable_attrs.markAsVariable`. For torch's classes, that is
+any value that is not at its default.
+
+`state_dict()` has the device's state under `ipu_state`. It does not restore `loss_scaling`, so give that to
+the constructor again. Torch's own classes do not save the device's state, and state from steps on the CPU
+stays there, with a warning.
+
+Only a combined accumulator dampens SGD's first step, as PopTorch always does. Otherwise SGD follows torch.
+"""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import ipusim.popart as popart
 from tests.support.popart import floats, linear, ready, step, weight
 
 PAGE = (Path(__file__).parents[2] / "docs/guides/popart.md").read_text("utf-8")
-HEADINGS = {"translated": "Options that act", "idle": "Options without effect", "refused": "Refused options"}
+HEADINGS = {"translated": "Options that act", "idle": "Options without effect"}
 
 
 def treated(treatment):
