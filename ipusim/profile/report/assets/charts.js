@@ -1,6 +1,25 @@
-// Canvas charts: axes, stacked columns and pointing.
+// Canvas charts: axes, stacked columns, pointing and keys.
 
 const FONT = '12px system-ui, "Liberation Sans", sans-serif';
+const [INK, SOFT, LINE, CARD, BAD] = ["ink", "soft", "line", "card", "bad"].map((name) => `var(--${name})`);
+
+const darkScheme = matchMedia("(prefers-color-scheme: dark)");
+const resolvedColours = new Map();
+darkScheme.addEventListener("change", () => resolvedColours.clear());
+
+/** A canvas knows no CSS variables, so an element works out what a colour is in the present scheme. */
+function resolved(colour) {
+  if (!resolvedColours.has(colour)) {
+    const probe = document.body.appendChild(element("i", { style: `color: ${colour}` }));
+    resolvedColours.set(colour, getComputedStyle(probe).color);
+    probe.remove();
+  }
+  return resolvedColours.get(colour);
+}
+
+/** A share of a colour, from 0 to 1, over another. */
+const tint = (colour, share, under = CARD) =>
+  `color-mix(in srgb, ${colour} ${Math.round(100 * share)}%, ${under})`;
 
 function ticks(low, high, count, least = 0) {
   const rough = Math.max((high - low) / Math.max(count, 1), least) || 1;
@@ -11,16 +30,64 @@ function ticks(low, high, count, least = 0) {
 }
 
 class Chart {
-  /** `draw` paints it. `describe` and `pick` take the x and y of the pointer, in the units of the axes. */
-  constructor(id, { draw, describe, pick, margins = {} }) {
-    this.canvas = $(id);
+  /**
+   * label     Says what it shows, to those who cannot see it.
+   * draw      Paints it: at first, and when a setting that it read, the size or the colour scheme changes.
+   * describe  Gives the tooltip for the pointer's x and y, in the units of the axes. `pick` answers a click.
+   * cursor    What the arrow keys move: an index `setting`, with `describe(index)`. In a grid, `across` is the
+   *           length of a row. `move(index)` replaces the setting's own `adjust`.
+   * keys      Handlers of further keys, by name.
+   */
+  constructor(id, { label, draw, describe, pick, cursor, keys = {}, margins = {} }) {
+    this.canvas = Object.assign($(id), { role: "img", ariaLabel: label, tabIndex: 0 });
     this.context = this.canvas.getContext("2d");
     this.margins = { left: 68, right: 12, top: 10, bottom: 38, ...margins };
     this.paint = draw;
-    this.canvas.onpointermove = (event) => showTip(event, this.pointed(event, describe));
-    this.canvas.onpointerleave = (event) => showTip(event, null);
+    this.canvas.onpointermove = (event) =>
+      showTip(this.pointed(event, describe), event.clientX + 14, event.clientY + 14);
+    this.canvas.onpointerleave = this.canvas.onblur = () => showTip(null);
     this.canvas.onclick = (event) => this.pointed(event, pick);
+    onKeys(this.canvas, { Escape: () => showTip(null), ...(cursor && this.#cursorKeys(cursor)), ...keys });
     new ResizeObserver(() => this.canvas.clientWidth !== this.drawnWidth && this.draw()).observe(this.canvas);
+    darkScheme.addEventListener("change", () => this.draw());
+    // Later, so that `draw` can use the variable that this chart is assigned to.
+    queueMicrotask(() => {
+      follow(() => this.draw());
+      if (cursor) this.#announce(cursor);
+    });
+  }
+
+  #cursorKeys({ setting, across = 1, move = setting.adjust }) {
+    const by = (distance) => () =>
+      setting.count() && move(clamp(setting.get() + distance(), 0, setting.count() - 1));
+    const page = () => Math.ceil(setting.count() / 20);
+    return {
+      ArrowLeft: by(() => -1),
+      ArrowRight: by(() => 1),
+      ArrowUp: by(() => -across),
+      ArrowDown: by(() => across),
+      PageUp: by(() => -page()),
+      PageDown: by(page),
+      Home: by(() => -Infinity),
+      End: by(() => Infinity),
+    };
+  }
+
+  /** Say what the cursor is on: to a screen reader, and in the tooltip while the keyboard is in use. */
+  #announce({ setting, describe }) {
+    const { canvas } = this;
+    const tip = () => {
+      if (!canvas.matches(":focus-visible")) return;
+      const { left, bottom } = canvas.getBoundingClientRect();
+      showTip(canvas.ariaValueText, left + this.left, bottom + 6);
+    };
+    canvas.onfocus = () => requestAnimationFrame(tip); // once the browser has scrolled to it
+    follow(() => {
+      const [index, count] = [setting.get(), setting.count()];
+      const range = { ariaValueMin: 0, ariaValueMax: Math.max(count - 1, 0), ariaValueNow: index };
+      Object.assign(canvas, range, { role: "slider", ariaValueText: count ? describe(index) : "" });
+      tip();
+    });
   }
 
   draw() {
@@ -56,22 +123,22 @@ class Chart {
   }
 
   box(x, y, width, height, colour) {
-    this.context.fillStyle = colour;
+    this.context.fillStyle = resolved(colour);
     this.context.fillRect(x, y, width, height);
   }
 
   outline(x, y, width, height) {
-    for (const [strokeStyle, lineWidth] of [
-      ["#fff", 5],
+    for (const [colour, lineWidth] of [
+      [CARD, 5],
       [INK, 2],
     ]) {
-      Object.assign(this.context, { strokeStyle, lineWidth });
+      Object.assign(this.context, { strokeStyle: resolved(colour), lineWidth });
       this.context.strokeRect(x, y, width, height);
     }
   }
 
   text(text, x, y, align = "left", colour = SOFT) {
-    Object.assign(this.context, { fillStyle: colour, textAlign: align });
+    Object.assign(this.context, { fillStyle: resolved(colour), textAlign: align });
     this.context.fillText(text, x, y);
   }
 
@@ -129,21 +196,21 @@ class Chart {
     const y = Math.round(this.y(value));
     for (let x = 0; x < this.width - 5; x += 9) this.box(this.left + x, y, 5, 1.5, BAD);
     const width = this.context.measureText(label).width + 8;
-    this.box(this.left + this.width - width, y - 16, width, 14, "#ffffffe0");
+    this.box(this.left + this.width - width, y - 16, width, 14, tint(CARD, 0.88, "transparent"));
     this.text(label, this.left + this.width - 4, y - 8, "right", BAD);
   }
 
   marker(position) {
-    this.box(Math.round(this.x(position)), this.top, 1, this.height, "#1c243350");
+    this.box(Math.round(this.x(position)), this.top, 1, this.height, tint(INK, 0.4, "transparent"));
     this.text("▼", Math.round(this.x(position)) + 0.5, this.top - 3, "center", INK);
   }
 }
 
-function showTip(event, text) {
+function showTip(text, x, y) {
   const tip = $("tooltip");
   tip.hidden = !text;
   if (!text) return;
   tip.textContent = text;
-  tip.style.left = `${clamp(event.clientX + 14, 0, innerWidth - tip.offsetWidth - 20)}px`;
-  tip.style.top = `${clamp(event.clientY + 14, 0, innerHeight - tip.offsetHeight - 4)}px`;
+  tip.style.left = `${clamp(x, 0, innerWidth - tip.offsetWidth - 20)}px`;
+  tip.style.top = `${clamp(y, 0, innerHeight - tip.offsetHeight - 4)}px`;
 }

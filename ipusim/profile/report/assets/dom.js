@@ -1,4 +1,4 @@
-// Elements, tables and numbers. These files are joined into one module, in the order that html.py lists.
+// Elements and numbers. These files are joined into one module, in the order that html.py lists.
 // Names come from users' files, so they only ever enter the page as text nodes.
 
 const $ = (id) => document.getElementById(id);
@@ -7,6 +7,26 @@ function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children.filter((child) => child != null));
   return made;
+}
+
+/** Give an element a key by which its successor is known after a redraw. */
+function keyed(key, made) {
+  made.dataset.key = key;
+  return made;
+}
+
+const withKey = (parent, key) => parent?.querySelector(`[data-key="${CSS.escape(key)}"]`);
+
+/** Replace an element's children. The focus passes to the new one that has the same key. */
+function redraw(parent, ...children) {
+  const key = parent.contains(document.activeElement) ? document.activeElement.dataset.key : undefined;
+  parent.replaceChildren(...children);
+  if (key !== undefined) withKey(parent, key)?.focus({ preventScroll: true });
+}
+
+function once(compute) {
+  let value;
+  return () => (value ??= compute());
 }
 
 const range = (count) => Array.from({ length: count }, (_, index) => index);
@@ -60,51 +80,18 @@ function legend(id, colours) {
   $(id).replaceChildren(...colours.map(([name, colour]) => element("span", {}, swatch(colour), name)));
 }
 
-/** A row of buttons, of which one is pressed. */
-function choices(id, labels, chosen, choose) {
-  const button = (label, index) =>
-    element("button", { ariaPressed: String(index === chosen), onclick: () => choose(index) }, label);
-  $(id).replaceChildren(...labels.map(button));
+/** A path that may wrap after its slashes and dots, rather than in the middle of a word. */
+const breakable = (path) => path.split(/(?<=[/.])/).flatMap((part) => [part, element("wbr")]);
+
+async function inflated(base64, format) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream(format)));
 }
 
-/** A heading that starts with > aligns its column to the right. */
-function table(headings) {
-  const classes = headings.map((heading) => (heading.startsWith(">") ? "number" : ""));
-  const heads = headings.map((text, n) => element("th", { className: classes[n] }, text.replace(/^>/, "")));
-  const body = element("tbody");
-  const cell = (content, n) => element("td", { className: classes[n] }, ...[content].flat());
-  return {
-    root: element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body),
-    heads,
-    body,
-    row: (cells, properties) => element("tr", properties, ...cells.map(cell)),
-  };
-}
+/** What a template embedded under this name. */
+const embedded = async (name) => (await inflated($(`embedded-${name}`).textContent, "gzip")).json();
 
-const PAGE_ROWS = 200;
-
-/** The first rows, and one that shows more: thousands at once would make the page slow. */
-function paged(items, makeRow) {
-  const rows = items.slice(0, PAGE_ROWS).flatMap(makeRow);
-  const rest = items.slice(PAGE_ROWS);
-  if (!rest.length) return rows;
-  const more = element("tr", { className: "clickable member" });
-  more.append(element("td", { colSpan: 99, className: "note" }, `Show more (${commas(rest.length)} left)`));
-  more.onclick = () => more.replaceWith(...paged(rest, makeRow));
-  return [...rows, more];
-}
-
-/** A row that opens to show those of its members. */
-function expandable(head, members, makeRow, open = false) {
-  const memberRows = () => paged(members, makeRow);
-  head.className = "clickable";
-  head.ariaExpanded = String(open);
-  const end = element("tr", { hidden: true });
-  head.onclick = () => {
-    open = !open;
-    head.ariaExpanded = String(open);
-    if (open) head.after(...memberRows());
-    else while (head.nextSibling !== end) head.nextSibling.remove();
-  };
-  return [head, ...(open ? memberRows() : []), end];
-}
+/** Each view's script adds the functions that draw it, which main.js calls. */
+const views = [];

@@ -66,3 +66,5 @@ function showLiveness() {
 
   chosenTile.watch(update);
 }
+
+views.push(showLiveness);

@@ -1,16 +1,9 @@
 // Draw the views one at a time, so that the first are usable while the rest are built.
 
-for (const show of [
-  showMemory,
-  showTile,
-  showLiveness,
-  showTimeline,
-  showStep,
-  showOps,
-  showTraffic,
-  showProgram,
-]) {
-  show();
+for (const show of views) {
+  await show();
   await new Promise((resolve) => setTimeout(resolve));
 }
+bindDisclosures();
+startHistory();
 document.body.dataset.ready = "true";

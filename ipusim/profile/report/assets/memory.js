@@ -1,5 +1,23 @@
 // Every tile's memory, and one tile's variables at their addresses.
 
+const CODE = "code and stack";
+const CATEGORY_COLOURS = new Map([
+  [CODE, "#7b8698"],
+  ["weights", "#3b74d9"],
+  ["model state", "#2b4f94"],
+  ["optimiser state", "#8fb4f0"],
+  ["stashes", "#9a5bd0"],
+  ["I/O buffers", "#d9739b"],
+  ["other always-live", "#c9a8e8"],
+  ["temporaries", "#21a593"],
+  ["weights loaded from streaming memory", "#a9c8f0"],
+  ["state loaded from streaming memory", "#8fd9c9"],
+  ["exchange buffers", "#f0a030"],
+  ["gaps", "#b9c1cf"],
+]);
+
+const chosenTile = selection({ ipu: profile.worst_tile.ipu / SHARDS, tile: profile.worst_tile.tile });
+
 const isLive = (variable, moment) => variable.first <= moment && moment <= variable.last;
 const programAxis = () =>
   `position in the program (steps${IPUS > 1 ? ` of ${ipuName(chosenTile.get().ipu)}` : ""})`;
@@ -248,3 +266,5 @@ function showTile() {
     list();
   });
 }
+
+views.push(showMemory, showTile);

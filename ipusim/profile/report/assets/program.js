@@ -65,3 +65,5 @@ function branchesOf(runs) {
 function showProgram() {
   $("program-tree").replaceChildren(blockBranch(mainBlock, 1, true));
 }
+
+views.push(showProgram);

@@ -246,3 +246,5 @@ function showTimeline() {
     else chart.draw();
   });
 }
+
+views.push(showTimeline);

@@ -89,3 +89,5 @@ function showTraffic() {
   }
   if (kinds.length) choose(0);
 }
+
+views.push(showTraffic);

@@ -90,3 +90,5 @@ function showStep() {
     bytes.draw();
   });
 }
+
+views.push(showStep);

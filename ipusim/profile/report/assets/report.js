@@ -1,12 +1,5 @@
 // The profile, as in profile.json, and the page's shared selection.
 
-async function inflated(base64, format) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream(format)));
-}
-
 /** The rows of a table of per-tile counts. Tiles are numbered on through the IPUs. */
 async function unpackCounts(packed) {
   const buffer = await (await inflated(packed.values, "deflate")).arrayBuffer();
@@ -22,7 +15,7 @@ async function unpackCounts(packed) {
   });
 }
 
-const profile = await (await inflated($("packed-profile").textContent, "gzip")).json();
+const profile = await embedded("profile");
 const { execution, memory, placement } = profile.detail;
 const { steps, blocks } = execution;
 const { variables, moments } = memory;
@@ -43,28 +36,16 @@ const [stepRows, memoryRows, offsetRows] = await Promise.all(
   [execution, memory, placement].map((part) => unpackCounts(part.counts)),
 );
 
-const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-const [INK, SOFT, LINE, BAD] = ["ink", "soft", "line", "bad"].map(themed);
 const PHASES = ["compute", "exchange", "sync", "link", "host"];
-const PHASE_COLOURS = PHASES.map(themed);
-const CODE = "code and stack";
-const CATEGORY_COLOURS = new Map([
-  [CODE, "#7b8698"],
-  ["weights", "#3b74d9"],
-  ["model state", "#2b4f94"],
-  ["optimiser state", "#8fb4f0"],
-  ["stashes", "#9a5bd0"],
-  ["I/O buffers", "#d9739b"],
-  ["other always-live", "#c9a8e8"],
-  ["temporaries", "#21a593"],
-  ["weights loaded from streaming memory", "#a9c8f0"],
-  ["state loaded from streaming memory", "#8fd9c9"],
-  ["exchange buffers", "#f0a030"],
-  ["gaps", "#b9c1cf"],
-]);
+const PHASE_COLOURS = PHASES.map((phase) => `var(--${phase})`);
 
 const originKey = (x) => JSON.stringify([x.name, x.type, x.sources, x.added_by]);
 const named = (origin) => (origin.name ? `${origin.type} ${origin.name}` : "the program");
+
+const placeOf = ({ module, line }) =>
+  [module && `in ${module}`, line && `at ${line}`].filter(Boolean).join(" ");
+const byPhase = (cycles) =>
+  PHASES.flatMap((name, n) => (cycles[n] ? `${name} ${commas(cycles[n])}` : [])).join(", ");
 
 function provenance({ name, sources, added_by }) {
   const nodes = sources.length === 1 && sources[0] === name ? "" : sources.join(", ");
@@ -77,7 +58,11 @@ steps.forEach((step, number) =>
   Object.assign(step, { number, duration: sum(step.cycles), key: originKey(step.origin) }),
 );
 const stepsByOrigin = groupBy(steps, (step) => step.key);
-const opOf = new Map(profile.ops.map((op) => [originKey(op), op]));
+for (const op of profile.ops)
+  Object.assign(op, { key: originKey(op), steps: stepsByOrigin.get(originKey(op)) });
+const opOf = new Map(profile.ops.map((op) => [op.key, op]));
+const HAS_MODULES = profile.ops.some((op) => op.module);
+const NO_MODULE = "(no module)";
 const dearest = (some) => some[argmax(some.map((step) => step.executions * step.duration))];
 
 /** A value that several views follow. */
@@ -96,7 +81,6 @@ function selection(value) {
   };
 }
 
-const chosenTile = selection({ ipu: profile.worst_tile.ipu / SHARDS, tile: profile.worst_tile.tile });
 const chosenStep = selection({
   step: dearest(steps.filter((step) => step.flops)) ?? dearest(steps),
   reveal: false,
