@@ -95,6 +95,8 @@ class Flush:
 
 @dataclass(frozen=True)
 class NumericsReport:
+    """Errors leave out the elements that are out of range in float too, such as masks."""
+
     overflows: list[Overflow]  # the first; and the compiled program's first too, if that one is hidden
     inaccuracies: list[Inaccuracy]  # the largest added error first
     flushes: list[Flush]  # the largest share first
@@ -108,6 +110,8 @@ def check_numerics(model: Given, inputs: Any = None, **options: Any) -> Numerics
     """Takes the options of `compile`; the precision is half unless given.
 
     `inputs` are those of `run`, and default to seeded ones. For a module they are those of `compile`.
+
+    It runs on one IPU, since placement changes no value.
     """
     options = with_plan(options)
     given = {name: value for name, value in options.items() if name not in _LEFT_OUT}

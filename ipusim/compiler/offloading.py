@@ -32,8 +32,10 @@ def transfers(graph: Graph, options: Options, target: Target) -> None:
 
 
 def share(graph: Graph, options: Options, target: Target) -> None:
+    """Let idle IPUs load offloaded weights for the IPU that is at work."""
     share_loads(graph, target, System(graph.facts(Partition).ipus, options.replicas, options.tensor_parallel))
 
 
 def prefetch(graph: Graph, options: Options, target: Target) -> None:
+    """Start each load of offloaded weights early, on the I/O tiles."""
     prefetch_weights(graph, Room.of(graph, target, options.io_tiles))

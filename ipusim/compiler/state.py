@@ -1,4 +1,9 @@
-"""Which tensors are state: the inputs of the option `state`, a model's buffers, and running statistics."""
+"""Which tensors are state: the inputs of the option `state`, a model's buffers, and running statistics.
+
+State changes once for each micro-batch, in order, even under recomputation. In half it is rounded to nearest,
+except that running statistics are rounded as weights are. Anchoring an input that is state gives its old
+value, whereas anchoring its output or a buffer gives the new one.
+"""
 
 import numpy as np
 

@@ -1,6 +1,10 @@
 """Tell a model's parameters from its buffers and literals. ONNX stores all three as initialisers.
 
-docs/guides/training.md gives the rules, and the exporters that they suit.
+PyTorch's dynamo exporter records which is which. In other files, a parameter is an initialiser that has:
+
+- several elements, unless they are a loss's class weights;
+- one element and a `state_dict()` name such as `head.bias`, if the file is from PyTorch; or
+- one element, an axis, and a place as a layer's weight, bias or slope, as in `Linear(4, 1)` and `PReLU()`.
 """
 
 import math

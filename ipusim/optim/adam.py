@@ -14,6 +14,8 @@ from ipusim.optim.values import Bounds, Number, hyper
 
 @optimizer
 class Adam(Optimizer):
+    """As in PyTorch. `weight_decay * w` joins the gradient, or with `decoupled_weight_decay` the step."""
+
     combo, unscale_name = ComboKind.ADAM, "adamGradientScaling"
 
     lr: Number = hyper(1e-3, Bounds.RATE, "learningRate")
@@ -46,6 +48,8 @@ class Adam(Optimizer):
 
 @optimizer
 class AdamW(Adam):
+    """Adam, with a weight decay that is decoupled from the gradient."""
+
     weight_decay: Number = hyper(1e-2, scalar="weightDecay")
     _: KW_ONLY
     decoupled_weight_decay: bool = True

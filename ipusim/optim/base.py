@@ -68,6 +68,9 @@ def _switch(name: str, given: object) -> bool:
 class Optimizer(_Keywords):
     """A subclass declares its keywords as fields, with `hyper` for hyper-parameters, and defines `update`.
 
+    Any other field is a switch that is fixed at compilation. `update` is traced once for each dtype and set
+    of overrides.
+
     `overrides={glob: {keyword: value}}` gives some weights their own hyper-parameters; the last match wins.
     `float_accumulators` says whether the gradient accumulator and the velocity are float, or follow the
     weight. By default the velocity is float, and so is the accumulator of a long sum.

@@ -11,7 +11,10 @@ from ipusim.optim.values import Bounds, Number, hyper
 
 @optimizer
 class Lamb(Adam):
-    """AdamW, with each weight's step scaled by min(|weight|, max_weight_norm) / |direction|."""
+    """AdamW, with each weight's step scaled by min(|weight|, max_weight_norm) / |direction|.
+
+    The step is about `lr` times the weight's norm, so in half it shows stochastic rounding's noise the most.
+    """
 
     eps: Number = hyper(1e-6, Bounds.POSITIVE, "adamEps")
     _: KW_ONLY

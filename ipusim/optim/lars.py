@@ -13,7 +13,9 @@ from ipusim.optim.values import Bounds, Number, hyper
 class Lars(Optimizer):
     """Momentum, with each weight's rate scaled by eta * |w| / (|g| + weight_decay * |w| + eps).
 
-    An `eta` of 0 leaves the rate unscaled, so `overrides` can exclude biases and norms.
+    An `eta` of 0 leaves the rate unscaled. MLPerf's ResNet excludes biases and norms in that way, with
+    `overrides={"*.bias": {"eta": 0, "weight_decay": 0}}`. The velocity holds the rate, so a new `lr` applies
+    only to new gradients.
     """
 
     lr: Number = hyper(1.0, Bounds.RATE, "learningRate")

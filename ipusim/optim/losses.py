@@ -57,7 +57,8 @@ class Loss:
 class CrossEntropy(Loss):
     """Of logits against the integer input `labels`, which lacks the `axis` of the classes.
 
-    The mean of an update's losses is the mean over all its labels that count.
+    The mean of an update's losses is the mean over all its labels that count. For that, the host streams a
+    weight with each micro-batch: its count of labels over the mean count. Without labels, the loss is 0.
     """
 
     input_name: ClassVar = "labels"

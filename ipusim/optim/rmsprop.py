@@ -17,7 +17,11 @@ _HALF_STEP = 2.0**-10  # between neighbouring halves, relative to them
 
 @optimizer
 class RMSprop(Optimizer):
-    """`tf_variant` follows TensorFlow: eps under the root, a state that starts at 1, lr before momentum."""
+    """As in PyTorch, or with `tf_variant` as in TensorFlow.
+
+    That variant has eps under the root, and a state that starts at 1. With momentum it applies `lr` before
+    the momentum, and its decoupled decay is `weight_decay * w`, without `lr`.
+    """
 
     combo, unscale_name = ComboKind.ADAPTIVE, "adaptiveGradientScaling"
 

@@ -22,7 +22,7 @@ from ipusim.optim.values import ONE, Bounds, Hyper, Number, hyper
 
 @optimizer
 class SGD(Optimizer):
-    """With `separate_accumulator=False` the velocity doubles as the gradient accumulator.
+    """As in PyTorch. With `separate_accumulator=False` the velocity doubles as the gradient accumulator.
 
     That saves memory, but every step is dampened, and a new momentum, decay or weight acts an update late.
     """
@@ -102,7 +102,11 @@ class SGD(Optimizer):
         velocity.assign(momentum * velocity + decay * w, "AcclOutOfAcclUpdate")
 
     def resumed(self, state: dict[str, Value], weight: Value) -> dict[str, Value]:
-        """Convert the velocity of the other `separate_accumulator`."""
+        """Convert the velocity of the other `separate_accumulator`.
+
+        Accl = momentum * Accl1 + (1 - dampening) * weight_decay * w, so the hyper-parameters must be those of
+        the last update before the checkpoint.
+        """
         own, other = ("Accl1", "Accl") if self.separate_accumulator else ("Accl", "Accl1")
         state, saved = dict(state), state.get(other)
         if self.momentum and saved and saved.data and weight.data and saved.shape == weight.shape:

@@ -73,7 +73,11 @@ class Variable(Traced):
 
 
 class _Squares(Variable):
-    """State in half that averages squares. Half would flush the square of 1e-4, so its root is stored."""
+    """State in half that averages squares. Half would flush the square of 1e-4, so its root is stored.
+
+    Gradients near 1e-5 then give steps within about 10% of float's. Those under 1e-7 are damped, as they
+    would be by a larger eps.
+    """
 
     __slots__ = ()
 
@@ -94,7 +98,15 @@ class _Squares(Variable):
 
 
 class Step:
-    """What `Optimizer.update` is given: one weight, its gradient, and the means to keep state for it."""
+    """What `Optimizer.update` is given: one weight, its gradient, and the means to keep state for it.
+
+    `weight` must be assigned at least once. `gradient` is the mean gradient, clipped and without the loss
+    scale. `state` declares a variable that lasts between updates, `keep` computes a formula once, and `norm`
+    measures a whole tensor, even a sharded one.
+
+    Formulas may use NumPy's operators, ufuncs, `where` and `clip`. A formula that two assignments read is
+    computed in both, unless you `keep` it. What depends only on scalars is computed once.
+    """
 
     def __init__(
         self,
@@ -119,7 +131,7 @@ class Step:
         """The gradient as it arrives: clipped, but still a scaled sum over micro-batches and replicas."""
         self.unscale: Any = self.scalar(unscale_name, batching.unscale)
         self.gradient: Any = self.unscale * self.collected
-        """The true one. Its factor joins each formula that reads it, which saves a pass over memory."""
+        """The true gradient. Its factor joins each formula that reads it, which saves a pass over memory."""
 
     def state(
         self,

@@ -1,6 +1,7 @@
-"""A product of a few rows by a stored weight, as in a decode step, costs little but its steps and its weight.
+"""Run a decoder's small products of one tensor side by side, such as query, key and value.
 
-So those that read one x share their steps, and one whose weight is also a table chooses its layout.
+A product of up to 32 rows by a stored weight costs little but its steps and its weight. So in inference with
+state, those that read one tensor share their steps, and one whose weight is also a table chooses its layout.
 """
 
 import math

@@ -20,12 +20,12 @@ class Pass:
         optional: bool = False,  # it may be disabled; for ours, that changes the cost but not the results
         verified: bool = False,  # the graph is verified after it, even if it is after no other
     ) -> None:
-        self.name, self._function, self._arguments = name, function, arguments
+        self.name, self.function, self._arguments = name, function, arguments
         self.when, self.everywhere, self.optional, self.verified = when, everywhere, optional, verified
 
     def run(self, graph: Graph) -> None:
         for each in (*graph.subgraphs(), graph) if self.everywhere else (graph,):
-            self._function(each, *self._arguments)
+            self.function(each, *self._arguments)
 
 
 class PassRunner:

@@ -3,6 +3,9 @@
     loss = Nll(views(x @ w + bias), labels)      ->      loss = ProjectedNll(w, views(x), bias, labels)
 
 A view that leaves the classes whole can be taken of x instead, as when a language model drops its last token.
+
+The backward pass computes each piece of the logits again, so the projection takes four matmuls and not three.
+With fewer classes than features there is nothing to gain, and the matmul is serialised like any other.
 """
 
 import math

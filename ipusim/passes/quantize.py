@@ -1,4 +1,9 @@
-"""Store the weights of matmuls quantised, in the form of ops/quantized.py. docs/guides/half.md says which."""
+"""Store the weights of matmuls quantised, in the form of ops/quantized.py.
+
+That is every matrix that derives from parameters, is not trained, and would shrink, unless its node is kept
+in float. Stacks of matrices, convolutions and buffers stay as they are, and so does an embedding unless it is
+tied to a quantised head. The weights are read and rounded when a run first needs them.
+"""
 
 import math
 import warnings

@@ -1,4 +1,4 @@
-"""Drop the steps that exporters leave for nothing, and merge those that repeat."""
+"""Remove the needless nodes that exporters leave, and merge nodes that compute the same."""
 
 from collections.abc import Hashable
 from dataclasses import replace

@@ -132,7 +132,12 @@ class _Holder(nn.Module):
 
 
 def _of_program(source: ExportedProgram, inputs: object) -> Capture:
-    """One that has dynamic shapes, or is given inputs, is exported again with static ones."""
+    """One that has dynamic shapes, or is given inputs, is exported again with static ones.
+
+    It trains as its own `module()` would. The export has left no trace of `inference_mode`, a hook, a change
+    of `requires_grad` within `forward` or an assignment to a submodule's buffer, nor of a `no_grad` inside an
+    autocast or after `run_decompositions()`.
+    """
     program = source
     if inputs is not None or source.range_constraints:
         if inputs is None and source.example_inputs is None:

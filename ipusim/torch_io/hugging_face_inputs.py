@@ -1,4 +1,12 @@
-"""The inputs of a Hugging Face model, from its config, its class's name and the parameters of `forward`."""
+"""The inputs of a Hugging Face model, from its config, its class's name and the parameters of `forward`.
+
+    text      input_ids, attention_mask, and token_type_ids if it has several types
+    images    pixel_values
+    speech    input_features for Whisper; input_values for wav2vec 2.0 and its like
+
+A model with a decoder also takes decoder_input_ids. In training it takes labels in their place, and a model
+that answers questions takes start_positions and end_positions.
+"""
 
 from __future__ import annotations
 

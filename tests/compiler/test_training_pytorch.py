@@ -20,8 +20,8 @@ EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript",
 
 def export_by_the_recipe(model, example, path, dynamo):
     manual = (Path(__file__).parents[2] / "docs/guides/training.md").read_text()
-    exec(re.search(r"```python\n(import torch\n.*?)```", manual, re.DOTALL)[1], recipes := {})
-    recipes["export_with_dynamo" if dynamo else "export"](model, example, str(path))
+    exec(re.search(r"```python\n(import torch\s+def export.*?)```", manual, re.DOTALL)[1], recipe := {})
+    recipe["export"](model, example, str(path), dynamo)
 
 
 def compare(model, make_batch, name, keywords, path, tolerance, clip_norm=None, dynamo=False):

@@ -1,4 +1,7 @@
-"""Whether an IPU has room for its attention whole, and if not, for how many rows. It goes by shapes."""
+"""Whether an IPU has room for its attention whole, and if not, for how many rows.
+
+It goes by shapes, so it can be wrong for a model near the limit. The option `attention_pieces` overrides it.
+"""
 
 import math
 from collections import Counter, defaultdict

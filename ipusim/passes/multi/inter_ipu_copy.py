@@ -1,4 +1,12 @@
-"""Copy each tensor to the IPUs that read it: once for each destination, and always from its source."""
+"""Copy each tensor to the IPUs that read it: once for each destination, and always from its source.
+
+The copy of `t` on IPU d is named `t_c<d>`. A result's source is the IPU of its node, and a variable's is that
+of its update. An input or a constant is held by the lowest IPU, or the earliest stage, that reads it.
+
+A copy runs for every micro-batch, with two exceptions. That of a tunable hyper-parameter runs when the host
+changes it, in `OptimizerFromHostFragment`. One that only the update reads runs once an update, in
+`AccumulateOuterFragment`.
+"""
 
 from collections.abc import Iterable
 from math import inf

@@ -1,6 +1,7 @@
 """Store what waits for the backward pass in a narrower dtype: stashes, and what recomputation starts from.
 
-The forward pass goes on with the exact tensor, so only gradients change.
+The forward pass goes on with the exact tensor, so only gradients change. Integers, single numbers, statistics
+and the rows that a loop keeps of each trip are stored as they are. A chip without FP8 converts in software.
 """
 
 from collections.abc import Iterable

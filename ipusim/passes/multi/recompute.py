@@ -1,7 +1,7 @@
 """Run forward nodes again in the backward pass, so that their results need not be kept until then.
 
 Each is cloned beside the first gradient that needs it. A clone reads the same random key, so dropout repeats
-its mask.
+its mask. With `stochastic_rounding=True`, however, it rounds afresh.
 """
 
 import math

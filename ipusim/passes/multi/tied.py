@@ -1,6 +1,7 @@
 """Accumulate each part of a tied weight's gradient in the stage that makes it.
 
-Otherwise the early part, as large as the weight, would wait in a stash for the late one.
+Otherwise the early part, as large as the weight, would wait in a stash for the late one. It still does if
+the whole gradient is needed, by an anchor or by automatic loss scaling.
 """
 
 from collections.abc import Collection

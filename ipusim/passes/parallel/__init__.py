@@ -7,4 +7,7 @@ families     agrees on the units, such as heads, of each division
 spread       gives each unit to several shards, if there are enough
 plan         repeats choose and families until they suit each other, and delays sums
 shard        is the pass. It rewrites each node with local and loss, and its operands with conversions
+
+An op that needs all of a divided axis, or that has no rule in `ways`, gets its operands whole by an
+all-gather, and runs on every shard.
 """

@@ -1,4 +1,4 @@
-"""The floating-point type of each node. docs/guides/half.md gives the rules.
+"""The floating-point type of each node.
 
 spans.py, steps.py   what each value is: how large, and from what it derives
 uses.py              where it flows

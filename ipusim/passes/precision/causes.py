@@ -2,6 +2,20 @@
 
 A cause starts at some value, and passes from operand to result until the values are back in range. A step
 computes in float if its result has a cause, or if it is the one at which a cause ends.
+
+    From                                        Until
+    a constant that half cannot hold            the values are back in range
+    an epsilon, below 6e-5 or as in 1 - 1e-6    the division, root, logarithm or comparison that it guards
+    a square that is summed or divided by       its root, and any division by that
+    integers of 16 bits or more, and counts     they meet activations, unless their digits still matter
+    an angle made from inputs and constants     its sine
+    a sigmoid or a softmax                      the logarithm or division that reads it
+    a sum that is divided by a count            that division, as in a masked mean
+    a mask that masks.py cannot take            it has done its work
+    an input that is compared as it stands      the nodes that read it
+    a value that a loop makes from constants    it meets activations
+
+An input that such a node reads is fed in float, and an output that it makes is returned without rounding.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Choose what lives in streaming memory."""
+"""Choose what lives in streaming memory.
+
+Step counts, small biases, masks that many nodes read and a model's state stay on the tiles.
+"""
 
 import math
 from collections.abc import Collection, Iterable

@@ -4,6 +4,9 @@
     after    load a, prefetch b,  MatMul a,   take b,  prefetch c,   MatMul b,   take c,   MatMul c
 
 The I/O tiles hold one node's weights at a time. What exceeds their room is loaded directly, as before.
+
+Stores are never overlapped. `take` crosses the exchange from the few I/O tiles, so prefetching pays only if
+the computation takes longer than that copy, as it does for a large batch.
 """
 
 from collections.abc import Iterator

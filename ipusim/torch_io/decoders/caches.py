@@ -97,7 +97,7 @@ class InPlaceCache(FixedCache):
 
 
 class ShiftingCache(FixedCache):
-    """The new token is always the last, as in a growing cache, at the price of a copy."""
+    """The new token is always the last, as GPT-Neo and MPT need, at the price of a copy for each token."""
 
     def __init__(self, old: Mapping[int, Entry], length: int) -> None:
         super().__init__(length, before=length - 1, old=old)
