@@ -1,6 +1,7 @@
 """Run a graph's programs: control flow, streams, replicas and shards. A memory carries out the steps.
 
-Each shard of each replica is a *runner* of the one program. They are numbered replica by replica.
+Each shard of each replica is a *runner* of the one program. They are numbered replica by replica. The
+shards of a replica round alike and draw the same random numbers, so what they all hold stays equal.
 """
 
 from __future__ import annotations

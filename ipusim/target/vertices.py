@@ -34,24 +34,40 @@ ROWS = {
     **SCALAR_LOOPS,
     **_rows("integer", "simple division", "for an element"),
     **_rows("logic", "bool", "for four elements"),
-    **_rows("cast", "float fp8 uint8_to_half half_to_byte other", "for four elements"),
-    **_rows("map_setup", "unary with_scalar binary in_place cast fp8", "starting an element-wise vertex"),
+    **_rows("cast", "float fp8 uint8_to_half half_to_byte other", "for four elements, by kind of cast"),
     **_rows(
-        "map_loop", "restart store_and_load", "starting each further region; what fusing two loops saves"
+        "map_setup",
+        "unary with_scalar binary in_place cast fp8",
+        "starting an element-wise vertex of each kind",
+    ),
+    **_rows(
+        "map_loop",
+        "restart store_and_load",
+        "to restart on each further region; the store and load that fusion saves",
     ),
     **_rows(
         "scaled_add",
         "setup alike half_into_float float_into_half integer",
-        "to start; for a vector, or an integer",
+        "to start; for a vector of each mix of types; for one integer",
     ),
-    **_rows("reduce_rows", "row vector", "for a result; for a vector of its terms"),
+    **_rows("reduce_rows", "row vector", "for each row; for each vector of it"),
     **_rows(
-        "reduce_columns", "setup pair term", "to start; for two vectors of results; for a row of their terms"
+        "reduce_columns",
+        "setup pair term",
+        "to start; for each pair of vectors of results; for each term of them",
     ),
-    **_rows("pool", "setup tap vector maximum_gradient", "to start; for a tap; for a vector under it"),
-    **_rows("top_k", "piece level", "to start a heap; to sink an element by one level"),
-    **_rows("lookup", "setup index pair", "to start; for an index; for two elements of its row"),
-    **_rows("dequantize", "setup group vector", "to start a panel; for a group; for a vector of its weights"),
-    **_rows("fourier", "row term", "for a row; for a complex product and sum"),
+    **_rows(
+        "pool",
+        "setup tap vector maximum_gradient",
+        "to start; for each tap; for each vector under it, or in the gradient of a maximum",
+    ),
+    **_rows("top_k", "piece level", "to start the heap of a piece; to sink an element by a level"),
+    **_rows("lookup", "setup index pair", "to start; for each index; for each pair of elements in its row"),
+    **_rows(
+        "dequantize",
+        "setup group vector",
+        "to start a panel of quantised weights; for each group; for each vector",
+    ),
+    **_rows("fourier", "row term", "for each row; for each complex term"),
     **_rows("seed", "hash", "making a random seed"),
 }

@@ -6,6 +6,8 @@ cuts[0] = 0  +---+-----+       So there is one representation and no fallback. W
           3  +---+-----+       what a reshape has to cut up, its inverse joins again.
              | 9 |  7  |
           4  +---+-----+
+
+The dear case is a reshape that cuts across rows, where the cells can grow to one for each row and tile.
 """
 
 from __future__ import annotations
