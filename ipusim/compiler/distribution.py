@@ -80,7 +80,7 @@ def place(graph: Graph, options: Options, target: Target) -> None:
     elif options.split:
         facts.placement = Placement(tuple(options.split), stage_ipus)
     elif facts.ipus > 1:
-        costs, most = estimator(options, target), _most_stages(options)
+        costs, most = estimator(options, target), most_stages(options) if options.pipeline else math.inf
         facts.placement = balance(
             graph, facts.positions, costs, facts.ipus, stage_ipus, options.pipeline, most
         )
@@ -111,6 +111,7 @@ def place(graph: Graph, options: Options, target: Target) -> None:
 
 
 def divide_attention(graph: Graph, options: Options, target: Target) -> None:
+    """Run attention in pieces where its scores would take too much memory."""
     memory = Memory((target.tiles - options.io_tiles) * target.tile_bytes, recompute_mode(options))
     attention_in_pieces(graph, options.attention_pieces, memory, options.returns)
 
@@ -143,21 +144,19 @@ def copy_between_ipus(graph: Graph, options: Options) -> None:
         order_updates(graph)
 
 
-def _in_flight(options: Options) -> int:
+def in_flight(options: Options) -> int:
     """The micro-batches that can be in a pipeline together."""
     is_stale = options.stale_weights and options.accumulation == 1 and not inspects_gradients(options)
     return options.accumulation if options.optimizer and not is_stale else options.iterations
 
 
-def _most_stages(options: Options) -> float:
-    """Of the forward pass. In training, all but the last have a backward stage too."""
-    if not options.pipeline:
-        return math.inf
-    return (_in_flight(options) + 1) // 2 if options.optimizer else _in_flight(options)
+def most_stages(options: Options) -> int:
+    """Of a pipeline's forward pass. In training, all but the last have a backward stage too."""
+    return (in_flight(options) + 1) // 2 if options.optimizer else in_flight(options)
 
 
 def _check_depth(graph: Graph, options: Options) -> None:
-    if _in_flight(options) >= (stages := stage_count(graph)):
+    if in_flight(options) >= (stages := stage_count(graph)):
         return
     if not options.optimizer:
         raise Error(

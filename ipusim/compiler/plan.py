@@ -1,8 +1,9 @@
 """Plans: the options of a compilation, and how other options override them."""
 
 import os
+import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ipusim.compiler.kinds import ByName
@@ -11,8 +12,24 @@ from ipusim.compiler.plan_file import Stored, options_as_toml, read_options
 from ipusim.errors import Error, listed
 from ipusim.files import replacing
 from ipusim.profile import DecoderProfile, Profile
+from ipusim.profile.limits import COMPUTE, limits
 
 _BY_NAME = [name for name, option in SCHEMA.items() if isinstance(option.kind, ByName)]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """One way to share the IPUs that `fit` weighed."""
+
+    ipus: int
+    """In one replica. Its stages are `ipus / tensor_parallel`."""
+    replicas: int
+    tensor_parallel: int
+    verdict: str
+    """That of its best profile, or why it has none."""
+    fits: bool | None = None
+    throughput: float | None = None
+    """Of its best profile. A search stops early once its mix cannot win, so more may be possible."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +40,13 @@ class Plan:
     """The keywords of `compile`: those that were given, and those that were chosen."""
     profile: Profile | DecoderProfile
     notes: tuple[str, ...] = ()
-    """What limited the search, and if nothing fits, what would."""
+    """What limits the plan and the search, and if nothing fits, what would."""
     trials: int = 0
     """How many set-ups were profiled."""
+    mixes: tuple[Mix, ...] = ()
+    """The mixes of stages, tensor parallelism and replicas that were weighed. The plan's own is first."""
+    memory_cost: float = 0
+    """The share of its time that would be saved by the fastest set-up that did not fit."""
 
     @property
     def fits(self) -> bool:
@@ -35,9 +56,44 @@ class Plan:
     def marginal(self) -> bool:
         return self.profile.marginal
 
+    @property
+    def limits(self) -> dict[str, float]:
+        """Shares of the time, the largest first, under names such as "compute" and "pipeline ramp"."""
+        return limits(self._main)
+
+    @property
+    def limit(self) -> str:
+        """The first of `limits`, or "memory" if the plan does not fit, or fitting costs more than that."""
+        name, share = next(iter(self.limits.items()), (COMPUTE, 1))
+        return name if self.fits and self.memory_cost <= share * (1 - self.memory_cost) else "memory"
+
+    @property
+    def _main(self) -> Profile:
+        return self.profile.decode if isinstance(self.profile, DecoderProfile) else self.profile
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON. The options are spelt as in the plan's file."""
+        options = tomllib.loads(options_as_toml(self.options))
+        del options["format"]
+        return {
+            "fits": self.fits,
+            "marginal": self.marginal,
+            "options": options,
+            "cycles": self._main.cycles.total,
+            "seconds": self._main.seconds,
+            "throughput": self._main.throughput,
+            "limit": self.limit,
+            "limits": self.limits,
+            "memory_cost": self.memory_cost,
+            "notes": list(self.notes),
+            "trials": self.trials,
+            "mixes": list(map(asdict, self.mixes)),
+        }
+
     def to_toml(self) -> str:
-        if isinstance(profile := self.profile, DecoderProfile):
-            speed, profile = f"It makes {profile.tokens_per_second:,.1f} tokens a second", profile.decode
+        profile = self._main
+        if isinstance(self.profile, DecoderProfile):
+            speed = f"It makes {self.profile.tokens_per_second:,.1f} tokens a second"
         else:
             speed = f"One run takes {profile.cycles.total:,} cycles"
         return (

@@ -1,5 +1,6 @@
 """`ipusim fit`."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,9 +23,18 @@ from ipusim.profile import DecoderProfile, Profile
 from ipusim.profile.shards import ipu_numbers
 from ipusim.profile.words import counted, duration, percent
 
+_MOST_MIXES = 16
+
 
 @click.command
 @click.option("--output", "-o", type=Path, help="A TOML file for the plan.")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan, and what limits it, as JSON.")
+@click.option(
+    "--total-ipus",
+    type=int,
+    metavar="N",
+    help="Choose --ipus, --replicas and --tensor-parallel within N IPUs.",
+)
 @click.option("--allow", multiple=True, metavar="WHAT", help="Also change the batch, ipus or precision.")
 @click.option(
     "--batch-dim", default="batch", metavar="NAME", help="The dimension that --allow batch changes."
@@ -34,6 +44,8 @@ from ipusim.profile.words import counted, duration, percent
 def command(
     model: str,
     output: Path | None,
+    as_json: bool,
+    total_ipus: int | None,
     allow: tuple[str, ...],
     batch_dim: str,
     budget: float | None,
@@ -49,15 +61,20 @@ def command(
     with _progress() as progress:
         plan = fit(
             source,
+            total_ipus=total_ipus,
             allow=freedoms,
             batch_dim=batch_dim,
             budget=budget,
             progress=progress,
             **keywords,
         )
-    _print_plan(plan)
+    if as_json:
+        print(json.dumps(plan.to_dict()))
+    else:
+        _print_plan(plan)
     if output:
         plan.save(output)
+    if output and not as_json:
         console().print(plain(f"Wrote the plan to {output}; use it with --plan."), soft_wrap=True)
     sys.exit(0 if plan.fits else 1)
 
@@ -66,6 +83,8 @@ def _print_plan(plan: Plan) -> None:
     out, profile = console(), main_program(plan.profile).one_shard
     for line in plan.to_toml().split("\n"):
         out.print(plain(line), soft_wrap=True)
+    if len(plan.mixes) > 1:
+        _print_mixes(plan)
     if profile.ipus > 1:
         shards = main_program(plan.profile).shards
         figures = enumerate(zip(profile.idle_cycles, profile.peak_bytes.max(axis=1), strict=True))
@@ -85,6 +104,22 @@ def _print_plan(plan: Plan) -> None:
         print_rates(plan.profile.decoding)
     for note in plan.notes:
         out.print(plain(note), soft_wrap=True)
+
+
+def _print_mixes(plan: Plan) -> None:
+    rate = ">tokens/s" if isinstance(plan.profile, DecoderProfile) else ">samples/s"
+    rows = (
+        [
+            *map(str, (x.replicas, x.ipus // x.tensor_parallel, x.tensor_parallel, x.replicas * x.ipus)),
+            f"{x.throughput:,.1f}" if x.throughput else "",
+            x.verdict,
+        ]
+        for x in plan.mixes[:_MOST_MIXES]
+    )
+    print_table([">replicas", ">stages", ">tensor parallel", ">IPUs in all", rate, "verdict"], rows)
+    if (others := len(plan.mixes) - _MOST_MIXES) > 0:
+        console().print(f"and {others:,} more, which --json lists")
+    console().print()
 
 
 def _verdict(whole: Profile | DecoderProfile) -> str:

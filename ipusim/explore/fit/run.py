@@ -1,47 +1,41 @@
-"""`fit`: a search for each batch size, precision and number of IPUs that is allowed."""
+"""`fit`: a contest of mixes for each batch size, precision and number of IPUs that is allowed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from ipusim.compiler.families import Family
+from ipusim.compiler.kinds import Whole
 from ipusim.compiler.model import Model
-from ipusim.compiler.options import Options
+from ipusim.compiler.options import SCHEMA, Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
 from ipusim.compiler.remedies import offloading
 from ipusim.compiler.sources import Given
 from ipusim.decoder.either import Subject, has_lengths, open_subject
 from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error, unknown
-from ipusim.explore.fit.pieces import Pieces
-from ipusim.explore.fit.search import CAUTION, Clock, Progress, Search, Trial
+from ipusim.explore.fit.contest import Contest, Outcome
+from ipusim.explore.fit.mixes import jobs_of
+from ipusim.explore.fit.notes import hints_for_a_total, hints_for_fixed_ipus, limiting_factors
+from ipusim.explore.fit.search import CAUTION, Clock, Progress
 from ipusim.explore.fit.shortfall import shortfall
 from ipusim.profile.words import counted
 from ipusim.target import Target
+from ipusim.tile.graph import MOST_IPUS
 
 _FREEDOMS = ("batch", "ipus", "precision")
 _LARGEST_BATCH = 2**16
 _LEAST_GAIN = 0.01  # for which the batch grows further
 
 
-class _Outcome(NamedTuple):
-    given: dict[str, Any]
-    pieces: Pieces
-    trial: Trial
-    seconds: float  # for the same number of samples, and with the trial's caution
-
-    @property
-    def rank(self) -> tuple[float, float]:
-        return self.trial.overflow, self.seconds
-
-
 def fit(
     model: Given | DecoderSource,
     *,
     inputs: object = None,
+    total_ipus: int | None = None,
     allow: Collection[str] = (),
     batch_dim: str = "batch",
     budget: float | None = None,
@@ -50,8 +44,9 @@ def fit(
 ) -> Plan:
     """The fastest plan that fits, or else the one that comes closest. Options that are given stay.
 
-    `inputs` is for a module, as in `compile`. `allow` may name "batch", "ipus" and "precision", and `budget`
-    is in seconds. `progress` is told the number of profiles so far, and the best.
+    `inputs` is for a module, as in `compile`. With `total_ipus`, it chooses `ipus`, `replicas` and
+    `tensor_parallel` within that many, and an update keeps its samples. `allow` may name "batch", "ipus" and
+    "precision", and `budget` is in seconds. `progress` is told the number of profiles so far, and the best.
     With `max_length` or `prompt_length`, the model is a decoder. docs/guides/fit.md has more.
     """
     allow = [allow] if isinstance(allow, str) else allow
@@ -59,20 +54,44 @@ def fit(
         raise unknown("thing to allow", strange[0], _FREEDOMS)
     if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
         raise Error(f"budget must be a positive number of seconds, not {budget!r}")
-    given = {name: x for name, x in with_plan(options).items() if x is not None and not _is_empty(x)}
-    given["target"] = Target.load(Options.of(given).target)
+    if total_ipus is not None:
+        _check_total(total_ipus, allow)
+    given = _checked(with_plan(options))
     if "ipus" in allow and given.keys() & {"split", "stage_ipus"}:
         raise Error("split and stage_ipus fix the number of IPUs; leave them out, or do not allow ipus")
     if "batch" not in allow and batch_dim != "batch":
         raise Error("batch_dim names the dimension to change; allow batch too")
     subject = open_subject(model, has_lengths(given), inputs)
     kind = _DecoderFit if isinstance(subject, DecoderSource) else _Fit
-    return kind(subject, allow, batch_dim, Clock(budget, progress)).plan(given)
+    return kind(subject, allow, batch_dim, total_ipus and int(total_ipus), Clock(budget, progress)).plan(
+        given
+    )
+
+
+def _check_total(total_ipus: object, allow: Collection[str]) -> None:
+    if not Whole(1, MOST_IPUS).accepts(total_ipus):
+        raise Error(f"total_ipus must be a whole number from 1 to {MOST_IPUS:,}, not {total_ipus!r}")
+    if "ipus" in allow:
+        raise Error("total_ipus already lets fit choose the number of IPUs; do not allow ipus as well")
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Each on its own. Whether they go together can depend on the mix."""
+    if strange := [name for name in options if name not in SCHEMA]:
+        raise unknown("option", strange[0], SCHEMA)
+    given = {name: SCHEMA[name].kind.normal(x) for name, x in options.items() if x is not None}
+    for name, x in given.items():
+        SCHEMA[name].check(x)
+    given = {name: x for name, x in given.items() if not _is_empty(x)}
+    return given | {"target": Target.load(given.get("target", Options.target))}
 
 
 class _Fit:
-    def __init__(self, model: Subject, allow: Collection[str], batch_dim: str, clock: Clock) -> None:
+    def __init__(
+        self, model: Subject, allow: Collection[str], batch_dim: str, total_ipus: int | None, clock: Clock
+    ) -> None:
         self._model, self._allow, self._batch_dim, self._clock = model, allow, batch_dim, clock
+        self._total_ipus, self._decodes = total_ipus, isinstance(model, DecoderSource)
 
     def plan(self, given: dict[str, Any]) -> Plan:
         if "batch" in self._allow:
@@ -81,16 +100,22 @@ class _Fit:
         notes: list[str] = []
         if best.trial.overflow:
             best, notes = self._when_nothing_fits(best, given)
-        elif best.trial.profile.marginal:
+        if not best.trial.overflow:
+            notes = [*limiting_factors(best), *notes]
+        if not best.trial.overflow and best.trial.profile.marginal:
             notes.append(
                 f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
             )
-        notes += _limits(best)
+        if not self._total_ipus:
+            notes += hints_for_fixed_ipus(best, self._decodes)
+        elif not best.trial.overflow:
+            notes += hints_for_a_total(best, given, self._total_ipus)
         if self._clock.ran_out:
             notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
-        return Plan(best.trial.keywords, best.trial.whole, tuple(notes), self._clock.trials)
+        trial, trials = best.trial, self._clock.trials
+        return Plan(trial.keywords, trial.whole, tuple(notes), trials, best.mixes, best.memory_cost)
 
-    def _over_fewer_ipus(self, given: dict[str, Any]) -> _Outcome:
+    def _over_fewer_ipus(self, given: dict[str, Any]) -> Outcome:
         best = self._over_precisions(given)
         if best.trial.overflow or "ipus" not in self._allow or "ipus" not in given:
             return best
@@ -99,9 +124,9 @@ class _Fit:
         fewer = (overridden(given, {"ipus": n}) for n in counts if n > shards or not given.get("pipeline"))
         return self._best_of(best, fewer, self._over_precisions)
 
-    def _when_nothing_fits(self, closest: _Outcome, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+    def _when_nothing_fits(self, closest: Outcome, given: dict[str, Any]) -> tuple[Outcome, list[str]]:
         """More IPUs if it may take them, or else notes of what would fit."""
-        notes, ipus = shortfall(self._model, closest.given, closest.pieces, closest.trial, self._clock)
+        notes, ipus = shortfall(self._model, closest.job.keywords, closest.pieces, closest.trial, self._clock)
         if ipus and self._may_add_ipus(given):
             closest = self._best_of(closest, [overridden(given, {"ipus": ipus})], self._over_precisions)
         return closest, notes if closest.trial.overflow else []
@@ -129,7 +154,7 @@ class _Fit:
     def _with_batch(self, given: dict[str, Any], size: int) -> dict[str, Any]:
         return overridden(given, {"dims": {self._batch_dim: size}})
 
-    def _over_precisions(self, given: dict[str, Any]) -> _Outcome:
+    def _over_precisions(self, given: dict[str, Any]) -> Outcome:
         best = self._over_batches(given)
         for changes in self._precisions(given) if "precision" in self._allow else ():
             if given | changes != given:
@@ -140,7 +165,7 @@ class _Fit:
         half = {} if given.get("precision") in ("half", "fp8") else {"precision": "half"}
         return [half, half | {"partials": "half"}]
 
-    def _over_batches(self, given: dict[str, Any]) -> _Outcome:
+    def _over_batches(self, given: dict[str, Any]) -> Outcome:
         first = self._search(given)
         if "batch" not in self._allow:
             return first
@@ -149,25 +174,29 @@ class _Fit:
         return self._best_of(first, smaller, self._search) if best is first else best
 
     def _best_of(
-        self, best: _Outcome, series: Iterable[dict[str, Any]], search: Callable[[dict[str, Any]], _Outcome]
-    ) -> _Outcome:
+        self, best: Outcome, series: Iterable[dict[str, Any]], search: Callable[[dict[str, Any]], Outcome]
+    ) -> Outcome:
         """Go on along the series until one fits, and then for as long as it gains."""
         for given in series:
             if not self._clock.allows_another():
                 break
             try:
-                before, best = best, min(best, search(given), key=lambda each: each.rank)
+                before, best = best, min(best, search(given), key=self._rank)
             except Error:  # as when too few micro-batches are left for a pipeline
                 break
-            if not before.trial.overflow and best.seconds > (1 - _LEAST_GAIN) * before.seconds:
+            if not before.trial.overflow and self._cycles(best) > (1 - _LEAST_GAIN) * self._cycles(before):
                 break
         return best
 
-    def _search(self, given: dict[str, Any]) -> _Outcome:
-        search = Search(self._model, given, self._clock)
-        trial = search.fastest()
-        samples = self._batch(given) * given.get("accumulation", 1)
-        return _Outcome(given, search.pieces, trial, trial.caution * trial.profile.seconds / samples)
+    def _search(self, given: dict[str, Any]) -> Outcome:
+        return Contest(self._model, jobs_of(given, self._total_ipus, self._decodes), self._clock).winner()
+
+    def _cycles(self, outcome: Outcome) -> float:
+        """For one sample."""
+        return outcome.cycles / self._batch(outcome.job.keywords)
+
+    def _rank(self, outcome: Outcome) -> tuple[float, float]:
+        return outcome.trial.overflow, self._cycles(outcome)
 
     def _other_batches(self, given: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
         """The smaller ones and the larger ones, nearest first. In training, an update keeps its samples."""
@@ -185,14 +214,14 @@ class _Fit:
 
 
 class _DecoderFit(_Fit):
-    """For the most tokens a second. No pipeline can fill, so the IPUs share layers instead."""
+    """For the most tokens a second. No pipeline can fill, so its stages take turns."""
 
     def plan(self, given: dict[str, Any]) -> Plan:
         if self._batch_dim != "batch":
             raise Error("a decoder's batch is the option batch; leave out batch_dim")
         return super().plan({"pipeline": False} | given)
 
-    def _when_nothing_fits(self, closest: _Outcome, given: dict[str, Any]) -> tuple[_Outcome, list[str]]:
+    def _when_nothing_fits(self, closest: Outcome, given: dict[str, Any]) -> tuple[Outcome, list[str]]:
         """Streaming the weights is tried first, since a budget may not last for the notes."""
         streamed = closest
         if "offload_weights" not in given and not self._may_add_ipus(given):
@@ -224,35 +253,6 @@ class _DecoderFit(_Fit):
             *others,
             *(half | {"weight_bits": bits} for bits in (8, 4) if "weight_bits" not in given),
         ]
-
-    def _search(self, given: dict[str, Any]) -> _Outcome:
-        """From the most shards down."""
-        search, ipus = super()._search, given.get("ipus", 1)
-        if ipus == 1 or given.keys() & {"tensor_parallel", "split", "stage_ipus"}:
-            return search(given)
-        most, *fewer = (given | {"tensor_parallel": n} for n in range(ipus, 0, -1) if ipus % n == 0)
-        best = search(most)
-        if best.trial.stores_too_much:  # unless that is only because the shards repeat some weights
-            best = self._best_of(best, [fewer.pop()], search)
-        return best if best.trial.stores_too_much else self._best_of(best, fewer, search)
-
-
-def _limits(outcome: _Outcome) -> Iterator[str]:
-    """Why some IPUs wait, or have no work."""
-    pieces, keywords = outcome.pieces, outcome.trial.keywords
-    used, stages = (
-        len(set(keywords.get("stage_ipus", [0]))),
-        pieces.ipus + any(x.is_trained for x in pieces.chain.ties),
-    )
-    if pieces.options.split or pieces.options.stage_ipus or pieces.ipus == 1:
-        return
-    ipus = pieces.ipus * (shards := pieces.options.tensor_parallel)
-    if used < pieces.ipus:
-        yield f"Only {shards * used} of the {ipus} IPUs have work."
-    is_full = keywords.get("pipeline") and used == pieces.ipus
-    if not is_full and not pieces.fills(stages) and outcome.given.get("pipeline") is not False:
-        name, least = ("accumulation", 2 * stages - 1) if pieces.options.optimizer else ("iterations", stages)
-        yield f"A pipeline over all {ipus} IPUs needs {name} of {least} or more; fit never raises it."
 
 
 def _is_empty(option: object) -> bool:

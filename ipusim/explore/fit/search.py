@@ -1,4 +1,4 @@
-"""The search for one model on one number of IPUs.
+"""The search for one model on one mix of stages, shards and replicas.
 
 A recipe is the options that trade time for memory. Each profile leaves ideas: the best untried split for
 its own recipe, and one for each recipe a step away. The most promising idea is profiled next, until none
@@ -43,13 +43,22 @@ class Clock:
     """Counts the profiles of all searches, and says whether there is time for one more."""
 
     def __init__(self, seconds: float | None, progress: Progress | None) -> None:
-        self.seconds, self.progress, self.trials, self.ran_out = seconds, progress, 0, False
+        self.seconds, self.trials, self.ran_out = seconds, 0, False
+        self._progress = progress
+        self._best: Trial | None = None
         self._start = self._last = time.monotonic()
         self._longest = 0.0
 
-    def tick(self) -> None:
+    def tick(self, trial: Trial) -> None:
         now = time.monotonic()
         self._longest, self._last, self.trials = max(self._longest, now - self._last), now, self.trials + 1
+        if self._progress:
+            self._best = min(
+                self._best or trial,
+                trial,
+                key=lambda x: (x.overflow, -(x.profile.throughput or 0) / x.caution),
+            )
+            self._progress(self.trials, self._best.whole)
 
     @property
     def trials_left(self) -> float:
@@ -113,15 +122,20 @@ class _Patience:
 
     trials: int
     deadline: float  # in CPU seconds
+    rival_cycles: float
 
     @staticmethod
-    def of(nodes: int, first_seconds: float, has_budget: bool) -> _Patience:
+    def of(nodes: int, first_seconds: float, has_budget: bool, rival_cycles: float) -> _Patience:
         """From the time that the first profile took. A budget of the user's is for the clock to keep."""
         if has_budget:
-            return _Patience(_MOST_TRIALS, math.inf)
+            return _Patience(_MOST_TRIALS, math.inf, rival_cycles)
         trials = min(max(_NODE_TRIALS // max(nodes, 1), _LEAST_TRIALS), _MOST_TRIALS)
         seconds = max(_LEAST_SECONDS, _MOST_PROFILE_TIMES * first_seconds) - first_seconds
-        return _Patience(trials, time.process_time() + seconds)
+        return _Patience(trials, time.process_time() + seconds, rival_cycles)
+
+    def might_win(self, idea: _Idea) -> bool:
+        """Against the rival, if it fitted."""
+        return idea.cycles < (1 + _DOUBT) * self.rival_cycles
 
     def settles_for_fitting(self, tried: int) -> bool:
         """Whether speed has ceased to count, in a search where nothing fits yet."""
@@ -141,8 +155,15 @@ class _History:
 
 
 class Search:
-    def __init__(self, model: Subject, given: Mapping[str, Any], clock: Clock) -> None:
-        """What is given stays as it is."""
+    best: Trial
+    """The fastest that fits, or else the one that comes closest."""
+    quickest: Trial
+    """Whether or not it fits."""
+
+    def __init__(
+        self, model: Subject, given: Mapping[str, Any], clock: Clock, recipe: Mapping[str, Any] | None = None
+    ) -> None:
+        """Profiles a first guess, with this recipe. What is given stays as it is."""
         self._model, self._clock = model, clock
         self.pieces = Pieces(model, given)
         self._given = {**given, "ipus": self.pieces.ipus * self.pieces.options.tensor_parallel}
@@ -150,29 +171,35 @@ class Search:
         self._ideas: dict[str, _Idea] = {}
         self._histories: dict[str, _History] = {}
         self._results: set[object] = set()
-        self._best: Trial | None = None
-        self._refusal: Error | None = None
+        start = time.process_time()
+        self._begin(dict(recipe or {}))
+        self._first_seconds = time.process_time() - start
 
-    def fastest(self) -> Trial:
-        """The fastest that fits, or else the one that comes closest."""
-        start, best = time.process_time(), self._begin({})
-        nodes, has_budget = len(self.pieces.chain.graph), self._clock.seconds is not None
-        patience = _Patience.of(nodes, time.process_time() - start, has_budget)
+    @property
+    def promise(self) -> float:
+        """The cycles that it may come to, and more of them the less likely those are to fit."""
+        so_far = _Idea({}, self.best.split, self.best.profile.cycles.total, self.best.overflow)
+        return min(each.promise for each in (so_far, *self._ideas.values()))
+
+    def improve(self, rival_cycles: float) -> None:
+        """Until its patience ends. The rival is the best that fits from other searches, for the same work."""
+        has_budget = self._clock.seconds is not None
+        patience = _Patience.of(len(self.pieces.chain.graph), self._first_seconds, has_budget, rival_cycles)
         for tried in range(1, patience.trials):
-            if not (idea := self._next_idea(best, patience, tried)) or not self._clock.allows_another():
+            self._ideas = {key: idea for key, idea in self._ideas.items() if patience.might_win(idea)}
+            if not (idea := self._next_idea(self.best, patience, tried)) or not self._clock.allows_another():
                 break
-            best = self._try(idea) or best
-        return best
+            self._try(idea)
 
-    def any_that_fits(self, recipe: dict[str, Any]) -> Trial:
-        best = self._begin(recipe)
+    def any_that_fits(self) -> Trial:
         for _ in range(_MOST_TRIALS_TO_FIT):
-            if not best.overflow or not (idea := self._smallest(best)) or not self._clock.allows_another():
+            if not self.best.overflow or not (idea := self._smallest(self.best)):
                 break
-            best = self._try(idea) or best
-        return best
+            if self._clock.allows_another():
+                self._try(idea)
+        return self.best
 
-    def _begin(self, recipe: dict[str, Any]) -> Trial:
+    def _begin(self, recipe: dict[str, Any]) -> None:
         if "pipeline" in self._given:
             starts = [(recipe, self._given["pipeline"])]
         else:
@@ -181,10 +208,10 @@ class Search:
             if not (guesses := self._guesses[bool(pipelined)]):
                 profile_of(self._model, self._given | start)  # its refusal says why
                 raise Error("no split suits these options; give split and stage_ipus")
-            if best := self._try(_Idea(start, guesses[0])):
-                return best
-        assert self._refusal
-        raise self._refusal
+            if not (refusal := self._try(_Idea(start, guesses[0]))):
+                return
+        assert refusal
+        raise refusal
 
     def _next_idea(self, best: Trial, patience: _Patience, tried: int) -> _Idea | None:
         if best.overflow and (patience.settles_for_fitting(tried) or self._clock.trials_left < _LAST_TRIALS):
@@ -198,8 +225,8 @@ class Search:
         idea = min(self._ideas.values(), key=lambda each: (each.overflow, each.promise), default=None)
         return idea if idea and idea.overflow < 0.95 * closest.overflow else None
 
-    def _try(self, idea: _Idea) -> Trial | None:
-        """Returns the best so far."""
+    def _try(self, idea: _Idea) -> Error | None:
+        """Returns the compiler's refusal, if there is one."""
         self._ideas.pop(key := _key(idea.recipe), None)
         history = self._histories.setdefault(key, _History())
         history.tried.append(idea.split)
@@ -207,22 +234,21 @@ class Search:
         try:
             profile = main_program(whole := profile_of(self._model, keywords))
         except Error as error:  # not every option suits every model
-            self._refusal = error
-            return self._best
+            return error
         options = Options.of(keywords)
         costs = measured_costs(self.pieces, options, idea.split, profile.one_shard)
         history.costs.append(costs)
         trial = Trial(keywords, idea.recipe, idea.split, whole, costs)
-        if not self._best or trial.rank < self._best.rank:
-            self._best = trial
+        if not self._results:
+            self.best = self.quickest = trial
+        self.best = min(self.best, trial, key=lambda each: each.rank)
+        self.quickest = min(self.quickest, trial, key=lambda each: each.profile.cycles.total)
         result = idea.split, profile.cycles, profile.peak_bytes.tobytes()
         if result not in self._results:  # or else the recipe is an earlier one in all but name
             self._results.add(result)
             self._learn(trial, options, history)
-        self._clock.tick()
-        if self._clock.progress:
-            self._clock.progress(self._clock.trials, self._best.whole)
-        return self._best
+        self._clock.tick(trial)
+        return None
 
     def _learn(self, trial: Trial, options: Options, history: _History) -> None:
         profile, count = trial.profile, len(history.tried)
@@ -242,7 +268,7 @@ class Search:
         for remedy in less_code(profile, options) if profile.code_decides else ():
             overflow = max(profile.memory_need.share - 1, 0)
             self._propose(trial, remedy, trial.split, profile.cycles.total, overflow)
-        if trial is self._best and profile.fits:
+        if trial is self.best and profile.fits:
             for remedy in more_room(profile, options):
                 self._propose(trial, remedy, trial.split, profile.cycles.total, 0)
 

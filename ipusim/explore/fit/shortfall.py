@@ -48,7 +48,7 @@ def shortfall(
             guess = max(ipus, shards << int(least / shards).bit_length())
             return Shortfall([*notes, f"About {guess} IPUs may do; there was no time to profile that."], None)
         try:
-            trial = Search(model, overridden(free, {"ipus": ipus}), clock).any_that_fits(recipe)
+            trial = Search(model, overridden(free, {"ipus": ipus}), clock, recipe).any_that_fits()
         except Error as error:
             return Shortfall([*notes, f"{ipus} IPUs could not be tried: {error}."], None)
         if trial.profile.fits:

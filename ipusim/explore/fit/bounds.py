@@ -1,0 +1,68 @@
+"""What the profiles so far rule out for a mix that has had none.
+
+Stages and replicas only share out the work on a micro-batch, and the weights. So the least that any profile
+spent on those bounds every mix with as many shards. More shards at best divide both evenly, and fewer have no
+less to do on their tiles. The host, the links between stages, the update and recomputation count as free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ipusim.explore.fit.mixes import Job
+from ipusim.profile import Profile
+from ipusim.profile.records import MODEL_STATE, WEIGHTS
+
+_SLACK = 0.05  # another split lays some tensors out differently, which can save this share
+
+
+class _Needs(NamedTuple):
+    """Of one shard, over all its stages."""
+
+    tile_cycles: float  # for a micro-batch
+    collective_cycles: float
+    stored_ipus: float  # that its weights and state would fill
+
+
+class Bounds:
+    def __init__(self) -> None:
+        self._by_shards: dict[int, _Needs] = {}
+
+    def learn(self, job: Job, profile: Profile, forward_names: Collection[str]) -> None:
+        needs = _needs(profile.one_shard, job.micro_batches // job.options.replicas, forward_names)
+        self._by_shards[job.shards] = _Needs(*map(min, needs, self._by_shards.get(job.shards, needs)))
+
+    def least_cycles(self, job: Job) -> float:
+        """From one micro-batch to the next, over all replicas."""
+        cycles = [0.0]
+        for shards, needs in self._by_shards.items():
+            if job.shards % shards == 0:
+                cycles.append((needs.tile_cycles + needs.collective_cycles) * shards / job.shards)
+            elif shards % job.shards == 0:
+                cycles.append(needs.tile_cycles)
+        return (1 - _SLACK) * max(cycles) / job.concurrency
+
+    def is_too_small(self, job: Job) -> bool:
+        """Whether the weights and state alone overflow a replica."""
+        return any(
+            job.shards % shards == 0 and (1 - _SLACK) * needs.stored_ipus * shards > job.ipus
+            for shards, needs in self._by_shards.items()
+        )
+
+
+def _needs(shard: Profile, micro_batches: int, forward_names: Collection[str]) -> _Needs:
+    on_tiles = collectives = 0
+    for step in shard.steps:
+        if step.executions < micro_batches or step.links or step.cycles.host:
+            continue
+        if step.across_shards:
+            collectives += step.executions * step.cycles.total
+        elif step.kind == "compute" and (
+            step.origin.name in forward_names or step.origin.added_by == "Autodiff"
+        ):
+            on_tiles += step.executions * step.cycles.total
+    stored = (x for x in shard.variables if x.category in (WEIGHTS, MODEL_STATE))
+    size = sum(int(shard.variable_tiles(x).sum()) for x in stored)
+    capacity = shard.target.tiles * shard.target.tile_bytes
+    return _Needs(on_tiles / micro_batches, collectives / micro_batches, size / capacity)

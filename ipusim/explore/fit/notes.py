@@ -1,0 +1,86 @@
+"""What limits a plan that fits, and which freedom would let `fit` do better."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ipusim.compiler.options import as_flags
+from ipusim.explore.fit.contest import Outcome
+from ipusim.profile.limits import COLLECTIVES, LINKS, RAMP, UNEVEN, WAITING, limits
+from ipusim.profile.words import counted, percent
+
+_NOTICEABLE, _LARGE = 0.02, 0.1  # of a run
+_FINDINGS = (
+    "host",
+    "streaming memory",
+    "links",
+    "all-reduce",
+    "shard collectives",
+    "serial IPUs",
+    "pipeline balance",
+    "pipeline ramp",
+)
+_OF_A_DIVIDED_MODEL = (LINKS, COLLECTIVES, RAMP, UNEVEN, WAITING)
+
+
+def limiting_factors(outcome: Outcome) -> Iterator[str]:
+    """The shares of its time, the profile's own finding on the largest overhead, and the price of fitting."""
+    profile = outcome.trial.profile
+    shares = [f"{name} {percent(x, 1)}" for name, x in limits(profile).items() if x >= _NOTICEABLE]
+    if shares:
+        yield f"The plan is limited by {', '.join(shares)}."
+    overheads = [each for each in profile.findings if each.kind in _FINDINGS]
+    largest = max(overheads, key=lambda each: each.cycles, default=None)
+    if largest and largest.cycles >= _LARGE * profile.cycles.total:
+        yield f"{largest.title}. {largest.evidence}"
+    if outcome.memory_cost >= _NOTICEABLE:
+        savings = {name: x for name, x in outcome.trial.recipe.items() if name != "pipeline"}
+        yield (
+            f"Memory costs {percent(outcome.memory_cost, 1)} of the time: a set-up that takes that much less "
+            "did not fit." + (f" To fit, the plan has {as_flags(savings)}." if savings else "")
+        )
+
+
+def hints_for_fixed_ipus(outcome: Outcome, decodes: bool) -> Iterator[str]:
+    """Why some IPUs wait, or have no work."""
+    pieces, keywords, profile = outcome.pieces, outcome.trial.keywords, outcome.trial.profile
+    shares = limits(profile)
+    if profile.ipus > 1 and (lost := sum(shares.get(x, 0) for x in _OF_A_DIVIDED_MODEL)) >= _LARGE:
+        others = "replicas" if decodes else "replicas and tensor parallelism"
+        yield (
+            f"Using several IPUs costs {percent(lost, 1)} of the time. To weigh {others} as well as stages, "
+            f"give --total-ipus {profile.ipus * profile.replicas} in place of the numbers of IPUs."
+        )
+    if pieces.options.split or pieces.options.stage_ipus or pieces.ipus == 1:
+        return
+    used = len(set(keywords.get("stage_ipus", [0])))
+    if used < pieces.ipus:
+        yield f"Only {profile.shards * used} of the {profile.ipus} IPUs have work."
+    stages = pieces.ipus + any(x.is_trained for x in pieces.chain.ties)
+    is_full = keywords.get("pipeline") and used == pieces.ipus
+    if not is_full and not pieces.fills(stages) and outcome.job.keywords.get("pipeline") is not False:
+        name, least = ("accumulation", 2 * stages - 1) if pieces.options.optimizer else ("iterations", stages)
+        yield f"A pipeline over all {profile.ipus} IPUs needs {name} of {least} or more; fit never raises it."
+
+
+def hints_for_a_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: int) -> Iterator[str]:
+    """What changed besides the mix, and what kept other mixes out."""
+    options, profile = outcome.job.options, outcome.trial.profile
+    if options.iterations != given.get("iterations", 1):
+        yield f"A run takes {options.iterations} batches for each replica, to keep the pipeline full."
+    if (used := profile.ipus * profile.replicas) < total_ipus:
+        yield f"The plan takes {used} of the {total_ipus} IPUs; no mix with more was found to be faster."
+    if not options.optimizer or "replicas" in given:
+        return
+    micro_batches = options.accumulation * options.replicas
+    if options.replicas > 1:
+        yield (
+            f"An update keeps its samples: each of the {options.replicas} replicas takes "
+            f"{options.accumulation} of its {micro_batches} micro-batches."
+        )
+    if micro_batches % total_ipus and not given.keys() & {"ipus", "tensor_parallel", "split", "stage_ipus"}:
+        yield (
+            f"{counted(total_ipus, 'replica')} were not weighed, since they cannot share an accumulation of "
+            f"{micro_batches} equally. Give a multiple of {total_ipus}, with a smaller batch if need be."
+        )
