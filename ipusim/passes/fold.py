@@ -81,6 +81,8 @@ def fold_constants(graph: Graph) -> None:
                 y.role, y.producer, y.data = Role.CONSTANT, None, data
                 graph.values[y.name] = y
                 recipes[y] = _recipe(y)
+                for source in graph.places.keys() & node.origin.sources[-1:]:  # it has no origin of its own
+                    graph.places.setdefault(y.name, graph.places[source])
                 if twins and (first := twins.first(y, node.settings.program)) is not y:
                     graph.replace(y, first)
         else:  # what is made from it may still be small
