@@ -119,7 +119,10 @@ def with_plan(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overridden(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A split is for one number of stages, so other IPUs drop it, unless `tensor_parallel` keeps pace."""
+    """A change to a table such as `dims` replaces only the entries that it names.
+
+    A split is for one number of stages, so other IPUs drop it, unless `tensor_parallel` keeps pace.
+    """
     kept = dict(options)
     if (ipus := kept.get("ipus")) is not None:
         shards, new_ipus = kept.get("tensor_parallel", 1), changes.get("ipus", ipus)

@@ -1,4 +1,24 @@
-"""A compilation's options as TOML, and back. docs/guides/fit.md describes the format."""
+"""A compilation's options as TOML in UTF-8, and back. Each key but `format` and `needs` is an option.
+
+    format = 2
+    precision = "half"
+    ipus = 2
+    split = ["encoder/layer6/attention/query"]
+    needs = ["loss"]          # options that only Python can express; they are given again beside the plan
+
+    [target]                  # a built-in base, an optional name, and the fields that differ from the base
+    base = "gc200"
+    tiles = 736
+
+    [optimizer]               # its name, and the keywords that differ from its defaults
+    name = "adam"
+    lr = { tunable = 0.001 }  # Tunable(0.001)
+
+`loss` is a tensor's name, or a table with the `name` "cross-entropy" or "mse" and that loss's keywords.
+
+Format 1 has the same keys, and other defaults: an optimiser has `float_accumulators = false`, SGD has
+`separate_accumulator = false`, and a pipeline that trains without accumulation has `stale_weights = true`.
+"""
 
 import os
 import tomllib

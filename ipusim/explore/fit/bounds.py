@@ -54,13 +54,12 @@ class Bounds:
 def _needs(shard: Profile, micro_batches: int, forward_names: Collection[str]) -> _Needs:
     on_tiles = collectives = 0
     for step in shard.steps:
-        if step.executions < micro_batches or step.links or step.cycles.host:
+        name, added_by = step.origin.name, step.origin.added_by
+        if step.executions < micro_batches or added_by == "Recompute":
             continue
         if step.across_shards:
             collectives += step.executions * step.cycles.total
-        elif step.kind == "compute" and (
-            step.origin.name in forward_names or step.origin.added_by == "Autodiff"
-        ):
+        elif step.kind == "compute" and not step.links and (name in forward_names or added_by == "Autodiff"):
             on_tiles += step.executions * step.cycles.total
     stored = (x for x in shard.variables if x.category in (WEIGHTS, MODEL_STATE))
     size = sum(int(shard.variable_tiles(x).sum()) for x in stored)

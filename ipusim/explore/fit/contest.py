@@ -66,14 +66,14 @@ class Contest:
         entries = sorted(self._entries, key=lambda each: each.job is not best.job)
         mixes = [each.mix or _mix(each.job, self._objection(each) or "not reached") for each in entries]
         mixes[1:] = sorted(mixes[1:], key=lambda mix: (not mix.fits, -(mix.throughput or 0)))
-        memory_cost = max(1 - self._least_unfit_cycles * best.trial.caution / (best.cycles or 1), 0)
-        return best._replace(mixes=tuple(mixes), memory_cost=memory_cost)
+        saved = 1 - self._least_unfit_cycles * best.trial.caution / (best.cycles or 1)
+        return best._replace(mixes=tuple(mixes), memory_cost=0 if best.trial.overflow else max(saved, 0))
 
     def _round(self) -> Outcome | None:
         """Returns the best so far."""
         begun: dict[_Entry, Search] = {}
         wants_room = self._best is not None and self._best.trial.overflow > 0
-        while len(begun) < _ROUND and (entry := self._next(wants_room)) and self._clock.allows_another():
+        while len(begun) < _ROUND and (entry := self._next(wants_room)) and self._may_go_on():
             try:
                 begun[entry] = search = Search(self._model, entry.job.keywords, self._clock)
             except Error as error:  # not every mix suits every model
@@ -89,6 +89,10 @@ class Contest:
             entry.has_failed = search.best.overflow > 0 and rival == math.inf
             self._record(entry, search)
         return self._best
+
+    def _may_go_on(self) -> bool:
+        """Before any profile, a whole round of refusals means that the fault is not in the mix."""
+        return self._clock.allows_another() if self._best else len(self._refusals) < _ROUND
 
     def _next(self, wants_room: bool) -> _Entry | None:
         """The one that might be fastest, or after a round in which nothing fitted, the largest replica."""

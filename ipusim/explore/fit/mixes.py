@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ipusim.compiler.distribution import in_flight, most_stages
-from ipusim.compiler.options import Options
+from ipusim.compiler.options import LENGTHS, Options
 from ipusim.errors import Error
 from ipusim.profile.words import counted
 
@@ -62,7 +62,11 @@ def jobs_of(given: Mapping[str, Any], total_ipus: int | None, decodes: bool) -> 
             refusals.append(error)
     if not jobs:
         raise refusals[0]
-    return [_able_to_run(job) for job in jobs] if total_ipus else jobs
+    if not total_ipus:
+        return jobs
+    jobs = [_with_full_pipeline(job) for job in jobs]
+    possible = [job for job in jobs if not job.options.pipeline or 1 < job.stages <= most_stages(job.options)]
+    return possible or [max(jobs, key=lambda job: job.stages)]  # the compiler then says what is wrong with it
 
 
 def _within(total: int, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -106,9 +110,8 @@ def _replica_shapes(total: int, replicas: int, given: Mapping[str, Any]) -> list
         for stages in range(1, room // shards + 1)
         if ipus in (None, stages * shards) and placed in (None, stages)
     ]
-    if not shapes:  # compiling it says which options disagree, if any do
-        Options.of(given)
-        return [((ipus or 1) // (shards or 1), shards or 1)]
+    if ipus and not shapes:  # the given ones disagree, or leave IPUs idle; that is for the compiler to judge
+        return [(Options.of({"ipus": ipus, "tensor_parallel": shards}).ipu_groups or 1, shards or 1)]
     return shapes
 
 
@@ -119,16 +122,17 @@ def _placed_stages(given: Mapping[str, Any]) -> int | None:
     return len(given["split"]) + 1 if "split" in given else None
 
 
-def _able_to_run(job: Job) -> Job:
+def _with_full_pipeline(job: Job) -> Job:
     """In inference, a pipeline gets the batches that fill it, or it could not compete with replicas.
 
-    Where the micro-batches are fixed and too few, the stages take turns.
+    Host transfers that overlap compute are a pipeline too. Where the micro-batches are fixed and too few, the
+    stages take turns.
     """
-    if job.stages == 1 or job.keywords.get("pipeline") is False:
-        return job
-    if not job.keywords.keys() & {"optimizer", "iterations"}:
+    has_stages = job.stages > 1 and job.keywords.get("pipeline") is not False
+    overlaps = job.options.prefetch or job.options.io_tiles
+    if (has_stages or overlaps) and not job.keywords.keys() & {"optimizer", "iterations", *LENGTHS}:
         keywords = job.keywords | {"iterations": _ITERATIONS_A_STAGE * job.stages}
-    elif job.stages > most_stages(job.options):
+    elif has_stages and job.stages > most_stages(job.options):
         keywords = {"pipeline": False} | job.keywords
     else:
         return job

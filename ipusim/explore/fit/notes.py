@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ipusim.compiler.options import as_flags
+from ipusim.compiler.options import SCHEMA, as_flags
+from ipusim.errors import listed
 from ipusim.explore.fit.contest import Outcome
 from ipusim.profile.limits import COLLECTIVES, LINKS, RAMP, UNEVEN, WAITING, limits
-from ipusim.profile.words import counted, percent
+from ipusim.profile.words import percent
 
 _NOTICEABLE, _LARGE = 0.02, 0.1  # of a run
 _FINDINGS = (
@@ -22,6 +23,7 @@ _FINDINGS = (
     "pipeline ramp",
 )
 _OF_A_DIVIDED_MODEL = (LINKS, COLLECTIVES, RAMP, UNEVEN, WAITING)
+_OF_A_MIX = ("ipus", "tensor_parallel", "split", "stage_ipus")
 
 
 def limiting_factors(outcome: Outcome) -> Iterator[str]:
@@ -42,16 +44,29 @@ def limiting_factors(outcome: Outcome) -> Iterator[str]:
         )
 
 
-def hints_for_fixed_ipus(outcome: Outcome, decodes: bool) -> Iterator[str]:
-    """Why some IPUs wait, or have no work."""
+def other_mixes(outcome: Outcome, given: Mapping[str, Any]) -> Iterator[str]:
+    """For a plan whose IPUs were given, if they spend much of their time on each other."""
+    options, profile = outcome.job.options, outcome.trial.profile
+    lost = sum(share for name, share in limits(profile).items() if name in _OF_A_DIVIDED_MODEL)
+    if (
+        profile.ipus == 1
+        or lost < _LARGE
+        or not (fixed := [x for x in (*_OF_A_MIX, "replicas") if x in given])
+    ):
+        return
+    flags = f"--total-ipus {profile.ipus * profile.replicas}"
+    if options.optimizer and options.replicas > 1:
+        flags += f" --accumulation {options.accumulation * options.replicas}"
+    yield (
+        f"Sharing the work among IPUs costs {percent(lost, 1)} of the time. To weigh other mixes of "
+        f"replicas, stages and tensor parallelism, give {flags} and leave out "
+        f"{listed(str(SCHEMA[name].flag) for name in fixed)}."
+    )
+
+
+def idle_ipus(outcome: Outcome) -> Iterator[str]:
+    """Why some of the IPUs that were given wait, or have no work."""
     pieces, keywords, profile = outcome.pieces, outcome.trial.keywords, outcome.trial.profile
-    shares = limits(profile)
-    if profile.ipus > 1 and (lost := sum(shares.get(x, 0) for x in _OF_A_DIVIDED_MODEL)) >= _LARGE:
-        others = "replicas" if decodes else "replicas and tensor parallelism"
-        yield (
-            f"Using several IPUs costs {percent(lost, 1)} of the time. To weigh {others} as well as stages, "
-            f"give --total-ipus {profile.ipus * profile.replicas} in place of the numbers of IPUs."
-        )
     if pieces.options.split or pieces.options.stage_ipus or pieces.ipus == 1:
         return
     used = len(set(keywords.get("stage_ipus", [0])))
@@ -64,7 +79,7 @@ def hints_for_fixed_ipus(outcome: Outcome, decodes: bool) -> Iterator[str]:
         yield f"A pipeline over all {profile.ipus} IPUs needs {name} of {least} or more; fit never raises it."
 
 
-def hints_for_a_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: int) -> Iterator[str]:
+def within_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: int) -> Iterator[str]:
     """What changed besides the mix, and what kept other mixes out."""
     options, profile = outcome.job.options, outcome.trial.profile
     if options.iterations != given.get("iterations", 1):
@@ -79,8 +94,9 @@ def hints_for_a_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: in
             f"An update keeps its samples: each of the {options.replicas} replicas takes "
             f"{options.accumulation} of its {micro_batches} micro-batches."
         )
-    if micro_batches % total_ipus and not given.keys() & {"ipus", "tensor_parallel", "split", "stage_ipus"}:
+    if micro_batches % total_ipus and given.keys().isdisjoint(_OF_A_MIX):
         yield (
-            f"{counted(total_ipus, 'replica')} were not weighed, since they cannot share an accumulation of "
-            f"{micro_batches} equally. Give a multiple of {total_ipus}, with a smaller batch if need be."
+            f"{total_ipus} replicas were not weighed, since they cannot share an accumulation of "
+            f"{micro_batches} equally. Give a multiple of {total_ipus}, with a smaller batch if need be; "
+            "--allow batch tries that."
         )

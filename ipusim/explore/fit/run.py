@@ -19,7 +19,7 @@ from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error, unknown
 from ipusim.explore.fit.contest import Contest, Outcome
 from ipusim.explore.fit.mixes import jobs_of
-from ipusim.explore.fit.notes import hints_for_a_total, hints_for_fixed_ipus, limiting_factors
+from ipusim.explore.fit.notes import idle_ipus, limiting_factors, other_mixes, within_total
 from ipusim.explore.fit.search import CAUTION, Clock, Progress
 from ipusim.explore.fit.shortfall import shortfall
 from ipusim.profile.words import counted
@@ -101,19 +101,21 @@ class _Fit:
         if best.trial.overflow:
             best, notes = self._when_nothing_fits(best, given)
         if not best.trial.overflow:
-            notes = [*limiting_factors(best), *notes]
-        if not best.trial.overflow and best.trial.profile.marginal:
-            notes.append(
-                f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
-            )
+            notes = [*self._explanation(best, given), *notes]
         if not self._total_ipus:
-            notes += hints_for_fixed_ipus(best, self._decodes)
-        elif not best.trial.overflow:
-            notes += hints_for_a_total(best, given, self._total_ipus)
+            notes += idle_ipus(best)
         if self._clock.ran_out:
             notes.append(f"The budget ran out after {counted(self._clock.trials, 'profile')}.")
         trial, trials = best.trial, self._clock.trials
         return Plan(trial.keywords, trial.whole, tuple(notes), trials, best.mixes, best.memory_cost)
+
+    def _explanation(self, best: Outcome, given: dict[str, Any]) -> Iterator[str]:
+        yield from limiting_factors(best)
+        yield from (
+            within_total(best, given, self._total_ipus) if self._total_ipus else other_mixes(best, given)
+        )
+        if best.trial.profile.marginal:
+            yield f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
 
     def _over_fewer_ipus(self, given: dict[str, Any]) -> Outcome:
         best = self._over_precisions(given)
@@ -126,7 +128,7 @@ class _Fit:
 
     def _when_nothing_fits(self, closest: Outcome, given: dict[str, Any]) -> tuple[Outcome, list[str]]:
         """More IPUs if it may take them, or else notes of what would fit."""
-        notes, ipus = shortfall(self._model, closest.job.keywords, closest.pieces, closest.trial, self._clock)
+        notes, ipus = shortfall(self._model, closest, self._clock)
         if ipus and self._may_add_ipus(given):
             closest = self._best_of(closest, [overridden(given, {"ipus": ipus})], self._over_precisions)
         return closest, notes if closest.trial.overflow else []

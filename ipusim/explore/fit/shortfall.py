@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ipusim.compiler.plan import overridden
 from ipusim.decoder.either import Subject
 from ipusim.errors import Error
+from ipusim.explore.fit.contest import Outcome
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.explore.fit.search import Clock, Search, Trial
 from ipusim.profile.words import counted, quoted
@@ -23,9 +23,8 @@ class Shortfall(NamedTuple):
     ipus: int | None  # on which a profile fitted
 
 
-def shortfall(
-    model: Subject, given: Mapping[str, Any], pieces: Pieces, closest: Trial, clock: Clock
-) -> Shortfall:
+def shortfall(model: Subject, outcome: Outcome, clock: Clock) -> Shortfall:
+    given, pieces, closest = outcome.job.keywords, outcome.pieces, outcome.trial
     tile_bytes = closest.profile.target.tile_bytes
     free = {name: x for name, x in given.items() if name not in ("split", "stage_ipus")}
     what, stored, needed = _largest_part(pieces, closest)
@@ -38,7 +37,7 @@ def shortfall(
     if isinstance(proportions := recipe.get("memory_proportion"), list):
         recipe["memory_proportion"] = min(proportions)
     shards = pieces.options.tensor_parallel
-    ipus = tried = shards * pieces.ipus
+    ipus = tried = allowed = max(mix.ipus for mix in outcome.mixes)
     least = shards * closest.costs.pieces.stored.sum() / tile_bytes
     may_fit = stored < tile_bytes and needed < _DOUBT * tile_bytes
     while ipus < _MOST_IPUS and (may_fit or pieces.options.split):
@@ -57,9 +56,7 @@ def shortfall(
         if stuck and not pieces.options.split:
             break
     verdict = (
-        "No number of IPUs would do"
-        if tried == shards * pieces.ipus
-        else f"Even {counted(tried, 'IPU')} would not do"
+        "No number of IPUs would do" if tried == allowed else f"Even {counted(tried, 'IPU')} would not do"
     )
     return Shortfall(
         [*notes, f"{verdict}; it takes a smaller batch, a narrower precision or larger tiles."], None

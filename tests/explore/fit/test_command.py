@@ -43,6 +43,16 @@ def test_a_saved_plan_reproduces_the_result(ipusim):
     assert f"{cycles:,}" in ipusim("sweep model.onnx --plan plan.toml --vary tiles=8,16")[1]
 
 
+def test_a_total_of_ipus_shows_its_mixes_and_its_limit(ipusim):
+    command = "fit model.onnx --set tiles=8 --memory-proportion 0.6 --total-ipus 2 --tensor-parallel 1"
+    plan = json.loads(ipusim(f"{command} --json -o plan.toml")[1])
+    assert figures(ipusim("profile model.onnx --plan plan.toml --json")[1])[0] == plan["cycles"]
+    assert {(x["replicas"], x["ipus"]) for x in plan["mixes"]} == {(2, 1), (1, 2)}
+    output = ipusim(command)[1]
+    assert re.search(rf"2 +1 +1 +2 +{plan['throughput']:,.1f} +fits", output)
+    assert f"limited by {plan['limit']} " in output
+
+
 def test_the_status_is_1_when_nothing_fits(ipusim):
     status, output = ipusim("fit model.onnx --set tiles=1 --set tile_bytes=65536 -o plan.toml")
     assert status == 1 and "Nothing fits" in output and "cannot be split" in output
