@@ -19,9 +19,6 @@ from ipusim.tile.tensor import Concatenation, Fill, Tensor, Variable
 
 Leaf: TypeAlias = Variable | Fill
 
-HOLE = -1
-"""The place of an element that is to be left out."""
-
 _DESCRIBED: WeakValueDictionary[Hashable, _native.Blocks] = WeakValueDictionary()
 
 
@@ -56,7 +53,7 @@ def places_of(tensor: Tensor, tile_count: int) -> Ints:
 
 
 def packed(tiles: Array) -> Ints:
-    """The places of elements on these tiles, in a source that has no others. A hole stays one."""
+    """The places of elements on these tiles, in a source that has no others. Negative ones stay so."""
     places = np.array(tiles, np.int64, order="C")
     _native.rank_on_tiles(places)
     return places
@@ -64,10 +61,6 @@ def packed(tiles: Array) -> Ints:
 
 def tiles_of(places: Ints, tile_count: int) -> Ints:
     return (places >> _native.RANK_BITS) % tile_count
-
-
-def ranks_of(places: Ints) -> Ints:
-    return places % (1 << _native.RANK_BITS)
 
 
 @lru_cache(8)

@@ -27,7 +27,7 @@ def tokens(length=128):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def exported(name, folder):
+def exported(name, folder, **changes):
     """The path of the model, exported into `folder` unless it is there already, and inputs for it."""
     repository, loader, options = EXPORTS[name]
     image = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
@@ -36,7 +36,7 @@ def exported(name, folder):
         import torch
         import transformers
 
-        model = getattr(transformers, loader).from_pretrained(repository, **options).eval()
+        model = getattr(transformers, loader).from_pretrained(repository, **options, **changes).eval()
         tensors = {key: torch.from_numpy(x) for key, x in inputs.items()}
         torch.onnx.export(model, (), path, kwargs=tensors, verbose=False)
     return path, inputs
