@@ -18,7 +18,7 @@ class Notes:
 
     def module(self, variable: Variable | None, origin: Origin) -> str:
         """That of a variable with this origin. None stands for a step's exchange buffer."""
-        return scopes_of(variable.name if variable else origin.name).module
+        return scopes_of(variable.name if variable and not origin.name else origin.name).module
 
     def category(self, variable: Variable) -> str | None:
         """Where its liveness and initial contents do not tell."""
