@@ -83,6 +83,8 @@ const goTo = (view) => changed({ destination: view });
 
 let pending; // what the running event handler has asked for, which becomes one entry and one redraw
 let last = {};
+let isKeyHeld = false;
+for (const type of ["keydown", "keyup"]) addEventListener(type, (event) => (isKeyHeld = event.repeat), true);
 
 function changed({ gesture, destination }) {
   if (!pending) queueMicrotask(commit);
@@ -94,7 +96,7 @@ function commit() {
   pending = null;
   address.view = destination ?? document.activeElement.closest("main > [id]")?.id ?? address.view;
   const continues = gesture && gesture === last.gesture && performance.now() - last.time < GESTURE_MS;
-  if (continues) rewriteEntry();
+  if (continues || isKeyHeld) rewriteEntry();
   else if (formatAddress(address) !== entry) addEntry();
   last = { gesture, time: performance.now() };
   followers.forEach((follower) => follower());

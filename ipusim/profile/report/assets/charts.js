@@ -1,7 +1,8 @@
 // Canvas charts: axes, stacked columns, pointing and keys.
 
 const FONT = '12px system-ui, "Liberation Sans", sans-serif';
-const [INK, SOFT, LINE, CARD, BAD] = ["ink", "soft", "line", "card", "bad"].map((name) => `var(--${name})`);
+const themed = (...names) => names.map((name) => `var(--${name})`);
+const [INK, SOFT, LINE, FAINT, CARD, BAD] = themed("ink", "soft", "line", "faint", "card", "bad");
 
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 const resolvedColours = new Map();

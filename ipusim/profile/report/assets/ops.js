@@ -106,10 +106,7 @@ views.push(() => {
   const columns = opColumns();
   const byModule = { layer: (op) => op.layer || NO_MODULE, module: (op) => op.module || NO_MODULE };
   $("ops-modules").hidden = HAS_MODULES;
-  legend(
-    "ops-legend",
-    PHASES.map((phase, n) => [phase, PHASE_COLOURS[n]]),
-  );
+  legend("ops-legend", PHASE_LEGEND);
   new Table("ops", {
     label: "Operations",
     columns,

@@ -48,3 +48,19 @@ function expandable(head, members, makeRow, open = false) {
   };
   return [head, ...(open ? memberRows() : []), end];
 }
+
+/** A value that several views follow. */
+function selection(value) {
+  const watchers = [];
+  return {
+    get: () => value,
+    set(next) {
+      value = next;
+      watchers.forEach((watcher) => watcher());
+    },
+    watch(watcher) {
+      watchers.push(watcher);
+      watcher();
+    },
+  };
+}

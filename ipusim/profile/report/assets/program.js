@@ -1,69 +1,65 @@
 // The program as a tree: blocks, ops and steps. A branch is built when it is opened.
 
-const MOST_SIBLINGS = 60;
-
-function treeLine(text, note, cycles) {
-  return [
-    element("span", { className: "number" }, `${commas(cycles)} cycles`),
-    text,
-    " ",
-    element("small", {}, note),
-  ];
-}
-
-function treeBranch(line, children, open = false) {
-  const branch = element("details", { open }, element("summary", {}, ...line));
-  const fill = () =>
-    branch.open && branch.children.length === 1 && branch.append(element("div", {}, ...children()));
-  branch.ontoggle = fill;
-  fill();
-  return branch;
-}
-
-function blockBranch(block, repeats, open) {
-  const where = IPUS > 1 ? `on ${ipuName(...block.ipus)}` : "";
-  const line = treeLine(
-    element("b", {}, block.name + (repeats > 1 ? ` × ${commas(repeats)}` : "")),
-    where,
-    block.duration,
-  );
-  return treeBranch(line, () => branchesOf(runsOf(eventsOf(block), ({ part }) => part.key)), open);
-}
+const MOST_SIBLINGS = 60; // beyond which ops are gathered by layer
 
 /** Neighbours with the same key go together. */
 function runsOf(items, key) {
   const runs = [];
   items.forEach((item, n) => {
-    if (n && key(item) !== undefined && key(item) === key(items[n - 1])) runs.at(-1).push(item);
+    if (n && key(item) && key(item) === key(items[n - 1])) runs.at(-1).push(item);
     else runs.push([item]);
   });
   return runs;
 }
 
-/** Each run of events is an op or a block. Many ops are gathered by layer. */
-function branchesOf(runs) {
+/** `above` has the events that lead to the block, from the top. */
+function blockRow(block, above) {
+  const repeats = above.at(-1)?.repeats ?? 1;
+  return {
+    name: element("b", {}, block.name + (repeats > 1 ? ` × ${commas(repeats)}` : "")),
+    note: IPUS > 1 ? `on ${ipuName(...block.ipus)}` : "",
+    cycles: block.duration,
+    children: () => rowsWithin(block, above),
+    startsOpen: !above.length || above.at(-2)?.part.events.length === 1,
+  };
+}
+
+function rowsWithin(block, above) {
   const cyclesOf = (events) => sum(events, ({ part, repeats }) => part.duration * repeats);
-  const stepLine = ({ part: step }) => {
-    const line = treeLine(`${step.kind} ${step.name}`, step.vertices || step.moves[0]?.reason, step.duration);
-    return element("div", { className: "step", onclick: () => goToStep(step) }, ...line);
+  const stepRow = (event) => {
+    const { kind, name, vertices, moves, duration } = event.part;
+    const note = vertices || moves[0]?.reason;
+    return { name: `${kind} ${name}`, note, cycles: duration, events: [...above, event] };
   };
-  const branch = (events) => {
-    const [{ part, repeats }] = events;
-    if (part.events) return blockBranch(part, repeats, runs.length === 1);
-    return treeBranch(treeLine(named(part.origin), provenance(part.origin), cyclesOf(events)), () =>
-      events.map(stepLine),
-    );
+  const opOrBlockRow = (events) => {
+    const [{ part }] = events;
+    if (part.events) return blockRow(part, [...above, ...events]);
+    const [name, note] = [named(part.origin), provenance(part.origin)];
+    return { name, note, cycles: cyclesOf(events), children: () => events.map(stepRow) };
   };
-  if (runs.length <= MOST_SIBLINGS) return runs.map(branch);
-  const layerOf = ([{ part }]) => opOf.get(part.key)?.layer || undefined;
-  return runsOf(runs, layerOf).map((some) => {
-    const line = treeLine(layerOf(some[0]), counted(some.length, "op"), cyclesOf(some.flat()));
-    return some.length > 1 ? treeBranch(line, () => some.map(branch)) : branch(some[0]);
+  const layerOf = ([{ part }]) => opOf.get(part.key)?.layer;
+  const layerRow = (ops) => ({
+    name: layerOf(ops[0]),
+    note: counted(ops.length, "op"),
+    cycles: cyclesOf(ops.flat()),
+    children: () => ops.map(opOrBlockRow),
   });
+  const runs = runsOf(block.events, ({ part }) => part.key);
+  if (runs.length <= MOST_SIBLINGS) return runs.map(opOrBlockRow);
+  return runsOf(runs, layerOf).map((ops) => (ops.length > 1 ? layerRow(ops) : opOrBlockRow(ops[0])));
 }
 
-function showProgram() {
-  $("program-tree").replaceChildren(blockBranch(mainBlock, 1, true));
-}
-
-views.push(showProgram);
+views.push(() => {
+  new Table("program", {
+    label: "The program",
+    columns: [
+      { heading: "block, op or step", show: (_, { name, note }) => [name, " ", element("small", {}, note)] },
+      { heading: "cycles", className: "number", value: (row) => row.cycles },
+    ],
+    rows: () => [blockRow(mainBlock, [])],
+    children: (row) => row.children,
+    startsOpen: (row) => row.startsOpen,
+    pick: ({ events }) => goToRoute(routeAlong(events, timeInSight())),
+    isChosen: ({ events }) => events.every((event, depth) => event === chosenRoute()[depth]?.event),
+  });
+});

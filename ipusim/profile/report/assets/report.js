@@ -1,4 +1,4 @@
-// The profile, as in profile.json, and the page's shared selection.
+// The profile, as in profile.json.
 
 /** The rows of a table of per-tile counts. Tiles are numbered on through the IPUs. */
 async function unpackCounts(packed) {
@@ -37,7 +37,8 @@ const [stepRows, memoryRows, offsetRows] = await Promise.all(
 );
 
 const PHASES = ["compute", "exchange", "sync", "link", "host"];
-const PHASE_COLOURS = PHASES.map((phase) => `var(--${phase})`);
+const PHASE_COLOURS = themed(...PHASES);
+const PHASE_LEGEND = PHASES.map((phase, n) => [phase, PHASE_COLOURS[n]]);
 
 const originKey = (x) => JSON.stringify([x.name, x.type, x.sources, x.added_by]);
 const named = (origin) => (origin.name ? `${origin.type} ${origin.name}` : "the program");
@@ -64,29 +65,3 @@ const opOf = new Map(profile.ops.map((op) => [op.key, op]));
 const HAS_MODULES = profile.ops.some((op) => op.module);
 const NO_MODULE = "(no module)";
 const dearest = (some) => some[argmax(some.map((step) => step.executions * step.duration))];
-
-/** A value that several views follow. */
-function selection(value) {
-  const watchers = [];
-  return {
-    get: () => value,
-    set(next) {
-      value = next;
-      watchers.forEach((watcher) => watcher());
-    },
-    watch(watcher) {
-      watchers.push(watcher);
-      watcher();
-    },
-  };
-}
-
-const chosenStep = selection({
-  step: dearest(steps.filter((step) => step.flops)) ?? dearest(steps),
-  reveal: false,
-});
-
-function goToStep(step) {
-  chosenStep.set({ step, reveal: true });
-  $("timeline").scrollIntoView();
-}

@@ -45,7 +45,7 @@ class Table {
     this.grouping = choiceSetting(`${name}.group`, Object.keys(options.groupings ?? { [UNGROUPED]: null }));
     this.opened = listSetting(`${name}.open`);
     this.closed = listSetting(`${name}.closed`);
-    this.extended = listSetting(`${name}.more`); // a list's key, once for each further page of it
+    this.extended = listSetting(`${name}.more`); // a list's key, once for each time that it was lengthened
     this.rows = derived(options.rows);
     this.matching = derived(() => {
       const query = options.filter && this.query.get().trim();
@@ -154,7 +154,7 @@ class Table {
   }
 
   #rows(nodes, listKey, level) {
-    const shown = PAGE_ROWS * (1 + this.extended.get().filter((key) => key === listKey).length);
+    const shown = PAGE_ROWS * 3 ** this.extended.get().filter((key) => key === listKey).length;
     const rows = nodes.slice(0, shown).flatMap((node) => {
       const row = this.#row(node, level);
       return row.ariaExpanded === "true" ? [row, ...this.#rows(node.members(), node.key, level + 1)] : row;
