@@ -19,7 +19,7 @@ from ipusim.profile.findings import Finding
 from ipusim.profile.limits import Decoding
 from ipusim.profile.phases import STREAMING
 
-_COMPONENTS = ("dom", "address", "controls", "search", "table", "charts", "plain")
+_COMPONENTS = ("dom", "address", "history", "controls", "search", "table", "charts", "plain")
 _VIEWS = {
     "memory": "Memory",
     "liveness": "Liveness",

@@ -46,9 +46,9 @@ class Chart {
     this.paint = draw;
     this.canvas.onpointermove = (event) =>
       showTip(this.pointed(event, describe), event.clientX + 14, event.clientY + 14);
-    this.canvas.onpointerleave = this.canvas.onblur = () => showTip(null);
+    this.canvas.onpointerleave = this.canvas.onblur = hideTip;
     this.canvas.onclick = (event) => this.pointed(event, pick);
-    onKeys(this.canvas, { Escape: () => showTip(null), ...(cursor && this.#cursorKeys(cursor)), ...keys });
+    onKeys(this.canvas, { Escape: hideTip, ...(cursor && this.#cursorKeys(cursor)), ...keys });
     new ResizeObserver(() => this.canvas.clientWidth !== this.drawnWidth && this.draw()).observe(this.canvas);
     darkScheme.addEventListener("change", () => this.draw());
     // Later, so that `draw` can use the variable that this chart is assigned to.
@@ -77,11 +77,7 @@ class Chart {
   /** Say what the cursor is on: to a screen reader, and in the tooltip while the keyboard is in use. */
   #announce({ setting, describe }) {
     const { canvas } = this;
-    const tip = () => {
-      if (!canvas.matches(":focus-visible")) return;
-      const { left, bottom } = canvas.getBoundingClientRect();
-      showTip(canvas.ariaValueText, left + this.left, bottom + 6);
-    };
+    const tip = () => showTipUnder(canvas, canvas.ariaValueText);
     canvas.onfocus = () => requestAnimationFrame(tip); // once the browser has scrolled to it
     follow(() => {
       const [index, count] = [setting.get(), setting.count()];
@@ -205,13 +201,4 @@ class Chart {
     this.box(Math.round(this.x(position)), this.top, 1, this.height, tint(INK, 0.4, "transparent"));
     this.text("▼", Math.round(this.x(position)) + 0.5, this.top - 3, "center", INK);
   }
-}
-
-function showTip(text, x, y) {
-  const tip = $("tooltip");
-  tip.hidden = !text;
-  if (!text) return;
-  tip.textContent = text;
-  tip.style.left = `${clamp(x, 0, innerWidth - tip.offsetWidth - 20)}px`;
-  tip.style.top = `${clamp(y, 0, innerHeight - tip.offsetHeight - 4)}px`;
 }

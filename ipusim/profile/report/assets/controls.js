@@ -1,4 +1,4 @@
-// Buttons and fields that show a setting and change it.
+// Buttons and fields that show a setting and change it, keys, and the tooltip.
 
 /** A row of buttons, of which one is pressed. `options()` gives each one's value, label and className. */
 function buttons(id, chosen, options, choose = chosen.set) {
@@ -49,4 +49,22 @@ function onKeys(target, handlers) {
     event.preventDefault();
     handlers[event.key](event);
   });
+}
+
+function showTip(text, x, y) {
+  const tip = $("tooltip");
+  tip.hidden = !text;
+  if (!text) return;
+  tip.textContent = text;
+  tip.style.left = `${clamp(x, 0, innerWidth - tip.offsetWidth - 20)}px`;
+  tip.style.top = `${clamp(y, 0, innerHeight - tip.offsetHeight - 4)}px`;
+}
+
+const hideTip = () => showTip(null);
+
+/** For the keyboard: the tooltip of the element that has the focus. */
+function showTipUnder(target, text) {
+  if (!target.matches(":focus-visible")) return;
+  const { left, bottom } = target.getBoundingClientRect();
+  showTip(text, left, bottom + 6);
 }

@@ -80,8 +80,9 @@ function legend(id, colours) {
   $(id).replaceChildren(...colours.map(([name, colour]) => element("span", {}, swatch(colour), name)));
 }
 
-/** A path that may wrap after its slashes and dots, rather than in the middle of a word. */
-const breakable = (path) => path.split(/(?<=[/.])/).flatMap((part) => [part, element("wbr")]);
+/** A name that may wrap after a slash or a dot, or before a capital, rather than in the middle of a word. */
+const breakable = (path) =>
+  path.split(/(?<=[/.])|(?<=[a-z])(?=[A-Z])/).flatMap((part) => [part, element("wbr")]);
 
 async function inflated(base64, format) {
   const text = atob(base64);

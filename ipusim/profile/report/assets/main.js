@@ -5,5 +5,5 @@ for (const show of views) {
   await new Promise((resolve) => setTimeout(resolve));
 }
 bindDisclosures();
-startHistory();
+trackPlace();
 document.body.dataset.ready = "true";

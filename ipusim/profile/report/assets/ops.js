@@ -64,7 +64,7 @@ function opColumns() {
         below(op.plan && `plan: ${op.plan}`),
       ],
     },
-    { heading: "type", className: "word", value: (x) => x.type },
+    { heading: "type", className: "type", value: (x) => x.type, show: breakable },
     ...cycles,
     figure(
       "share",
@@ -89,9 +89,9 @@ function opColumns() {
     figure("exchange", "Bytes that all the tiles receive", (x) => x.received_bytes, size),
     figure(
       "memory",
-      "The most that its variables and buffers take at one time, over all tiles. Memory has them by category",
+      "The most that its weights, optimiser state, stashes and temporaries take at once. Memory has each apart",
       (x) => x.memory_bytes,
-      (bytes, x) => [size(bytes), below(x.always_live_bytes && `${size(x.always_live_bytes)} always`)],
+      (bytes, x) => element("span", { title: `${size(x.always_live_bytes)} always live` }, size(bytes)),
     ),
   ];
 }

@@ -26,7 +26,7 @@ class Table {
    *            a `hint` and a `className`. One of the class "number" shows commas and sorts downwards first.
    * rows()     May read settings.
    * sort       The first order: a heading, with "-" in front for downwards. Without it, rows keep their order.
-   * filter     Its `placeholder`, `text(row)`, a list of the texts to search, and perhaps `module(row)`.
+   * filter     Its `placeholder`, `text(row)`, which lists the texts to search, and the rest of `search`'s options.
    * groupings  For each way to group, by its name, a function that names a row's group. null is for no groups.
    * total      Makes a group's row from its members, perhaps with a `swatch`. Cells with no value stay empty.
    * plainSingles  Shows a group of one as its member.
@@ -56,7 +56,8 @@ class Table {
     this.head = element("tr");
     this.body = element("tbody");
     this.#listen();
-    const role = options.groupings || options.children ? "treegrid" : "grid";
+    this.isTree = Boolean(options.groupings || options.children);
+    const role = this.isTree ? "treegrid" : "grid";
     const parts = [element("thead", {}, this.head), this.body];
     const table = element("table", { role, ariaLabel: options.label }, ...parts);
     $(`${name}-table`).replaceChildren(this.#controls(), element("div", { className: "scroll" }, table));
@@ -94,7 +95,8 @@ class Table {
     const [first, second] = className.includes("number") ? [down, up] : [up, down];
     const onclick = () => this.sort.set(this.sort.get() === first ? second : first);
     cell.ariaSort = { [up]: "ascending", [down]: "descending" }[this.sort.get()] ?? null;
-    cell.replaceChildren(keyed(heading, element("button", { onclick }, heading)));
+    const onfocus = ({ target }) => requestAnimationFrame(() => showTipUnder(target, hint));
+    cell.replaceChildren(keyed(heading, element("button", { onclick, onfocus, onblur: hideTip }, heading)));
     return cell;
   }
 
@@ -187,7 +189,7 @@ class Table {
   }
 
   #operable(row, key, level, act) {
-    Object.assign(row, { tabIndex: -1, ariaLevel: level, onclick: act ?? null });
+    Object.assign(row, { tabIndex: -1, ariaLevel: this.isTree ? level : null, onclick: act ?? null });
     row.style.setProperty("--level", level - 1);
     row.classList.toggle("clickable", Boolean(act));
     return keyed(key, row);

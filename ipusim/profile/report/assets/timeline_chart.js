@@ -21,7 +21,9 @@ const opLabel = ({ step }) =>
 
 function layerLabel({ step }) {
   const layer = opOf.get(step?.key)?.layer;
-  return layer ? { key: layer, labels: () => shortenings(layer) } : undefined;
+  return layer
+    ? { key: layer, labels: () => [...shortenings(layer), ...(layer.match(/\d+$/) ?? [])] }
+    : undefined;
 }
 
 function stageLabel({ step, route }) {
