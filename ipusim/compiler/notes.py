@@ -61,6 +61,9 @@ class ModelNotes(Notes):
             return records.IO_BUFFERS
         return self._categories.get(variable)
 
+    def operand(self, variable: Variable) -> str | None:
+        return self._operands.get(variable)
+
     def view(self, reader: Origin, variable: Variable) -> Origin | None:
         return self._views.get((reader, variable))
 
@@ -78,6 +81,13 @@ class ModelNotes(Notes):
 
     def _owner(self, x: Value) -> Place | None:
         return self._owner(x.of) if x.of else self._graph.places.get(x.name)
+
+    @cached_property
+    def _operands(self) -> dict[Variable, str]:
+        """A collective may work on a copy of its operand, which is then its result."""
+        nodes = (node for node in self._graph if isinstance(node.op, ops.Collective))
+        pairs = (pair for node in nodes for pair in zip(node.inputs, node.outputs, strict=False))
+        return {each: x.name for x, y in pairs for z in (x, y) for each in self._lowered.variables_of(z)}
 
     @cached_property
     def _views(self) -> dict[tuple[Origin, Variable], Origin]:

@@ -6,7 +6,9 @@ from ipusim.profile.findings import Finding
 from ipusim.profile.ops import OpCost
 from ipusim.profile.profile import Profile
 from ipusim.profile.records import Move, Step, Variable
+from ipusim.profile.roofline import OpBound, Roofline
 from ipusim.profile.tile_memory import TileMemory
+from ipusim.profile.traffic import Transfer
 
 __all__ = [
     "Change",
@@ -14,10 +16,13 @@ __all__ = [
     "Diff",
     "Finding",
     "Move",
+    "OpBound",
     "OpCost",
     "Profile",
+    "Roofline",
     "Step",
     "TileMemory",
+    "Transfer",
     "Variable",
     "diff",
 ]

@@ -24,13 +24,13 @@ class DecoderProfile:
     """Those that `save` writes."""
 
     prefill: Profile
-    """Of a batch of prompts, up to their first new tokens."""
+    """The profile of the prompts, up to their first new tokens."""
     decode: Profile
-    """Of one further token for each prompt. That costs the same at any position."""
+    """The profile of one further token for each prompt. That costs the same at any position."""
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> DecoderProfile:
-        """From the folder that `save` wrote, or its profile.json."""
+        """Open the folder that `save` wrote, or its profile.json."""
         decode = Profile.load(path)
         if not decode.setup.decoder:
             raise Error(f"{path} is not the profile of a decoder; open it with Profile.load")
@@ -41,19 +41,22 @@ class DecoderProfile:
 
     @property
     def fits(self) -> bool:
+        """Whether both programs fit together."""
         return self.decode.fits
 
     @property
     def marginal(self) -> bool:
+        """Whether the model's error could turn that verdict."""
         return self.decode.marginal
 
     @property
     def first_token_seconds(self) -> float:
+        """From a batch of prompts to their first new tokens."""
         return self.prefill.seconds
 
     @property
     def tokens_per_second(self) -> float:
-        """After the first, over the batch and the replicas."""
+        """The rate after the first token, over the batch and replicas."""
         return self.decode.throughput or 0.0
 
     @cached_property

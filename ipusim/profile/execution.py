@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT, HALF
+from ipusim.dtypes import FLOAT, HALF, DType
 from ipusim.origin import Origin
 from ipusim.profile import blocks
 from ipusim.profile.collector import collector_paused
@@ -107,7 +107,7 @@ class _Recorder:
         self.blocks: list[Block] = []
         self.counts = Counts()
         self._main, self._target = main, memory.graph.target
-        self._explainer = Explainer(self._target, notes, memory.graph.shards)
+        self._explainer = Explainer(self._target, notes, memory.graph.system)
         self._variables = {x.holds: number for number, x in enumerate(memory.always + memory.temporaries)}
         self._origins = unnamed_origins(memory)
         self._numbers: dict[blocks.Block | blocks.TimedStep, int] = {}
@@ -162,6 +162,7 @@ class _Recorder:
         for each in work.traffic:
             links.update({pair: load[0] for pair, load in each.links.items()})
         plans = (str(plan) for each in families if (plan := getattr(each.codelet, "plan", None)))
+        peak = peak_flops(self._target, *_precision(families[0])) if work.flops else 1
         rows = {
             "compute_row": work.compute_cycles,
             "external_row": work.host_bytes,
@@ -170,7 +171,7 @@ class _Recorder:
         }
         return {
             "flops": work.flops,
-            "cycles_at_peak": work.flops / _peak_flops(families[0], self._target) if work.flops else 0.0,
+            "cycles_at_peak": work.flops / peak,
             "vertices": "; ".join(dict.fromkeys(each.codelet.describe() for each in families)),
             "plan": next(plans, str(work.collective or "")),
             "links": tuple(Link(*pair, size) for pair, size in sorted(links.items())),
@@ -180,11 +181,14 @@ class _Recorder:
         }
 
 
-def _peak_flops(family: Family, target: Target) -> float:
-    """In a cycle of one IPU: what its AMP units can do in the family's precision."""
+def peak_flops(target: Target, operands: DType, partials: DType) -> float:
+    """In a cycle of one IPU: what its AMP units can do in this precision."""
+    return 2 * Arithmetic(target, operands, partials).peak_macs * target.tiles
+
+
+def _precision(family: Family) -> tuple[DType, DType]:
+    """Of its operands and its partial sums. Work without a plan is held against a matmul of its width."""
     dtypes = [x.tensor.dtype for x in family.operands]
     if hasattr(family.codelet, "plan"):
-        operands, partials = dtypes[1], dtypes[0]
-    else:
-        operands, partials = HALF if dtypes[0].itemsize < 4 else FLOAT, FLOAT
-    return 2 * Arithmetic(target, operands, partials).peak_macs * target.tiles
+        return dtypes[1], dtypes[0]
+    return HALF if dtypes[0].itemsize < 4 else FLOAT, FLOAT

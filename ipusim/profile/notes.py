@@ -24,6 +24,10 @@ class Notes:
         """Where its liveness and initial contents do not tell."""
         return None
 
+    def operand(self, variable: Variable) -> str | None:
+        """The graph's name for what a collective finds in this variable, such as a weight's gradient."""
+        return None
+
     def view(self, reader: Origin, variable: Variable) -> Origin | None:
         """The op, such as a transpose, that decides how this reader sees the variable. It has no step."""
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,22 +22,39 @@ STREAMING = "streaming memory"
 
 
 class Cycles(NamedTuple):
+    """Cycles by phase."""
+
     compute: int = 0
-    exchange: int = 0  # between the tiles of an IPU, and rearrangement within tiles
+    """Running vertices, until the slowest tile ends."""
+    exchange: int = 0
+    """Moving data between an IPU's tiles, or within a tile."""
     sync: int = 0
+    """Waiting at barriers."""
     link: int = 0
+    """Moving data between IPUs, collectives included."""
     host: int = 0
+    """Streaming inputs and outputs, and waiting for streaming memory."""
 
     @property
     def total(self) -> int:
+        """The sum of the five phases."""
         return sum(self)
 
     def to_dict(self) -> dict[str, int]:
+        """The total and the phases, by name."""
         return {"total": self.total, **self._asdict()}
 
 
 def added(*terms: Cycles) -> Cycles:
     return Cycles(*map(sum, zip(*terms, strict=True)))
+
+
+def apportioned(total: int, weights: Sequence[int]) -> list[int]:
+    """Whole shares that add up to the total. They are equal if the weights say nothing."""
+    if not (whole := sum(weights)):
+        weights, whole = [1] * len(weights), len(weights)
+    ends = (total * each // whole for each in accumulate(weights))
+    return [end - start for start, end in pairwise([0, *ends])]
 
 
 def guessed_constants(target: Target, cycles: Cycles) -> dict[str, str]:

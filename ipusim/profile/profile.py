@@ -24,7 +24,9 @@ from ipusim.profile.measured_error import MEMORY_ERROR, measured_error
 from ipusim.profile.notes import Notes
 from ipusim.profile.ops import critical_cycles, ops_csv
 from ipusim.profile.phases import Cycles, added
+from ipusim.profile.roofline import Roofline, roofline_of
 from ipusim.profile.timeline import timeline
+from ipusim.profile.traffic import Transfer, traffic_of
 from ipusim.profile.variables import code_bytes_of, record_memory, record_placement
 from ipusim.tile.graph import Graph
 from ipusim.tile.memory import MemoryMap
@@ -93,6 +95,16 @@ class Profile(Figures):
         """Those most worth acting on first."""
         return self._findings(self)
 
+    @cached_property
+    def traffic(self) -> list[Transfer]:
+        """Every move of data in a run, with its cost."""
+        return traffic_of(self, self._execution.counts)
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        """Each op against the chip's compute and bandwidth limits."""
+        return roofline_of(self, self.traffic)
+
     def to_dict(self) -> dict[str, Any]:
         """What profile.json holds."""
         return {
@@ -120,6 +132,8 @@ class Profile(Figures):
             "peak_moments": self.peak_moments.tolist(),
             "tiles": {name: array.tolist() for name, array in vars(self.tiles).items()},
             "ops": [op.to_dict() for op in self.ops],
+            "traffic": [each.to_dict() for each in self.traffic],
+            "roofline": stored.as_json(self.roofline),
             "detail": stored.as_json(stored.Detail(self._execution, self._memory, self._placement)),
         }
 

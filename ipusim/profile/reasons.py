@@ -10,21 +10,31 @@ from typing import NamedTuple
 from ipusim.dtypes import device_bytes
 from ipusim.origin import Origin
 from ipusim.profile.notes import Notes
-from ipusim.profile.phases import Cycles, step_cycles
+from ipusim.profile.phases import Cycles, apportioned, step_cycles
 from ipusim.profile.records import Cause, Move
 from ipusim.profile.shards import ipus_named
 from ipusim.profile.words import named, quoted
 from ipusim.target import Target
 from ipusim.tile.compute import Access, Operand
 from ipusim.tile.frame import Frame
+from ipusim.tile.groups import Group, Replicas, Shards
 from ipusim.tile.pertile import NOTHING, PerTile
-from ipusim.tile.program import Copy, CopyArguments, Execute, Step, Test, accesses
-from ipusim.tile.system import ONE_IPU
+from ipusim.tile.program import Collective, Copy, CopyArguments, Execute, Step, Test, accesses
+from ipusim.tile.system import ONE_IPU, System
 from ipusim.tile.tensor import Tensor, Variable
 from ipusim.tile.traffic import Traffic
 from ipusim.tile.work import Work, traffic_of, work_of
 
 _MULTICAST = 1.5  # bytes received for each byte sent, from which a move is a spreading and not a shuffle
+_COLLECTIVES = {
+    ("all-reduce", "add"): "add up {}",
+    ("all-reduce", "mean"): "average {}",
+    ("all-reduce", "max"): "find the maximum of {}",
+    ("reduce-scatter", "add"): "add up {}, and each keeps its own part",
+    ("reduce-scatter", "mean"): "average {}, and each keeps its own part",
+    ("reduce-scatter", "local"): "each copy their own part of {}",
+    ("all-gather", ""): "join their parts of {}",
+}
 
 
 class _Load(NamedTuple):
@@ -43,9 +53,8 @@ class _Load(NamedTuple):
 class Explainer:
     """Give it the steps in program order, since it remembers who wrote each variable last."""
 
-    def __init__(self, target: Target, notes: Notes, shards: int) -> None:
-        self._shards = shards
-        self._target, self._notes = target, notes
+    def __init__(self, target: Target, notes: Notes, system: System) -> None:
+        self._target, self._notes, self._system = target, notes, system
         self._writers: dict[Variable, Origin] = {}
         self._weights: dict[Variable, Variable] = {}  # that each function's local is a copy of
         self._loads: dict[Execute, list[_Load]] = {}
@@ -56,9 +65,11 @@ class Explainer:
     ) -> tuple[Move, ...]:
         moves: tuple[Move, ...] = ()
         if isinstance(step, CopyArguments):
-            return (self._arguments(step, frame, origin, work, cycles),)
+            return tuple(self._arguments(step, frame, origin, cycles))
         if isinstance(step, Copy):
             moves = tuple(self._copy(step, frame, cycles))
+        elif isinstance(step, Collective):
+            moves = tuple(self._collective(step, frame, work, cycles))
         elif isinstance(step, Execute) and cycles.exchange + cycles.link:
             moves = (*self._execute(step, frame, origin, work), *self._preparation(origin, work, cycles))
         if step not in self._written:
@@ -73,20 +84,31 @@ class Explainer:
         direct = [variable for x, _ in accesses(step) for variable in x.variables()]
         return list({each: None for x in direct for each in (self._weights.get(x, x), x)})
 
-    def _arguments(
-        self, step: CopyArguments, frame: Frame, origin: Origin, work: Work, cycles: Cycles
-    ) -> Move:
-        for weight, local in step.pairs:
-            self._weights.update(zip(local.variables(), weight.variables(), strict=True))
-        name = ", ".join(frame.name(weight.name) for weight, _ in step.pairs)
+    def _arguments(self, step: CopyArguments, frame: Frame, origin: Origin, cycles: Cycles) -> Iterator[Move]:
         reason = f"on each tile, {named(origin)} copies weights to code that it shares with other layers"
-        return Move(name, "preparation", reason, work.copied_bytes.total(), cycles.total)
+        sizes = [_bytes(local) for _, local in step.pairs]
+        for (weight, local), size, share in zip(
+            step.pairs, sizes, apportioned(cycles.total, sizes), strict=True
+        ):
+            self._weights.update(zip(local.variables(), weight.variables(), strict=True))
+            yield Move(frame.name(weight.name), "preparation", reason, size, share, on_tile=True)
+
+    def _collective(self, step: Collective, frame: Frame, work: Work, cycles: Cycles) -> Iterator[Move]:
+        """The tensors of a bucket share its cycles by their sizes."""
+        members, crosses = _members(step.group, self._system), bool(work.reduced_bytes)
+        sizes = list(map(_bytes, step.wholes if crosses else step.shards or step.wholes))
+        for whole, size, share in zip(step.wholes, sizes, apportioned(cycles.total, sizes), strict=True):
+            known = (self._notes.operand(frame.variable(x)) for x in whole.variables())
+            name = next(filter(None, known), frame.name(whole.name))
+            if size:
+                reason = f"{members} {_COLLECTIVES[step.kind, step.op].format(quoted(name))}"
+                yield Move(name, "collective", reason, size, share, on_tile=not crosses)
 
     def _copy(self, step: Copy, frame: Frame, cycles: Cycles) -> Iterator[Move]:
         """A merged copy lists its reasons, one for each pair, with semicolons between."""
         reasons = frame.name(step.reason).split("; ")
         reasons = reasons if len(reasons) == len(step.pairs) else ["; ".join(reasons)] * len(step.pairs)
-        sizes = [y.size * device_bytes(y.dtype) for _, y in step.pairs]
+        sizes = [_bytes(y) for _, y in step.pairs]
         for (source, destination), reason, size in zip(step.pairs, reasons, sizes, strict=True):
             if not (size and any(source.variables())):
                 continue  # a fill
@@ -94,14 +116,15 @@ class Explainer:
             traffic = work_of(Copy(source, destination), self._target).traffic
             if routes := sorted({pair for each in traffic for pair in each.links}):
                 cause: Cause = "link"
-                ends = ([ipus_named(ipu, self._shards) for ipu in route] for route in routes)
+                ends = ([ipus_named(ipu, self._system.shards) for ipu in route] for route in routes)
                 how = "from " + ", ".join(map(" to ".join, ends))
             elif any(each.received.bytes or each.reordered_bytes for each in traffic):
                 cause, how = "layout", f"to {to}, which has another layout"
             else:
                 cause, how = "copy", f"to {to}, on the same tiles"
             reason = reason or f"the program copies {quoted(name)} {how}"
-            yield Move(name, cause, reason, size, cycles.total * size // sum(sizes))
+            on_tile = not any(each.received.bytes for each in traffic)
+            yield Move(name, cause, reason, size, cycles.total * size // sum(sizes), on_tile)
 
     def _execute(self, step: Execute, frame: Frame, origin: Origin, work: Work) -> Iterator[Move]:
         operands = [x for family in step.compute_set.families for x in family.operands]
@@ -133,10 +156,11 @@ class Explainer:
             apart = cause == "operand" and load.reordered_bytes > 0
             if load.received_bytes or not apart:
                 moved = load.received_bytes or load.reordered_bytes
-                yield Move(name, cause, reason, moved, load.cycles - apart * load.reordering_cycles)
+                cycles = load.cycles - apart * load.reordering_cycles
+                yield Move(name, cause, reason, moved, cycles, on_tile=not load.received_bytes)
             if apart:
                 blame = self._mismatch(tensor, origin, blames_views=load.is_transposed)
-                yield Move(name, *blame, load.reordered_bytes, load.reordering_cycles)
+                yield Move(name, *blame, load.reordered_bytes, load.reordering_cycles, on_tile=True)
 
     def _preparation(self, origin: Origin, work: Work, cycles: Cycles) -> Iterator[Move]:
         """The rest of the exchange phase, in which each tile copies for itself."""
@@ -147,7 +171,7 @@ class Explainer:
                 "joins the parts of operands that it holds to those that arrive": copied > 0,
             }
             what = "; ".join(job for job, done in jobs.items() if done) or "prepares its operands"
-            yield Move("", "preparation", f"on each tile, {named(origin)} {what}", copied, rest)
+            yield Move("", "preparation", f"on each tile, {named(origin)} {what}", copied, rest, on_tile=True)
 
     def _is_own(self, tensor: Tensor, origin: Origin) -> bool:
         """Made by an earlier step of the same op. Hand-built ops may share a name, so theirs has a scope."""
@@ -165,6 +189,16 @@ class Explainer:
         if variable.origin.name and variable.origin != origin:
             return "layout", f"{start} it was given for {named(variable.origin)}"
         return "layout", f"{start} it is mapped in"
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.size * device_bytes(tensor.dtype)
+
+
+def _members(group: Group, system: System) -> str:
+    if isinstance(group, Replicas):
+        return f"{len(group.groups(system.replicas)[0])} replicas"
+    return f"{system.shards} shards" if isinstance(group, Shards) else str(group)
 
 
 def _loads(operands: list[Operand], cycles: int, target: Target) -> Iterator[_Load]:

@@ -14,7 +14,9 @@ from ipusim.profile.counts import Counts
 from ipusim.profile.phases import Cycles
 from ipusim.profile.words import counted
 
-Cause: TypeAlias = Literal["operand", "partials", "preparation", "layout", "view", "copy", "link"]
+Cause: TypeAlias = Literal[
+    "operand", "partials", "preparation", "layout", "view", "copy", "link", "collective"
+]
 
 WEIGHTS = "weights"
 MODEL_STATE = "model state"
@@ -75,10 +77,27 @@ class Move:
     """Data that one execution of a step moves between or within tiles, and why."""
 
     tensor: str
+    """The name of what moves."""
     cause: Cause
+    """The kind of reason for which it moves.
+
+    operand      Several tiles need the same part, or a matmul's plan puts it elsewhere.
+    partials     An op passes its own intermediate results between tiles.
+    preparation  Each tile pads or joins its operands, or copies weights to code that layers share.
+    view         A Transpose, Slice or Concat of the model left it in another layout than its reader wants.
+    layout       Its writer, or its mapping, did so.
+    copy         The program copies it on the same tiles.
+    link         It is on another IPU.
+    collective   Replicas, shards or IPUs combine their values of it.
+    """
     reason: str
+    """Why it moves, in words."""
     bytes: int
+    """The bytes that move."""
     cycles: int
+    """Its share of the step's cycles."""
+    on_tile: bool = False
+    """Whether it is only copied or reordered within its tiles."""
 
 
 class Link(NamedTuple):

@@ -1,0 +1,151 @@
+"""Each op against the chip's limits. The limit that binds it is the one that alone would take longest.
+
+All rates are those of one IPU, and an op's time is summed over its IPUs. So one set of roofs serves whatever
+the number of stages and shards.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+from ipusim.dtypes import F143, FLOAT, HALF, INT32
+from ipusim.origin import Origin
+from ipusim.profile.collector import collector_paused
+from ipusim.profile.execution import peak_flops
+from ipusim.profile.figures import Figures
+from ipusim.profile.limits import COLLECTIVES, COMPUTE, EXCHANGE, HOST, LINKS
+from ipusim.profile.phases import STREAMING
+from ipusim.profile.records import Step
+from ipusim.profile.traffic import Transfer, clients
+from ipusim.target import Target
+from ipusim.target.links import host_seconds
+from ipusim.tile.system import System
+
+_RAILS = 2  # that meet at an IPU, beside its rung
+
+
+@dataclass(frozen=True)
+class OpBound:
+    """One op in one run, with the loads and stores of streaming memory that it needs."""
+
+    name: str
+    """The op's name."""
+    type: str
+    """The op's type."""
+    step: int
+    """The number of its longest step in `steps`."""
+    precision: str
+    """The precision of most of its FLOPs; empty without any."""
+    flops: int
+    """Its floating-point operations."""
+    bytes: dict[str, int]
+    """What it moves, by the way that the bytes take."""
+    seconds: float
+    """Its time, summed over its IPUs.
+
+    A transfer that hides behind other work still counts for as long as its bytes take.
+    """
+    least_seconds: dict[str, float]
+    """The time that each limit alone would allow it."""
+    limit: str | None
+    """The limit that binds it, if any applies."""
+    share: float
+    """The share of that limit's rate that it reaches."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """What one IPU can do at best, and how near each op comes."""
+
+    flops_per_second: dict[str, float]
+    """One IPU's peak rate in each precision."""
+    bytes_per_second: dict[str, float]
+    """One IPU's bandwidth for exchange, links, host and streaming memory.
+
+    The last two are what is left to it while its fellow replicas and shards use the same machine's.
+    """
+    ops: list[OpBound]
+    """The ops, in the order in which they start."""
+
+
+@collector_paused()
+def roofline_of(profile: Figures, traffic: list[Transfer]) -> Roofline:
+    roofs = Roofline(_peaks(profile.target), _bandwidths(profile), [])
+    moved: list[Counter[str]] = [Counter() for _ in profile.steps]
+    for transfer in traffic:
+        moved[transfer.step].update(_bytes(transfer))
+    by_op: defaultdict[Origin, dict[int, Counter[str]]] = defaultdict(dict)
+    for number, client in enumerate(clients(profile.steps)):
+        by_op[client][number] = moved[number]
+    return replace(roofs, ops=[_bound(origin, own, profile, roofs) for origin, own in by_op.items()])
+
+
+def _peaks(target: Target) -> dict[str, float]:
+    types = {"float": (FLOAT, FLOAT), "half": (HALF, FLOAT), "half with half partials": (HALF, HALF)}
+    types |= {"FP8": (F143, HALF)} if target.amp_units_fp8 else {}
+    types |= {"integer": (INT32, INT32)}
+    return {name: peak_flops(target, *each) * target.clock_hz for name, each in types.items()}
+
+
+def _bandwidths(profile: Figures) -> dict[str, float]:
+    target = profile.target
+    replicas = min(profile.replicas, target.machine_ipus)  # further ones lie in their machines as these do
+    system = System(profile.one_shard.ipus, replicas, profile.shards)
+
+    def off_chip(is_remote: bool) -> float:
+        a_byte_each = (dict.fromkeys(system.all_real(ipu), 1) for ipu in range(system.ipus))
+        return 1 / min(host_seconds(target, loads, is_remote) for loads in a_byte_each)
+
+    # A multicast to both tiles of a pair arrives through the ports of both, and nothing is faster.
+    port = target.exchange_bytes_per_cycle * target.exchange_pair_speedup
+    rates = {
+        EXCHANGE: target.tiles * port * target.clock_hz,
+        LINKS: (_RAILS + target.rung_links) * target.link_bytes_per_second,
+        HOST: off_chip(is_remote=False),
+    }
+    has_memory = target.streaming_bytes or any(step.is_remote for step in profile.steps)
+    return rates | ({STREAMING: off_chip(is_remote=True)} if has_memory else {})
+
+
+def _bytes(transfer: Transfer) -> dict[str, int]:
+    """What crosses a link reaches its tiles through the exchange, like all else."""
+    if transfer.kind in (HOST, STREAMING):
+        return {transfer.kind: transfer.bytes}
+    crossing = {LINKS: transfer.bytes, COLLECTIVES: transfer.received_bytes}.get(transfer.kind, 0)
+    return {EXCHANGE: transfer.received_bytes, LINKS: crossing}
+
+
+def _bound(origin: Origin, by_step: dict[int, Counter[str]], profile: Figures, roofs: Roofline) -> OpBound:
+    """`by_step` has the bytes that each of the op's steps moves, by the step's number."""
+    clock_hz, rates = profile.target.clock_hz, roofs.bytes_per_second
+    steps, moved = [profile.steps[number] for number in by_step], sum(by_step.values(), Counter[str]())
+    seconds = {}
+    for step, (number, sizes) in zip(steps, by_step.items(), strict=True):
+        per_cycle, way = step.executions * len(step.ipus) / clock_hz, STREAMING if step.is_remote else HOST
+        hidden = max(sizes[way] / rates[way] - per_cycle * step.cycles.host, 0)
+        seconds[number] = per_cycle * step.cycles.total + hidden
+    least = {name: size / rates[name] for name, size in moved.items()}
+    if at_peak := sum(step.executions * step.cycles_at_peak for step in steps):
+        least = {COMPUTE: at_peak / clock_hz} | least
+    limit, total = max(least, key=least.__getitem__, default=None), sum(seconds.values())
+    return OpBound(
+        origin.name,
+        origin.type,
+        step=max(seconds, key=seconds.__getitem__),
+        precision=_precision(max(steps, key=lambda step: step.executions * step.flops), clock_hz, roofs),
+        flops=sum(step.executions * step.flops for step in steps),
+        bytes=dict(moved),
+        seconds=total,
+        least_seconds=least,
+        limit=limit,
+        share=least[limit] / total if limit and total else 0.0,
+    )
+
+
+def _precision(step: Step, clock_hz: float, roofs: Roofline) -> str:
+    """A step records only its peak rate. Precisions that have the same one go by the first's name."""
+    if not step.cycles_at_peak:
+        return ""
+    rate, peaks = step.flops / step.cycles_at_peak * clock_hz, roofs.flops_per_second
+    return min(peaks, key=lambda name: abs(peaks[name] - rate))
