@@ -3,6 +3,7 @@
 from ipusim.profile.comparison import Change, Diff, diff
 from ipusim.profile.decoding import DecoderProfile
 from ipusim.profile.findings import Finding
+from ipusim.profile.memory_use import MemoryUse
 from ipusim.profile.ops import OpCost
 from ipusim.profile.profile import Profile
 from ipusim.profile.records import Move, Step, Variable
@@ -15,6 +16,7 @@ __all__ = [
     "DecoderProfile",
     "Diff",
     "Finding",
+    "MemoryUse",
     "Move",
     "OpBound",
     "OpCost",

@@ -41,6 +41,12 @@ class Counts:
         dense = [self.rows[row].dense(tiles.start, tiles.stop) for row in distinct.tolist()]
         return np.array(dense, np.int64).reshape(-1, len(tiles))[order]
 
+    def totals_on(self, tiles: range) -> Ints:
+        """Each row's sum over these tiles."""
+        totals, rows = np.zeros(len(self.rows), np.int64), np.flatnonzero(self.reach(tiles))
+        totals[rows] = self.table(rows, tiles).sum(axis=1)
+        return totals
+
     @cached_property
     def _extents(self) -> Ints:
         return np.array([[row.first for row in self.rows], [row.end for row in self.rows]], np.int64)

@@ -13,10 +13,21 @@ import numpy as np
 from ipusim.dtypes import Ints
 from ipusim.errors import Error, unknown
 from ipusim.profile.measured_error import MeasuredError
+from ipusim.profile.memory_use import MemoryUse, memory_use
 from ipusim.profile.occupancy import Occupancy, peak_moments
 from ipusim.profile.ops import OpCost, gather_ops
 from ipusim.profile.phases import STREAMING, Cycles, guessed_constants
-from ipusim.profile.records import STASHES, Block, Execution, Memory, Placement, Setup, Step, Variable
+from ipusim.profile.records import (
+    STASHES,
+    VARIABLE_CATEGORIES,
+    Block,
+    Execution,
+    Memory,
+    Placement,
+    Setup,
+    Step,
+    Variable,
+)
 from ipusim.profile.shards import real_block, real_op, real_step
 from ipusim.profile.tile_memory import TileMemory, tile_memory
 from ipusim.profile.verdict import Verdict
@@ -31,13 +42,19 @@ class TileCounts:
     """Arrays indexed [ipu, tile], for one replica."""
 
     compute_cycles: Ints
+    """The cycles that each tile computes for."""
     received_bytes: Ints
+    """The bytes that each tile receives, over the exchange and the links."""
     sent_bytes: Ints
+    """The bytes that each tile sends. A multicast is sent once."""
 
 
 @dataclass(frozen=True)
 class TileTotals(TileCounts):
+    """The counts of one run, by [ipu, tile]."""
+
     peak_bytes: Ints
+    """The bytes that each tile needs."""
 
 
 @dataclass(frozen=True)
@@ -52,21 +69,24 @@ class Parts:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Figures(Verdict):
-    """docs/guides/profiling.md defines every field."""
+    """The figures of one run. docs/reference/profile.md lists them."""
 
     replicas: int
+    """The number of replicas."""
     shards: int
+    """The IPUs that share each stage's layers, under tensor parallelism."""
     cycles: Cycles
-    """Of one run, along the critical path."""
+    """The cycles of one run by phase, along the critical path."""
     _parts: Parts
 
     @property
     def seconds(self) -> float:
+        """The time of one run."""
         return self.cycles.total / self.target.clock_hz
 
     @property
     def ipus(self) -> int:
-        """In one replica."""
+        """The number of IPUs in one replica."""
         return len(self.peak_bytes)
 
     @cached_property
@@ -110,6 +130,7 @@ class Figures(Verdict):
 
     @cached_property
     def setup(self) -> Setup:
+        """What was compiled, and what the compiler chose."""
         return self._parts.setup()
 
     @cached_property
@@ -119,28 +140,33 @@ class Figures(Verdict):
 
     @cached_property
     def ops(self) -> list[OpCost]:
+        """The cost of each op."""
         return self._real(gather_ops(self._execution, self._memory, self.target.tiles), real_op)
 
     @cached_property
     def steps(self) -> list[Step]:
+        """The steps of the program."""
         return self._real(self._execution.steps, real_step)
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """The timeline. The last is the whole run."""
+        """The blocks of the timeline. The last is the whole run."""
         return self._real(self._execution.blocks, real_block)
 
     @property
     def variables(self) -> list[Variable]:
+        """The variables and exchange buffers."""
         return self._memory.variables
 
     @property
     def moments(self) -> list[str]:
-        """The names of the steps over which liveness is reckoned."""
+        """The names of the steps in program order, for lifetimes. A loop's body or a stage is there once."""
         return self._memory.moments
 
     @cached_property
     def tiles(self) -> TileTotals:
+        """Each tile's memory, work and traffic, in the first replica."""
+
         def total(field: str) -> Ints:
             uses: Counter[int] = Counter()
             for step in self._execution.steps:
@@ -152,6 +178,7 @@ class Figures(Verdict):
 
     @cached_property
     def worst_tile(self) -> TileMemory:
+        """The memory of the fullest tile."""
         return self.tile(self.memory_need.ipu, self.memory_need.tile)
 
     @cached_property
@@ -161,7 +188,7 @@ class Figures(Verdict):
 
     @cached_property
     def idle_cycles(self) -> Ints:
-        """How long each IPU waits for the others in one run."""
+        """The cycles that each IPU waits for the others in one run."""
         idle = [self.cycles.total] * self.one_shard.ipus
         for step in self._execution.steps:
             for ipu in step.ipus:
@@ -170,18 +197,18 @@ class Figures(Verdict):
 
     @property
     def pipeline_cycles(self) -> dict[str, int]:
-        """Of the fill, the steady state, the drain and the update. Empty without a pipeline."""
+        """The cycles of a pipeline's fill, steady state, drain and update. Empty without one."""
         return self._execution.pipeline_cycles
 
     @cached_property
     def stash_bytes(self) -> Ints:
-        """What each IPU keeps for the backward passes of the micro-batches in flight."""
+        """The bytes that each IPU stashes for a pipeline's backward passes."""
         rows = (self._memory.counts.rows[x.bytes_row] for x in self.variables if x.category == STASHES)
         return np.asarray(self._dense(PerTile.sum(rows)).sum(axis=1))
 
     @cached_property
     def link_bytes(self) -> Ints:
-        """What one run copies between a replica's IPUs, and its shards send, by [source, destination]."""
+        """The bytes between a replica's IPUs in one run, by [source, destination]. Those of shards count."""
         copied = np.zeros((self.one_shard.ipus,) * 2, np.int64)
         for step in self._execution.steps:
             for link in step.links:
@@ -203,10 +230,39 @@ class Figures(Verdict):
         """What one tile holds, and when it peaks."""
         return tile_memory(self._memory, self._occupancy(ipu, tile), ipu, tile)
 
-    def addresses(self, ipu: int, tile: int, absolute: bool = False) -> Ints:
-        """Of each of `variables` on a tile; -1 where the tile holds none of it.
+    def memory_of(
+        self,
+        search: str = "",
+        *,
+        category: str | None = None,
+        ipu: int | None = None,
+        tile: int | None = None,
+    ) -> MemoryUse:
+        """What a module's variables take, or those with some text in their names.
 
-        Only `absolute` ones count the free memory that lies below the interleaved variables.
+        Each word of `search` must match. A module's name finds that module and those inside it. Any other
+        word is looked for in names, modules and categories, in any case. "layer1" never finds `layer10`.
+        The bytes are those of one replica, or of one IPU, or of one tile of that IPU.
+        """
+        if category is not None and category not in VARIABLE_CATEGORIES:
+            raise unknown("category", category, VARIABLE_CATEGORIES)
+        count = self.target.tiles
+        by_ipu = [range(start, start + count) for start in self._all_tiles[::count]]
+        if ipu is None:
+            if tile is not None:
+                raise Error(f"say which IPU tile {tile} is on, as in memory_of(ipu=0, tile={tile})")
+            return memory_use(self._memory, search, category, by_ipu, self.shards)
+        self._check_tile(ipu, tile or 0)
+        tiles = by_ipu[ipu // self.shards]
+        return memory_use(
+            self._memory, search, category, [tiles if tile is None else tiles[tile : tile + 1]], 1
+        )
+
+    def addresses(self, ipu: int, tile: int, absolute: bool = False) -> Ints:
+        """The address of each of `variables` on a tile, or -1 if it is not there.
+
+        The highest ends at `peak_bytes`. Only `absolute` addresses count the free memory that lies
+        below the interleaved variables.
         """
         held, addresses = self._occupancy(ipu, tile), np.full(len(self.variables), -1)
         addresses[held.numbers] = np.where(held.sizes > 0, held.addresses, -1)[:, 0]
@@ -221,7 +277,7 @@ class Figures(Verdict):
         return TileCounts(*(self._dense(self._execution.counts.rows[row]) for row in rows))
 
     def variable_tiles(self, variable: Variable) -> Ints:
-        """Its bytes, by [ipu, tile]."""
+        """A variable's bytes, by [ipu, tile]."""
         return self._dense(self._memory.counts.rows[variable.bytes_row])
 
     def reserved_tiles(self, category: str) -> Ints:

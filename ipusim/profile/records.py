@@ -1,6 +1,6 @@
 """What a profile stores. All else is derived from these, so a loaded profile is as good as a fresh one.
 
-docs/guides/profiling.md defines every field. One whose name ends in `_row` is a row of its owner's `counts`.
+A field whose name ends in `_row` is a row of its owner's `counts`.
 """
 
 from __future__ import annotations
@@ -28,6 +28,18 @@ IO_BUFFERS = "I/O buffers"
 OTHER_ALWAYS_LIVE = "other always-live"
 TEMPORARIES = "temporaries"
 EXCHANGE_BUFFERS = "exchange buffers"
+VARIABLE_CATEGORIES = (
+    WEIGHTS,
+    MODEL_STATE,
+    OPTIMIZER_STATE,
+    LOADED_STATE,
+    LOADED_WEIGHTS,
+    STASHES,
+    IO_BUFFERS,
+    OTHER_ALWAYS_LIVE,
+    TEMPORARIES,
+    EXCHANGE_BUFFERS,
+)
 GAPS = "gaps"
 
 
@@ -36,17 +48,27 @@ class Setup:
     """What was compiled. A hand-built tile program has the defaults."""
 
     model: str = "tile program"
-    samples: int | None = None  # in one run
-    options: dict[str, str] = field(default_factory=dict)  # those that differ from their defaults
-    kept_in_float: dict[str, str] = field(default_factory=dict)  # why, by node, in a model that is half
-    trained: dict[str, int] = field(default_factory=dict)  # the elements of each weight
-    classes: list[int] = field(default_factory=list)  # of each loss over classes
-    assumptions: list[str] = field(default_factory=list)  # a sentence for each place where data decides
-    attention_pieces: dict[str, int] = field(default_factory=dict)  # by the name of its softmax
-    decoder: dict[str, int] = field(default_factory=dict)  # its max_length, prompt_length and batch
+    """The model's name."""
+    samples: int | None = None
+    """The samples in one run."""
+    options: dict[str, str] = field(default_factory=dict)
+    """The options that differ from their defaults."""
+    kept_in_float: dict[str, str] = field(default_factory=dict)
+    """Why each node stays in float, in a model that is half."""
+    trained: dict[str, int] = field(default_factory=dict)
+    """The number of elements in each trained weight."""
+    classes: list[int] = field(default_factory=list)
+    """The number of classes of each loss over classes."""
+    assumptions: list[str] = field(default_factory=list)
+    """What was assumed at each place where data decides."""
+    attention_pieces: dict[str, int] = field(default_factory=dict)
+    """The pieces that each attention runs in, by its softmax's name."""
+    decoder: dict[str, int] = field(default_factory=dict)
+    """A decoder's `max_length`, `prompt_length` and `batch`."""
 
     @property
     def float_nodes_by_reason(self) -> dict[str, list[str]]:
+        """The nodes of `kept_in_float`, by reason."""
         groups: dict[str, list[str]] = {}
         for node, reason in self.kept_in_float.items():
             groups.setdefault(reason, []).append(node)
@@ -54,7 +76,7 @@ class Setup:
 
     @property
     def facts(self) -> list[str]:
-        """A sentence for each choice that the compiler made, and for each thing that the profile assumed."""
+        """A sentence for each of the compiler's choices and assumptions."""
         by_count: dict[int, list[str]] = {}
         for node, count in self.attention_pieces.items():
             by_count.setdefault(count, []).append(node)
@@ -63,6 +85,7 @@ class Setup:
 
     @property
     def training_facts(self) -> list[str]:
+        """The `facts` about the loss and the trained weights."""
         facts = [f"The loss is over {count:,} classes" for count in self.classes]
         if self.trained:
             size = counted(sum(self.trained.values()), "parameter")
@@ -101,54 +124,82 @@ class Move:
 
 
 class Link(NamedTuple):
+    """What a step sends from one IPU to another."""
+
     source: int
+    """The IPU that sends."""
     destination: int
+    """The IPU that receives."""
     bytes: int
+    """The bytes sent."""
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """The figures are for one execution."""
+    """A step of the program. The figures are for one execution."""
 
     name: str
+    """The step's name."""
     kind: str
+    """Such as `compute`, `copy`, `stream in`, `remote load` or `all-reduce`."""
     origin: Origin
+    """The op that it works for."""
     stage: int | None
+    """Its pipeline stage, or None outside the stages."""
     ipus: tuple[int, ...]
-    executions: int  # in one run
+    """The IPUs that it runs on."""
+    executions: int
+    """How often it runs in one run. Only the dearer side of a branch counts."""
     critical_executions: int
+    """How often it runs on the critical path."""
     cycles: Cycles
+    """Its cycles by phase. JSON has them as a list."""
     flops: int
-    cycles_at_peak: float  # what its FLOPs would take at the IPU's peak rate
+    """Its floating-point operations."""
+    cycles_at_peak: float
+    """What its FLOPs would take at the IPU's peak rate."""
     vertices: str
+    """The vertices that it runs."""
     plan: str
-    variables: tuple[int, ...]  # those that it reads or writes
+    """The plan of a matmul or convolution, or a collective's phases."""
+    variables: tuple[int, ...]
+    """The indices in `variables` of those that it reads or writes."""
     moves: tuple[Move, ...]
+    """The data that it moves, and why."""
     links: tuple[Link, ...]
+    """What it sends between IPUs."""
     host_bytes: int
+    """Its bytes to or from the host or streaming memory."""
     reduced_bytes: int
+    """The bytes of a collective's whole tensors."""
     compute_row: int
     sent_row: int
     received_row: int
     external_row: int  # bytes to or from the host; in the files of 0.1.0, those of collectives too
+    across_shards: bool = False
+    """Whether it is a collective of tensor parallelism."""
 
     @property
     def is_remote(self) -> bool:
         """Whether it is a load from streaming memory, or a store."""
         return self.kind.startswith("remote")
 
-    across_shards: bool = False  # a collective of tensor parallelism
-
     def host_bytes_of(self, shards: int) -> int:
-        """If this is the record of one of them. Each gets every input, but only one gives an output."""
+        """The `host_bytes` of all shards, from one's. Each gets every input, but only one gives an output."""
         return self.host_bytes * (1 if self.kind == "stream out" else shards)
 
 
 class Event(NamedTuple):
+    """A step or an inner block, at its place in a block."""
+
     step: int | None
+    """An index in `steps`, or None for a block."""
     block: int | None
+    """An index in `blocks`, or None for a step."""
     repeats: int
-    start: int  # cycles from the start of the block that it is in
+    """How many times it runs in a row."""
+    start: int
+    """Its start, in cycles from that of the enclosing block."""
 
 
 @dataclass(frozen=True)
@@ -156,10 +207,15 @@ class Block:
     """A loop's body, a function, a branch or a phase of a pipeline."""
 
     name: str
+    """The block's name."""
     kind: str
+    """What sort of block it is."""
     ipus: tuple[int, ...]
+    """The IPUs that it runs on."""
     duration: int
+    """The cycles of one pass through it."""
     events: list[Event]
+    """The steps and earlier blocks that it runs."""
 
 
 @dataclass(frozen=True)
@@ -178,16 +234,31 @@ class Variable:
     """A variable, or the exchange buffer of a step."""
 
     name: str
+    """The variable's name."""
     type: str
+    """Its element type and shape. An exchange buffer has none."""
     category: str
-    cause: str  # shared by the variables that are listed as one line
+    """Its memory category, such as `weights` or `temporaries`."""
+    cause: str
+    """Why it exists. Small variables with one cause are listed as one line."""
     origin: Origin
+    """The op that made it, or a weight's first reader."""
     always_live: bool
-    first: int  # the moments from which and up to which it is live
+    """Whether it keeps its value throughout, as a weight does."""
+    first: int
+    """The first of `moments` at which it is live."""
     last: int
+    """The last of `moments` at which it is live."""
     bytes_row: int
-    interleaved: bool = False  # a vertex needs it in that region
+    interleaved: bool = False
+    """Whether a vertex needs it in the interleaved region."""
     module: str = ""
+    """Its module, or empty if the model does not record one.
+
+    A weight and its optimiser state have the module that owns the weight, and all else that of its origin.
+    """
+    layer: str = ""
+    """Its `module` up to the first number."""
 
 
 @dataclass(frozen=True)

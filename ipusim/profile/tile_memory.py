@@ -31,12 +31,15 @@ class Group:
     """What its variables take on the tile."""
     variables: list[Variable]
     """Its variables, largest first."""
+    is_rest: bool
+    """Whether larger variables with its cause are groups of their own."""
 
     @property
     def label(self) -> str:
         """The variable's name, or the cause and the number of variables."""
         count = len(self.variables)
-        return self.variables[0].name if count == 1 else f"{self.cause} ({count:,} variables)"
+        other = "other " * self.is_rest
+        return self.variables[0].name if count == 1 else f"{self.cause} ({count:,} {other}variables)"
 
 
 @dataclass(frozen=True)
@@ -130,16 +133,16 @@ def tile_memory(memory: Memory, held: Occupancy, ipu: int, tile: int) -> TileMem
 
 
 def _grouped(sized: Iterable[tuple[Variable, int]], peak_bytes: int) -> list[Group]:
-    by_cause: dict[str | int, list[tuple[Variable, int]]] = {}
-    for number, (x, size) in enumerate(sorted(sized, key=lambda each: -each[1])):
-        by_cause.setdefault(number if size >= _LARGE * peak_bytes else x.cause, []).append((x, size))
-    groups = [
-        Group(
-            members[0][0].cause,
-            members[0][0].category,
-            sum(size for _, size in members),
-            [x for x, _ in members],
-        )
-        for members in by_cause.values()
-    ]
-    return sorted(groups, key=lambda group: -group.bytes)
+    large: list[Group] = []
+    small: dict[tuple[str, str], list[tuple[Variable, int]]] = {}
+    for x, size in sorted(sized, key=lambda each: -each[1]):
+        if size >= _LARGE * peak_bytes:
+            large.append(Group(x.cause, x.category, size, [x], is_rest=False))
+        else:
+            small.setdefault((x.cause, x.category), []).append((x, size))
+    divided = {group.cause for group in large}
+    gathered = (
+        Group(cause, category, sum(size for _, size in members), [x for x, _ in members], cause in divided)
+        for (cause, category), members in small.items()
+    )
+    return sorted([*large, *gathered], key=lambda group: -group.bytes)

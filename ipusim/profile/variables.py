@@ -12,6 +12,7 @@ from ipusim.profile.collector import collector_paused
 from ipusim.profile.counts import Counts
 from ipusim.profile.execution import step_name, unnamed_origins
 from ipusim.profile.notes import Notes
+from ipusim.profile.places import layer_of
 from ipusim.profile.records import BankNeed, Memory, Placement, Variable
 from ipusim.tile import tensor
 from ipusim.tile.graph import NO_ORIGIN
@@ -40,10 +41,20 @@ def record_memory(memory: MemoryMap, notes: Notes) -> Memory:
         of_an_op = origin.name and category not in _OF_NO_OP
         cause = f"{category} of {origin.type}" if of_an_op else category
         cause += f", added by {origin.added_by}" if origin.added_by else ""
-        row = counts.add(buffer.bytes)
         module = notes.module(owner if isinstance(owner, tensor.Variable) else None, origin)
         return Variable(
-            name, type, category, cause, origin, always, buffer.first, buffer.last, row, interleaved, module
+            name=name,
+            type=type,
+            category=category,
+            cause=cause,
+            origin=origin,
+            always_live=always,
+            first=buffer.first,
+            last=buffer.last,
+            bytes_row=counts.add(buffer.bytes),
+            interleaved=interleaved,
+            module=module,
+            layer=layer_of(module),
         )
 
     placed = (variable(x, n in memory.constraints.interleaved) for n, x in enumerate(memory.temporaries))

@@ -14,9 +14,13 @@ class Need(NamedTuple):
     """What the neediest tile asks of one limit."""
 
     ipu: int
+    """The IPU of the neediest tile."""
     tile: int
+    """That tile's number on its IPU."""
     bytes: int
+    """What that tile needs."""
     limit: int
+    """The bytes that a tile has for it."""
 
     @staticmethod
     def of(bytes_by_tile: Ints, limit: int) -> "Need":
@@ -25,25 +29,29 @@ class Need(NamedTuple):
 
     @property
     def share(self) -> float:
+        """`bytes` over `limit`."""
         return self.bytes / max(self.limit, 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Verdict:
     target: Target
+    """The chip that was simulated."""
     peak_bytes: Ints
-    """What each tile needs, by [ipu, tile]."""
+    """The bytes that each tile needs, by [ipu, tile]."""
     code_bytes: Ints
-    """The part of that which must lie in executable memory."""
+    """The bytes of code on each tile, by [ipu, tile]. They must lie in executable memory."""
     memory_error: float
-    """How far either may be off, relative to the prediction."""
+    """How far predicted bytes may be off, as a share of them."""
 
     @cached_property
     def memory_need(self) -> Need:
+        """What the fullest tile needs of its memory."""
         return Need.of(self.peak_bytes, self.target.tile_bytes)
 
     @cached_property
     def code_need(self) -> Need:
+        """What the tile with most code needs of its executable memory."""
         return Need.of(self.code_bytes, self.target.executable_bytes)
 
     @property
@@ -53,6 +61,7 @@ class Verdict:
 
     @property
     def fits(self) -> bool:
+        """Whether every tile has room for all its bytes, and for its code."""
         return self.fullness <= 1
 
     @property
@@ -67,13 +76,13 @@ class Verdict:
 
     @property
     def verdict(self) -> str:
-        """Such as "fits", or "does not fit (marginal, ±10%)"."""
+        """The verdict in words, such as "does not fit (marginal, ±10%)"."""
         doubt = f" (marginal, ±{self.memory_error:.0%})" if self.marginal else ""
         return ("fits" if self.fits else "does not fit") + doubt
 
     @property
     def verdict_reason(self) -> str:
-        """What the fullest tile needs, after the code if that decides."""
+        """What the fullest tile needs, in words. The code comes first if it decides."""
         memory, code = self.memory_need, self.code_need
         reason = f"tile {memory.tile} of IPU {memory.ipu} needs {memory.bytes:,} of {memory.limit:,} bytes"
         if self.code_decides:
