@@ -23,6 +23,7 @@ _COMPONENTS = ("dom", "address", "history", "controls", "search", "table", "char
 _VIEWS = {
     "memory": "Memory",
     "liveness": "Liveness",
+    "compare": "Compare",
     "timeline": "Timeline",
     "ops": "Operations",
     "traffic": "Traffic",

@@ -1,70 +1,57 @@
-// What is live at each moment, on the chosen tile or on its whole IPU.
+// The memory in use at each step, on the chosen tile or on its whole IPU.
 
-function showLiveness() {
-  let wholeIpu = true;
-  let held, layers, totals, shown, position;
-  const label = (category, members) =>
-    members.every((x) => x.always_live) && !category.includes("always")
-      ? `${category} (always live)`
-      : category;
-
-  const chart = new Chart("liveness-chart", {
-    draw() {
-      const limit = LIMIT * (wholeIpu ? TILES : 1);
-      chart.domain(0, shown.length, 0, 1.08 * largest(totals) || 1);
-      chart.yAxis("live memory", byteUnit(chart.yHigh / 4));
-      chart.columns(
-        [...layers.values()],
-        [...layers.keys()].map((name) => CATEGORY_COLOURS.get(name)),
-      );
-      chart.xAxis(programAxis());
-      if (limit < chart.yHigh) chart.limit(limit, `limit ${size(limit)}`);
-      chart.marker(position + 0.5);
-    },
-    describe: (x) =>
-      `Step ${commas(chart.tallest(x))}: ${moments[shown[chart.tallest(x)]]}\n${size(totals[chart.tallest(x)])} live`,
-    pick: (x) => goTo(chart.tallest(x)),
-  });
-
-  function goTo(chosen) {
-    position = chosen;
-    const moment = shown[position];
-    const where = `${totals[position] === largest(totals) ? "the peak, " : ""}step ${commas(position)} (${moments[moment]})`;
-    $("liveness-title").textContent = `${commas(totals[position])} bytes are live at ${where}`;
-    $("liveness-variables").replaceChildren(
-      variableTable(
-        held.filter((x) => isLive(x, moment)),
-        totals[position],
-        false,
-      ),
-    );
-    chart.draw();
-  }
-
-  function update() {
-    const { ipu, tile } = chosenTile.get();
-    choices("liveness-scope", [`Tile ${tile}`, `All of IPU ${ipu * SHARDS}`], Number(wholeIpu), (index) => {
-      wholeIpu = Boolean(index);
-      update();
-    });
-    held = holdings((row) => (wholeIpu ? row.total(ipu) : row.at(ipu * TILES + tile))).filter((x) => x.bytes);
-    shown = memory.moments_by_ipu[ipu];
-    const series = (some) => {
-      const live = liveBytes(some, (x) => x.bytes);
-      return shown.map((moment) => live[moment]);
-    };
-    const byCategory = groupBy(held, (x) => x.category);
-    const present = [...CATEGORY_COLOURS.keys()].filter((name) => byCategory.has(name));
-    layers = new Map(present.map((name) => [name, series(byCategory.get(name))]));
-    totals = series(held);
-    legend(
-      "liveness-legend",
-      present.map((name) => [label(name, byCategory.get(name)), CATEGORY_COLOURS.get(name)]),
-    );
-    goTo(argmax(totals));
-  }
-
-  chosenTile.watch(update);
+/** An IPU's tiles have their gaps in different places, so it has only live bytes. */
+function ipuHistory(ipu) {
+  const [held, own] = [heldOn(ipu), memory.moments_by_ipu[ipu]];
+  return { held, live: liveBytes(held, own), layers: layersOver(held, own) };
 }
 
-views.push(showLiveness);
+function drawTileHistory(chart, ipu, { layers }, tallest) {
+  drawLayers(chart, layers, { tallest, limit: LIMIT, across: programAxis(ipu), up: "highest address" });
+}
+
+/** The step at a position among its IPU's, and what is in use there. */
+function describeStep({ ipu, tile, peakPosition, moments: own }, { live, highest }, position) {
+  const peak = position === peakPosition ? `, the peak of tile ${tile}` : "";
+  const step = `Step ${commas(position)}${peak}: ${moments[own[position]]}`;
+  if (!highest) return `${step}\n${commas(live[position])} bytes are live on IPU ${ipu * SHARDS}.`;
+  const [address, gaps] = [highest[position], highest[position] - live[position]];
+  const over = address > LIMIT ? `, ${commas(address - LIMIT)} over the limit` : "";
+  const parts = `${commas(live[position])} are live and ${commas(gaps)} are gaps`;
+  return `${step}\nThe highest address in use is ${commas(address)} bytes${over}: ${parts}.`;
+}
+
+views.push(() => {
+  const scope = choiceSetting("liveness.scope", ["tile", "ipu"]);
+  const usage = derived(() =>
+    scope.get() === "tile" ? tileHistory(chosenContents()) : ipuHistory(chosenIpu.get()),
+  );
+  const describe = (position) => describeStep(chosenContents(), usage(), position);
+  buttons("liveness-scope", scope, () => [
+    { value: "tile", label: `Tile ${chosenTile.get()}` },
+    { value: "ipu", label: `All of IPU ${chosenIpu.get() * SHARDS}` },
+  ]);
+  $("liveness-peak").onclick = chosenMoment.reset;
+  const chart = new Chart("liveness-chart", {
+    label: "The memory in use at each step, by category",
+    draw() {
+      const [{ ipu, peakBytes }, { layers, live, highest }] = [chosenContents(), usage()];
+      const whole = { tallest: largest(live), limit: LIMIT * TILES, across: programAxis(ipu), up: "live" };
+      if (highest) drawTileHistory(chart, ipu, usage(), peakBytes);
+      else drawLayers(chart, layers, whole);
+      chart.marker(chosenMoment.get() + 0.5);
+    },
+    describe: (x) => describe(chart.tallest(x)),
+    pick: (x) => chosenMoment.set(chart.tallest(x)),
+    cursor: { setting: chosenMoment, describe },
+  });
+  follow(() => categoryLegend("liveness-legend", [...usage().layers.keys()]));
+  follow(() => ($("liveness-title").textContent = describe(chosenMoment.get())));
+  follow(() => ($("live-table").dataset.scope = scope.get()));
+  liveTable("live", "What is live at the chosen step", () => {
+    const [{ held, highest }, position] = [usage(), chosenMoment.get()];
+    const moment = chosenContents().moments[position];
+    const live = held.filter((x) => isLive(x, moment));
+    return highest ? withGaps(live, highest[position]) : live;
+  });
+});

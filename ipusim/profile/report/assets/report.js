@@ -11,7 +11,12 @@ async function unpackCounts(packed) {
     const on = (ipu) =>
       counts.subarray(Math.max(ipu * TILES - first, 0), Math.max((ipu + 1) * TILES - first, 0));
     const totals = [];
-    return { at: (tile) => counts[tile - first] ?? 0, on, total: (ipu) => (totals[ipu] ??= sum(on(ipu))) };
+    return {
+      at: (tile) => counts[tile - first] ?? 0,
+      on,
+      reaches: (ipu) => first < (ipu + 1) * TILES && ipu * TILES < first + length,
+      total: (ipu) => (totals[ipu] ??= sum(on(ipu))),
+    };
   });
 }
 
