@@ -75,8 +75,8 @@ def optional_passes() -> str:
     """A pass is described by its module, unless the compiler has wrapped it in a function of the options."""
 
     def summary(each: Pass) -> str:
-        module = sys.modules[each._function.__module__]
-        described = module if module.__name__.startswith("ipusim.passes") else each._function
+        module = sys.modules[each.function.__module__]
+        described = module if module.__name__.startswith("ipusim.passes") else each.function
         return first_sentence(described.__doc__ or "")
 
     groups = groupby((each for each in _passes() if each.optional), summary)
