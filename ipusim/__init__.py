@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ipusim.decoder import Decoder, DecoderProfile, compile_decoder
     from ipusim.engine import Engine
     from ipusim.errors import Error, SimulationWarning
+    from ipusim.explore.advise import advise
     from ipusim.explore.fit import fit
     from ipusim.explore.sweep import sweep
     from ipusim.optim.losses import CrossEntropy, MeanSquaredError
@@ -31,6 +32,7 @@ __all__ = [
     "Profile",
     "SimulationWarning",
     "Target",
+    "advise",
     "bench",
     "check_numerics",
     "compile",
@@ -56,6 +58,7 @@ _HOMES = {
     "Profile": "profile",
     "SimulationWarning": "errors",
     "Target": "target",
+    "advise": "explore.advise",
     "check_numerics": "compiler.numerics",
     "compile": "compiler",
     "compile_decoder": "decoder",

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from ipusim.cli.suggestions import print_findings
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.numerics import NumericsReport
 from ipusim.decoder.either import main_program
 from ipusim.errors import listed
-from ipusim.profile import DecoderProfile, Finding, Profile
+from ipusim.profile import DecoderProfile, Profile
 from ipusim.profile.limits import Decoding
 from ipusim.profile.records import Setup
 from ipusim.profile.shards import ipu_numbers
@@ -38,7 +39,7 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
         out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
     out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.phases.values()), total)} of the run")
     print_facts(profile.setup)
-    _print_findings(profile.findings[:_FINDINGS])
+    print_findings(profile.findings[:_FINDINGS])
 
     by_type: Counter[str] = Counter()
     for op in profile.ops:
@@ -92,7 +93,7 @@ def print_numerics(report: NumericsReport) -> None:
     count = len(report.overflows)
     verdict = f"Numerics: {counted(count, 'fault')}" if count else "Numerics: nothing overflows or goes NaN"
     console().print(verdict, style="red" if count else "green")
-    _print_findings(report.findings)
+    print_findings(report.findings)
     if inaccuracies := report.inaccuracies[:_ROWS]:
         print()
         print_table(
@@ -106,15 +107,6 @@ def print_numerics(report: NumericsReport) -> None:
             ([x.op, x.type, f"{x.count:,}", percent(x.share, 1)] for x in flushes),
         )
     print()
-
-
-def _print_findings(findings: Iterable[Finding]) -> None:
-    out = console()
-    for number, finding in enumerate(findings, 1):
-        out.print()
-        out.print(plain(f"{number}. {finding.title}"), style="bold", soft_wrap=True)
-        for text in (finding.evidence, finding.remedy):
-            out.print(plain(f"   {text}"), soft_wrap=True)
 
 
 def _print_ipus(profile: Profile) -> None:

@@ -18,8 +18,8 @@ def plain(text: str) -> Text:
     return Text("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A heading that starts with > aligns its column to the right."""
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], fold: bool = True) -> None:
+    """A heading that starts with > aligns its column to the right. Without `fold`, each row is one line."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         numeric = heading.startswith(">")
@@ -31,7 +31,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         )
     for row in rows:
         table.add_row(*map(plain, row))
-    console().print(table)
+    out = console()
+    if not fold:  # so that what is to be pasted stays whole
+        out.width = sys.maxsize
+    out.print(table)
 
 
 def working(activity: str) -> AbstractContextManager[object]:

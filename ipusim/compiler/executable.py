@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim.compiler import checkpoints
-from ipusim.compiler.advice import advice
+from ipusim.compiler.advice import advised
 from ipusim.compiler.distribution import Partition
 from ipusim.compiler.model import Model
 from ipusim.compiler.notes import ModelNotes
@@ -100,7 +100,10 @@ class Executable:
 
     def profile(self, program: str | None = None) -> Profile:
         if (program := self._program_named(program)) not in self._profiles:
-            steps, adviser = self._lowered.programs[program], partial(advice, self._options)
+            steps, adviser = (
+                self._lowered.programs[program],
+                partial(advised, self._model, self._options, program),
+            )
             self._profiles[program] = Profile.of_program(steps, self._memory, self._notes, adviser)
         return self._profiles[program]
 
@@ -121,7 +124,10 @@ class Executable:
             self.write(name, contents)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model with its weights and optimiser state. Compiling that file resumes the training."""
+        """Write the model with its weights and optimiser state. Compiling that file resumes the training.
+
+        A file that is there already is replaced only once the new one is whole.
+        """
         from ipusim.onnx_io.checkpoint import save_checkpoint
 
         if not self._options.optimizer:
@@ -133,7 +139,7 @@ class Executable:
         save_checkpoint(as_onnx(self._model), path, tensors, stale=checkpoints.stale(self.graph))
 
     def read(self, name: str, replica: int = 0) -> Array:
-        """The contents of a variable: a weight, the model's state or the optimiser's."""
+        """A copy of a variable, in the device's dtype: a weight, the model's state or the optimiser's."""
         value = self.graph.value(name)
         if not value.data:
             raise Error(f"{name!r} is not kept between runs; compile with anchors=[{name!r}] to see it")
@@ -142,7 +148,10 @@ class Executable:
         return self._engine.read(self._lowered.tensors[value], replica)
 
     def write(self, name: str, contents: ArrayLike, replica: int | None = None) -> None:
-        """Set a variable on every replica. State may differ between them, so it can be set on just one."""
+        """Set a variable on every replica. State may differ between them, so it can be set on just one.
+
+        Values that are out of the range of its dtype are refused.
+        """
         if (value := self.graph.value(name)).role is not Role.VARIABLE:
             raise Error(
                 f"cannot write {name!r}: only trained weights, state and the optimiser's state are variables"

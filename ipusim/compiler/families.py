@@ -40,7 +40,7 @@ class Family(ABC):
         """The graph is the caller's to change."""
         if options.shapes:
             raise Error(f"{self.name} takes dims, and no shapes")
-        return self._model(options)
+        return replace(self._model(options), dims={**self.dims, **options.dims})
 
     def prepare(self, options: Options) -> None:  # noqa: B027
         """Do now the slow work that later calls of `model` can share."""

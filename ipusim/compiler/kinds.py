@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -98,7 +99,7 @@ class IpuNumbers(Kind):
         return _is_list(value) and all(map(self._number.accepts, value))
 
     def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
-        return parsed(str(flag), typed, numbers) or None
+        return parsed(str(flag), typed, numbers)
 
 
 class ShareByIpu(Kind):
@@ -127,6 +128,9 @@ class Names(Kind):
     def accepts(self, value: Any) -> bool:
         return _are_names(value)
 
+    def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
+        return _after_empty(typed)
+
     def to_flags(self, flag: Flag, value: Any) -> Iterator[str]:
         return (word for name in value for word in (str(flag), name))
 
@@ -137,6 +141,7 @@ class Anchors(Names):
     _DROPPED = "=none"
 
     def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
+        typed = _after_empty(typed)
         kinds = {x.removesuffix(self._DROPPED): "none" if x.endswith(self._DROPPED) else "all" for x in typed}
         return kinds if "none" in kinds.values() else typed
 
@@ -229,7 +234,9 @@ class CountByGlob(Table):
             self._count.check(f"{name} {glob!r}", count)
 
     def from_flags(self, flag: Flag, typed: Any, companions: Mapping[str, Any]) -> Any:
-        texts = [f"*={text}" if self._one_for_all and "=" not in text else text for text in typed]
+        texts = [
+            f"*={text}" if self._one_for_all and "=" not in text else text for text in _after_empty(typed)
+        ]
         return super().from_flags(flag, texts, companions)
 
 
@@ -272,6 +279,11 @@ def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
         }
         kind = kinds.get(parse, "numbers such as 1,3,224")
         raise Error(f"{flag} takes {kind}, not {text!r}") from None
+
+
+def _after_empty(texts: Sequence[str]) -> list[str]:
+    """An empty value drops those before it, so `--split '' --split NODE` replaces an earlier split."""
+    return list(takewhile(bool, reversed(texts)))[::-1]
 
 
 def _is_list(given: object) -> bool:

@@ -35,6 +35,8 @@ class Model:
     """The scalar to minimise, unless the option `loss` is given."""
     name: str = ""
     """For profiles and checkpoints, in place of the graph's."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """The values that it was built with, if the option `dims` can build it with others."""
     sampler: Sampler | None = None
     """Draws one micro-batch from a NumPy generator, for the inputs that random numbers would not suit."""
     file: OnnxModel | None = None

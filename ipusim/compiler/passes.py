@@ -5,6 +5,7 @@ from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.precision import apply_precision
 from ipusim.compiler.programs import check_programs
+from ipusim.compiler.survey import survey
 from ipusim.passes.calls import inline_calls
 from ipusim.passes.few_rows import arrange_few_rows
 from ipusim.passes.fold import fold_constants
@@ -72,6 +73,7 @@ def built_in_passes(model: Model, o: Options, target: Target) -> list[Pass]:
         Pass("SetPrecision", apply_precision, o, target),
         Pass("QuantizeWeights", quantize_weights, o.weight_bits, trains),
         Pass("AssumeTrips", assume_trips, o.trips),
+        Pass("Survey", survey, o.pipeline),
         Pass("Place", distribution.place, o, target),
         Pass("MarkCheckpoints", mark_checkpoints, o.checkpoints, when=bool(o.checkpoints)),
         Pass("DivideBranches", divide_branches),

@@ -1,137 +1,81 @@
 """Changes of options that save memory, or give it back for speed, and which of them a profile calls for.
 
-`fit` searches over them, `--suggest` profiles them one by one, and findings name them.
+`fit` searches over those here, which change no value. Advice (compiler/advice) adds the others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ipusim.compiler.options import SCHEMA, Options, as_flags
+from ipusim.compiler.options import SCHEMA, Options
 from ipusim.dtypes import Array
 from ipusim.profile import TileMemory, Variable
 from ipusim.profile.figures import Figures
 from ipusim.profile.records import (
     EXCHANGE_BUFFERS,
-    LOADED_WEIGHTS,
-    MODEL_STATE,
     OPTIMIZER_STATE,
     STASHES,
     TEMPORARIES,
     WEIGHTS,
 )
-from ipusim.tile.graph import MOST_IPUS
 
 PROPORTIONS = (0.05, 0.1, 0.2, 0.35, 0.6, 0.9)
-_MATMULS = ("MatMul", "QuantizedMatMul")
-_PLANNED = (*_MATMULS, "Conv")  # the types of op that heed the memory proportion start with these
+PLANNED = ("MatMul", "QuantizedMatMul", "Conv")  # the types that heed the memory proportion start with these
 _TIGHT = 0.9  # of a tile, or of the fullest one
-_WORTHWHILE, _SUBSTANTIAL = 0.02, 0.1  # of a tile
+_WORTHWHILE = 0.02  # of a tile
 _PIECES, _MOST_PIECES = 4, 64  # of a serialised op
-_WEIGHTS = (WEIGHTS, LOADED_WEIGHTS)
-_STORED = (WEIGHTS, MODEL_STATE, OPTIMIZER_STATE)
-_ACTIVATIONS = (STASHES, TEMPORARIES, EXCHANGE_BUFFERS)
+
+Scale: TypeAlias = Callable[[Variable], float]
+"""The factor by which a change would multiply each variable's bytes."""
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """Its figures are guesses, and only decide what is profiled first."""
+    """Its figures are guesses, and only decide what comes first."""
 
     changes: Mapping[str, Any]  # keywords of `compile`
     relieves: tuple[str, ...] = ()  # categories of memory
     saved_bytes: float = 0  # on the tile
     slowdown: float = 1  # as a factor
-    runs: float = 1  # that it takes for the samples of one run
     caveat: str = ""  # what changes besides time and memory
+    scale: Scale | None = None  # for advice's forecast, which takes `saved_bytes` off as well
 
     def __post_init__(self) -> None:
         for name, value in self.changes.items():
             SCHEMA[name].check(value)
 
-    def __str__(self) -> str:
-        return as_flags(self.changes)
-
-    @property
-    def is_by_ipu(self) -> bool:
-        return isinstance(self.changes.get("memory_proportion"), list)
+    def joined(self, other: Remedy) -> Remedy:
+        """Both at once. Each saves fewer bytes than alone, since the other has taken some of them."""
+        scales = [each.scale for each in (self, other) if each.scale]
+        return Remedy(
+            {**self.changes, **other.changes},
+            (*self.relieves, *other.relieves),
+            self.saved_bytes + other.saved_bytes / (2 if other.saved_bytes > 0 else 1),
+            self.slowdown * other.slowdown,
+            ", and ".join(dict.fromkeys(each.caveat for each in (self, other) if each.caveat)),
+            lambda x: math.prod(scale(x) for scale in scales),
+        )
 
 
 def savings(
     profile: Figures, options: Options, tile: TileMemory, serializable: Mapping[str, Collection[str]]
 ) -> Iterator[Remedy]:
     """Each trades time for memory on this tile, and changes no value."""
-    yield from _training_savings(profile, options, tile)
+    yield from training_savings(profile, options, tile)
     yield from _lower_proportions(profile, options, tile)
     yield from _serializations(profile, options, tile, serializable)
-    yield from _more_attention_pieces(profile, tile)
-
-
-def compromises(profile: Figures, options: Options) -> Iterator[Remedy]:
-    """Each saves memory by changing the job itself."""
-    if options.precision not in ("half", "fp8"):
-        yield Remedy({"precision": "half"}, (*_STORED, LOADED_WEIGHTS, *_ACTIVATIONS), caveat="rounds more")
-    elif options.partials != "half":
-        yield Remedy({"partials": "half"}, (TEMPORARIES, EXCHANGE_BUFFERS), caveat="rounds more")
-    yield from _narrower_storage(options)
-    yield from _fewer_bits(profile, options)
-    if (batch := options.batch or options.dims.get("batch", 1)) > 1:
-        smaller = next(size for size in range(batch // 2, 0, -1) if batch % size == 0)
-        changes = {"dims": {"batch": smaller}}
-        if options.batch:
-            yield Remedy({"batch": smaller}, (MODEL_STATE, *_ACTIVATIONS), runs=batch / smaller)
-        elif options.optimizer:
-            yield Remedy({**changes, "accumulation": options.accumulation * batch // smaller}, _ACTIVATIONS)
-        else:
-            yield Remedy(changes, _ACTIVATIONS, runs=batch / smaller)
-    yield from _shorter_texts(options)
-    yield from _more_ipus(profile, options)
+    yield from more_attention_pieces(profile, tile)
 
 
 def offloading(profile: Figures, options: Options) -> Iterator[Remedy]:
     """It changes no value, but costs so much time that it is a last resort."""
     if profile.target.streaming_bytes and not options.offload_weights:
         yield Remedy({"offload_weights": True}, (WEIGHTS,))
-
-
-def _fewer_bits(profile: Figures, options: Options) -> Iterator[Remedy]:
-    """Only the weights of matmuls shrink."""
-    if options.optimizer or options.precision == "fp8":
-        return
-    read = {n for step in profile.steps if step.origin.type.startswith(_MATMULS) for n in step.variables}
-    weights = [n for n in read if profile.variables[n].category in _WEIGHTS]
-    if profile.worst_tile.variable_bytes[weights].sum() > _SUBSTANTIAL * profile.target.tile_bytes:
-        for bits in (each for each in (8, 4) if each < (options.weight_bits or 16)):
-            yield Remedy({"weight_bits": bits}, _WEIGHTS, caveat="rounds more")
-
-
-def _shorter_texts(options: Options) -> Iterator[Remedy]:
-    length, prompt = options.max_length or 0, options.prompt_length or 0
-    if length // 2 > prompt:
-        yield Remedy({"max_length": length // 2}, (MODEL_STATE,), caveat="makes shorter texts")
-    if prompt > 1:
-        yield Remedy({"prompt_length": prompt // 2}, _ACTIVATIONS, caveat="takes shorter prompts")
-
-
-def _more_ipus(profile: Figures, options: Options) -> Iterator[Remedy]:
-    """More stages would leave a decoder's new IPUs waiting, so it gets more shards first."""
-    if (ipus := 2 * profile.ipus) > MOST_IPUS:
-        return
-    stages = Remedy({"ipus": ipus}, _STORED, caveat="takes more IPUs")
-    changes = {"ipus": ipus, "tensor_parallel": 2 * options.tensor_parallel}
-    shards = Remedy(changes, (*_STORED, LOADED_WEIGHTS), caveat=stages.caveat)
-    yield from (shards, stages) if options.decoder_sizes else (stages, shards)
-
-
-def _narrower_storage(options: Options) -> Iterator[Remedy]:
-    if options.optimizer and options.optimizer.moments and options.state_precision != "half":
-        yield Remedy({"state_precision": "half"}, (OPTIMIZER_STATE,), caveat="rounds more")
-    if options.optimizer and options.pipeline and options.stash_precision != "fp8":
-        is_half = "half" in (options.precision, options.stash_precision)
-        yield Remedy({"stash_precision": "fp8" if is_half else "half"}, (STASHES,), caveat="rounds more")
 
 
 def relaxations(options: Options) -> Iterator[Remedy]:
@@ -163,7 +107,7 @@ def less_code(profile: Figures, options: Options) -> Iterator[Remedy]:
         yield Remedy({"serialize": {}}, slowdown=0.98)
 
 
-def _training_savings(profile: Figures, options: Options, tile: TileMemory) -> Iterator[Remedy]:
+def training_savings(profile: Figures, options: Options, tile: TileMemory) -> Iterator[Remedy]:
     if not options.optimizer:
         return
     target, stashes = profile.target, tile.categories.get(STASHES, 0)
@@ -190,7 +134,7 @@ def _lower_proportions(profile: Figures, options: Options, tile: TileMemory) -> 
     planned = sum(
         size
         for x, size in _temporaries(profile, tile)
-        if x.first <= tile.peak_moment <= x.last and x.origin.type.startswith(_PLANNED)
+        if x.first <= tile.peak_moment <= x.last and x.origin.type.startswith(PLANNED)
     )
     limit = min(now[tile.ipu], planned / tile_bytes if planned else 1)
     lower = [each for each in PROPORTIONS if each < limit] or [each for each in [0.0] if each < now[tile.ipu]]
@@ -218,7 +162,7 @@ def _serializations(
         yield Remedy(changes, (TEMPORARIES, EXCHANGE_BUFFERS), most * (1 - 1 / _PIECES), 1.05)
 
 
-def _more_attention_pieces(profile: Figures, tile: TileMemory) -> Iterator[Remedy]:
+def more_attention_pieces(profile: Figures, tile: TileMemory) -> Iterator[Remedy]:
     """The compiler chose their number from shapes alone."""
     pieces = profile.setup.attention_pieces
     scores = sum(

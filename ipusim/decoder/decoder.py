@@ -83,7 +83,8 @@ class Decoder:
 
         The choice is greedy, unless `temperature` or `top_k` is given. A row that has made a token of `stop`
         repeats it, and once all have, the result ends early. With `return_logits`, it returns the tokens and
-        their logits, [prompts, new tokens, vocabulary].
+        their logits, [prompts, new tokens, vocabulary]. The first call with a new `top_k` compiles again.
+        Mode `tiles` simulates every tile's memory, far more slowly.
         """
         choice = requests.checked_choice(temperature, top_k, return_logits)
         count = requests.whole("max_new_tokens", max_new_tokens, 1)

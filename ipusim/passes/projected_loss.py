@@ -9,7 +9,7 @@ With fewer classes than features there is nothing to gain, and the matmul is ser
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ipusim import ops
@@ -23,14 +23,16 @@ from ipusim.passes.training.softmax_grad_direct import same_place
 
 
 def project_losses(graph: Graph, pieces: Mapping[str, int]) -> None:
-    for node in graph:
-        is_cross_entropy = isinstance(node.op, ops.Nll) and (node.op.logits or node.op.log_probability)
-        if is_cross_entropy and (path := _path_to_projection(graph, node)):
-            projection = path.nodes[-1]
-            count = next((n for glob, n in reversed([*pieces.items()]) if matches_node(projection, glob)), 1)
-            *stacks, width, classes = projection.inputs[1].shape
-            if 1 < count <= classes >= width > 0 and math.prod(stacks) == 1 and projection.output.type.size:
-                _join(graph, node, path, int(count))
+    for loss, path in _paths(graph):
+        projection = path.nodes[-1]
+        count = next((n for glob, n in reversed([*pieces.items()]) if matches_node(projection, glob)), 1)
+        if 1 < count <= projection.output.shape[-1]:
+            _join(graph, loss, path, int(count))
+
+
+def projections(graph: Graph) -> list[Node]:
+    """The matmuls that would join their losses, if they were serialised."""
+    return [path.nodes[-1] for _, path in _paths(graph)]
 
 
 @dataclass
@@ -40,6 +42,15 @@ class _Path:
     nodes: list[Node] = field(default_factory=list)
     views: list[tuple[Node, int]] = field(default_factory=list)  # each with its result's axis of classes
     bias: Value | None = None
+
+
+def _paths(graph: Graph) -> Iterator[tuple[Node, _Path]]:
+    for node in graph:
+        is_cross_entropy = isinstance(node.op, ops.Nll) and (node.op.logits or node.op.log_probability)
+        if is_cross_entropy and (path := _path_to_projection(graph, node)):
+            *stacks, width, classes = path.nodes[-1].inputs[1].shape
+            if classes >= width > 0 and math.prod(stacks) == 1 and path.nodes[-1].output.type.size:
+                yield node, path
 
 
 def _path_to_projection(graph: Graph, loss: Node) -> _Path | None:

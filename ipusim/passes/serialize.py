@@ -1,7 +1,11 @@
 """Run the chosen products and look-ups in pieces, with their gradients and recomputations.
 
 A weight's gradient is as large as the weight. Where it only goes into an accumulator, each piece is added
-there as it is made, so the whole never exists.
+there as it is made, so the whole never exists. It still does if it is anchored, if automatic loss scaling
+inspects it, or if the optimiser accumulates into its velocity.
+
+A matmul is divided along the longest of M, K and N, and a gather along the table's rows. Pieces of K are
+summed in float and rounded once. From about eight pieces, LAMB's norm has to rearrange the whole table.
 """
 
 from collections.abc import Collection, Mapping
@@ -24,16 +28,16 @@ def serialize(graph: Graph, pieces: Mapping[str, int], anchored: Collection[str]
     """Of the globs that match a node, the last counts."""
     if not pieces:
         return
-    nodes = [node for each in (graph, *graph.subgraphs()) for node in each if _extent(node)]
+    nodes = [node for each in (graph, *graph.subgraphs()) for node in each if extent(node)]
     chosen: dict[Node, int] = {}
     for glob, count in pieces.items():
         found = [node for node in nodes if matches_node(node, glob)]
         if not found:
             known = {node.name: None for node in nodes if not node.settings.backward}
             raise Error(f"serialize {glob!r} matches no matmul or gather; the model has {listed(known)}")
-        if count > (longest := max(map(_extent, found))):
+        if count > (longest := max(map(extent, found))):
             raise Error(f"serialize {glob!r} asks for {count} pieces, but the longest axis has {longest}")
-        chosen |= {node: min(int(count), _extent(node)) for node in found}
+        chosen |= {node: min(int(count), extent(node)) for node in found}
     for node, count in chosen.items():
         if count > 1 and not isinstance(node.op, ProjectedLoss):  # which has its pieces already
             node.op = _serial(node, count)
@@ -43,7 +47,7 @@ def serialize(graph: Graph, pieces: Mapping[str, int], anchored: Collection[str]
             _accumulate_piecewise(graph, node, kept)
 
 
-def _extent(node: Node) -> int:
+def extent(node: Node) -> int:
     """Of the axis that would be divided; 0 if there is none."""
     match node.op:
         case ops.MatMul():

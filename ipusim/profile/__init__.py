@@ -2,7 +2,7 @@
 
 from ipusim.profile.comparison import Change, Diff, diff
 from ipusim.profile.decoding import DecoderProfile
-from ipusim.profile.findings import Finding
+from ipusim.profile.findings import Advice, Finding, Outcome
 from ipusim.profile.memory_use import MemoryUse
 from ipusim.profile.ops import OpCost
 from ipusim.profile.profile import Profile
@@ -12,6 +12,7 @@ from ipusim.profile.tile_memory import TileMemory
 from ipusim.profile.traffic import Transfer
 
 __all__ = [
+    "Advice",
     "Change",
     "DecoderProfile",
     "Diff",
@@ -20,6 +21,7 @@ __all__ = [
     "Move",
     "OpBound",
     "OpCost",
+    "Outcome",
     "Profile",
     "Roofline",
     "Step",

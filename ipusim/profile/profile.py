@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from copy import copy
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -18,7 +19,8 @@ from ipusim.profile import stored
 from ipusim.profile.collector import collector_paused
 from ipusim.profile.execution import record_execution
 from ipusim.profile.figures import Figures, Parts
-from ipusim.profile.findings import Evidence, Finding, findings_of
+from ipusim.profile.findings import Advice, Evidence, Finding, findings_of
+from ipusim.profile.findings.advice import best_first
 from ipusim.profile.limits import Decoding
 from ipusim.profile.measured_error import MEMORY_ERROR, measured_error
 from ipusim.profile.notes import Notes
@@ -32,8 +34,8 @@ from ipusim.tile.graph import Graph
 from ipusim.tile.memory import MemoryMap
 from ipusim.tile.program import Program
 
-Adviser: TypeAlias = Callable[[Figures, Finding], str]
-"""Words a finding's remedy in the terms of whatever compiled the program, such as a model's options."""
+Adviser: TypeAlias = Callable[[Figures, list[Finding]], list[Finding]]
+"""Gives findings their advice, in the terms of whatever compiled the program, such as a model's options."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,6 +107,17 @@ class Profile(Figures):
         """Each op against the chip's compute and bandwidth limits."""
         return roofline_of(self, self.traffic)
 
+    @property
+    def advice(self) -> list[Advice]:
+        """The advice of all findings, best first. What was simulated comes before what was not."""
+        return best_first(each for finding in self.findings for each in finding.advice)
+
+    def with_findings(self, findings: list[Finding]) -> Profile:
+        """A copy that has these findings."""
+        changed = copy(self)  # which keeps what has been worked out already
+        vars(changed)["findings"] = findings
+        return changed
+
     def to_dict(self) -> dict[str, Any]:
         """What profile.json holds."""
         return {
@@ -165,4 +178,4 @@ class Profile(Figures):
     def _diagnose(self, adviser: Adviser | None) -> list[Finding]:
         figures = self.target, self.replicas, self.shards, self.setup, self.cycles, self.one_shard.peak_bytes
         found = findings_of(Evidence(*figures, self._execution, self._memory, self.one_shard.tile))
-        return [replace(each, remedy=adviser(self, each)) for each in found] if adviser else found
+        return adviser(self, found) if adviser else found

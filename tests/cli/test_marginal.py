@@ -20,9 +20,9 @@ def needed():
 
 @pytest.mark.parametrize("spare, status, verdict", [(64, 0, "Fits"), (-64, 1, "Does not fit")])
 def test_profile_and_diff(ipusim, needed, spare, status, verdict):
-    code, out, _ = ipusim(f"profile {MLP} --set tile_bytes={needed + spare} -o tight")
+    code, out, _ = ipusim(f"profile {MLP} --set tile_bytes={needed + spare} -o tight --trials 0")
     assert code == status and f"{verdict} {MARGINAL}: tile " in out and "no measurement" in out
-    _, out, _ = ipusim("profile example:mlp -o roomy")
+    _, out, _ = ipusim("profile example:mlp -o roomy --trials 0")
     assert "marginal" not in out and "measured jobs" in out
     assert ipusim("diff tight roomy")[1].count(MARGINAL) == 1
 

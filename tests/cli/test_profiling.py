@@ -16,18 +16,18 @@ from tests.support import faults
 def test_a_model_that_does_not_fit_gets_its_whole_report(ipusim):
     names = [*faults.HOSTILE, "\x1b[2Jwipe"]
     model = faults.mlp([1024, 512, 512, 512, 8], 8, names)
-    status, out, _ = ipusim("profile model.onnx --set tiles=4 -o report --csv ops.csv", model)
+    status, out, _ = ipusim("profile model.onnx --set tiles=4 -o report --trials 1 --csv ops.csv", model)
     assert status == 1 and "Does not fit" in out and "1. IPU 0 is out of memory" in out
     assert all(name in out for name in faults.HOSTILE) and "\x1b" not in out and "\\x1b[2Jwipe" in out
     assert sorted(x.name for x in Path("report").iterdir()) == ["profile.json", "report.html", "trace.json"]
     assert "\n'=1+1,MatMul" in Path("ops.csv").read_text()
-    printed = json.loads(ipusim("profile model.onnx --set tiles=4 --json")[1])
+    printed = json.loads(ipusim("profile model.onnx --set tiles=4 --json --trials 1")[1])
     assert printed == json.loads(Path("report/profile.json").read_text())
 
 
 def test_diff(ipusim):
     for folder, planted in (("a", True), ("b", False)):
-        ipusim(f"profile model.onnx -o {folder}", faults.transposed_before_matmul(planted))
+        ipusim(f"profile model.onnx -o {folder} --trials 0", faults.transposed_before_matmul(planted))
     before, after = (json.loads(Path(x, "profile.json").read_text())["cycles"]["total"] for x in "ab")
     status, out, _ = ipusim("diff a b/profile.json")
     assert status == 0 and "Gone: " in out and "than Transpose 'turn' left it in" in out
@@ -55,7 +55,7 @@ def test_what_the_profile_assumes_is_said_everywhere(ipusim):
             [decode] y = Loop("", go, x) <body = step (int64 i, bool was, float a) => (bool again, float b) {
                 b = Add(a, a)  again = Less(a, b) }>
         }""")
-    status, out, _ = ipusim("profile model.onnx --set tiles=4 --trips 7 -o saved", model)
+    status, out, _ = ipusim("profile model.onnx --set tiles=4 --trips 7 -o saved --trials 0", model)
     profile = Profile.load("saved")
     [sentence] = profile.setup.assumptions
     assert status == 0 and "'decode'" in sentence and "7 trips" in sentence and sentence in out

@@ -1,45 +1,112 @@
-"""A finding's remedy is a change of options that works."""
+"""A finding's advice is a change of options that the compiler accepts, and that works unsimulated."""
 
-import re
-import shlex
+import json
+from dataclasses import asdict
 
-import click
+import numpy as np
+import onnx
 import pytest
 
 import ipusim
-from ipusim.cli.flags import keywords_of, on_a_model
+from ipusim.compiler.options import Options
 from ipusim.compiler.remedies import Remedy
+from ipusim.decoder.either import compilation_of
+from tests.support import faults
+from tests.support.jobs import job, parsed, profiled
+from tests.support.onnx_models import parse
 
-JOB = "example:mlp --set tiles=4 --optimizer adam"
-
-
-def profile_of(flags):
-    @click.command
-    @on_a_model
-    def command(model, **typed):
-        return ipusim.compile(model, **keywords_of(typed)).profile()
-
-    return command(shlex.split(flags), standalone_mode=False)
+SMALL = ipusim.Target.load("gc200", tiles=4)
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause", "expected"),
-    [
-        (
-            "--replicas 2 --accumulation 2",
-            "optimiser state",
-            {"--shard-state", "--offload-state", "--ipus 2"},
-        ),
-        ("--set tiles=16 --dim batch=2048", "temporaries", {"--dim batch=1024 --accumulation 2"}),
-    ],
-)
-def test_the_remedies_for_memory_can_be_typed_and_save_it(flags, cause, expected):
-    before = profile_of(f"{JOB} {flags}")
-    finding = before.findings[0]
-    choices = re.fullmatch(r"Try (.*)\.", finding.remedy)[1].split(", or ")
-    assert finding.causes[0] == cause and expected <= set(choices)
-    peaks = {x: profile_of(f"{JOB} {flags} {x}").peak_bytes.max() for x in choices if x.startswith("--")}
-    assert all(peaks[choice] < before.peak_bytes.max() for choice in expected)
+def improves(promise, before, after):
+    if promise == "speed":
+        return after.throughput > before.throughput and after.fits >= before.fits
+    need = "code_need" if promise == "code" else "memory_need"
+    return getattr(after, need).bytes < getattr(before, need).bytes
+
+
+def changed(profile):
+    return {name for advice in profile.advice for name in advice.changes}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30))
+def test_the_peak_is_true_all_advice_is_accepted_and_the_first_helps(seed, tmp_path):
+    profile = profiled(command := job(seed, tmp_path))
+    tile = profile.worst_tile
+    ends = profile.addresses(tile.ipu, tile.tile) + tile.variable_bytes
+    highest = [profile.variables[n] for n in np.flatnonzero(ends == ends.max())]
+    assert any(x.first <= tile.peak_moment <= x.last for x in highest)
+
+    first, *others = profile.advice
+    assert profile.fits or first in profile.findings[0].advice
+    assert improves(first.promise, profile, profiled(f"{command} {first.flags}"))
+    model, keywords = parsed(command)
+    for advice in (first, *others):
+        pasted = parsed(f"{command} {advice.flags}")[1]
+        assert Options.of(pasted) == Options.of(keywords | json.loads(json.dumps(advice.changes)))
+    for advice in others:
+        compilation_of(model, Options.of(keywords | advice.changes)).lower()
+
+
+def test_a_split_replaces_the_one_before_it_and_that_of_a_plan(tmp_path):
+    names = [f"it's layer {n}" for n in range(6)]
+    onnx.save(faults.mlp([128] * 7, 64, names), path := tmp_path / "model.onnx")
+    options = {"split": [names[1]], "pipeline": True, "iterations": 16}
+    ipusim.Plan(options, ipusim.compile(path, target=SMALL, **options).profile()).save(tmp_path / "plan.toml")
+    for flags in (f'--split "{names[1]}" --pipeline --iterations 16', f"--plan {tmp_path}/plan.toml"):
+        before = profiled(command := f"{path} --set tiles=4 {flags}")
+        [advice] = before.findings[0].advice
+        assert profiled(f"{command} {advice.flags}").throughput > 1.3 * before.throughput
+
+
+def test_a_split_is_advised_only_if_another_ipu_has_room():
+    def profile(split):
+        return ipusim.compile(faults.mlp([512] * 7, 4), target=target, split=[split]).profile()
+
+    target = ipusim.Target.load(SMALL, tiles=8)
+    advice = profile("layer1/fc").advice[0]
+    assert profile(*advice.changes["split"]).fits
+    target = SMALL
+    both = profile("layer3/fc")
+    assert both.peak_bytes.max(axis=1).min() > SMALL.tile_bytes
+    assert both.advice and not any(each.changes.get("split") for each in both.advice)
+
+
+@pytest.mark.parametrize(("dtype", "is_advised"), [(np.float32, True), (np.float16, False)])
+def test_half_is_advised_only_for_a_file_that_is_not(dtype, is_advised):
+    kind = "float" if is_advised else "float16"
+    model = parse(f"({kind}[4, 1200] x) => (y) {{ y = MatMul(x, w) }}", w=np.ones((1200, 1200), dtype))
+    profile = ipusim.compile(model, target=SMALL).profile()
+    assert not profile.fits and ("precision" in changed(profile)) == is_advised
+
+
+@pytest.mark.parametrize(("shape", "dims"), [([-1, 8], {"n": 4}), ([1, 8], None)])
+def test_a_batch_is_advised_under_its_own_name_unless_the_file_spells_it_out(shape, dims):
+    model = parse("(float[n, 2, 4] x) => (y) { y = Reshape(x, shape) }", shape=shape)
+    finding = ipusim.compile(model, target=SMALL, dims={"n": 1}).profile().findings[0]
+    assert next((each.changes["dims"] for each in finding.advice if "dims" in each.changes), None) == dims
+    assert ("shapes are fixed" in finding.by_hand) == (dims is None)
+
+
+def test_a_projection_is_serialised_for_its_logits():
+    model = parse("(float[512, 16] x) => (y) { [head] y = MatMul(x, w) }", w=np.ones((16, 2048), np.float32))
+    options = {"target": SMALL, "loss": ipusim.CrossEntropy(), "optimizer": ipusim.optim.SGD()}
+    assert "serialize" not in changed(ipusim.compile(model, **options).profile())  # they are returned whole
+    options["anchors"] = {"y": "none"}
+    before = ipusim.compile(model, **options).profile()
+    [advice] = [each for each in before.advice if each.changes.keys() == {"serialize"}]
+    assert improves("memory", before, ipusim.compile(model, **options, **advice.changes).profile())
+
+
+def test_advice_is_saved_and_says_that_it_was_not_simulated(tmp_path):
+    profile = profiled("example:mlp --set tiles=4 --optimizer adam")
+    profile.save(tmp_path)
+    assert list(map(asdict, ipusim.Profile.load(tmp_path).findings)) == list(map(asdict, profile.findings))
+    finding = profile.findings[0]
+    assert "not simulated" in finding.remedy and all(each.flags in finding.remedy for each in finding.advice)
+    count = sum(len(each.advice) for each in profile.findings)
+    assert (tmp_path / "report.html").read_text().count("Not simulated.") == count > 0
 
 
 def test_a_remedy_is_checked_like_any_option():

@@ -6,8 +6,6 @@ from onnx.numpy_helper import from_array
 
 import ipusim
 from ipusim.compiler.plan import overridden
-from ipusim.decoder import open_decoder
-from ipusim.explore.suggest import suggest
 from ipusim.profile.limits import COLLECTIVES, STREAMING, WAITING
 from tests.support.onnx_models import parse
 
@@ -101,7 +99,7 @@ def test_advice_names_no_option_that_a_decoder_refuses(options):
     both = profile(**sized(tiles=1, **options))
     remedies = " ".join(x.remedy for x in both.prefill.findings + both.decode.findings)
     assert not re.search("pipeline|iterations|accumulation|prefetch|uint8|--dim|update", remedies, re.I)
-    assert "--tensor-parallel" in remedies
+    assert ("--tensor-parallel 2" if "ipus" in options else "--batch 4") in remedies
 
 
 def test_a_sweep_of_a_merged_file_shares_only_the_weights_that_are_equal():
@@ -143,13 +141,3 @@ def test_fewer_bits_are_offered_only_for_matmuls():
     assert "--weight-bits 8" in remedy(parse("(float[1, 500] x) => (y) { y = MatMul(x, w) }", w=table))
     looked_up = remedy(parse("(int32[1] x) => (y) { y = Gather(w, x) }", w=table))
     assert "--offload-weights" in looked_up and "--weight-bits" not in looked_up
-
-
-@pytest.mark.slow
-def test_suggestions_have_the_new_options():
-    keywords = sized(tiles=5, batch=2, memory_proportion=0.2)
-    found = suggest(open_decoder(LLAMA), keywords, profile(**keywords).decode)
-    changes = [each.changes for each in found]
-    assert all(changes.count(each) == 1 for each in changes)
-    assert {"weight_bits", "offload_weights"} <= {name for x in found if x.fits for name in x.changes}
-    assert {"ipus": 2, "tensor_parallel": 2} in changes and {"batch": 1} in changes

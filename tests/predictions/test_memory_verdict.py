@@ -9,7 +9,6 @@ import pytest
 
 import ipusim
 from ipusim import optim, tile, tilelib
-from ipusim.explore.suggest import suggest
 from ipusim.profile import Profile
 from ipusim.profile.measured_error import MEMORY_ERROR
 from ipusim.tile.allocator import Regions
@@ -44,8 +43,8 @@ def test_a_suggestion_cures_too_much_code():
     roomy = ipusim.Target.load("gc200", tiles=16)
     code = ipusim.compile(model, target=roomy, **options).profile().code_bytes.max()
     options["target"] = ipusim.Target.load(roomy, executable_bytes=int(0.9 * code))
-    best = suggest(model, options, ipusim.compile(model, **options).profile())[0]
-    assert best.fits and best.changes["memory_proportion"] > 0.01
+    best = ipusim.advise(model, trials=1, **options).advice[0]
+    assert best.outcome.fits and best.changes["memory_proportion"] > 0.01
 
 
 def test_code_beyond_executable_memory_does_not_fit_and_says_why(tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ import click
 
 from ipusim.cli.flags import files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
-from ipusim.cli.suggestions import print_suggestions
+from ipusim.cli.suggestions import print_suggestions, suggestions_of
 from ipusim.cli.summary import print_summary
 from ipusim.cli.terminal import working
+from ipusim.compiler.advice.effort import BRIEF, THOROUGH
 from ipusim.decoder.either import has_lengths, main_program, open_subject, profile_of
 from ipusim.profile import DecoderProfile, Profile
 
@@ -25,39 +26,66 @@ from ipusim.profile import DecoderProfile, Profile
     "--suggest",
     "suggesting",
     is_flag=True,
-    help="If it does not fit, profile single changes that save memory.",
+    help="Simulate the advice for memory, or for speed if the model fits, and compare it in a table.",
+)
+@click.option(
+    "--trials",
+    type=int,
+    metavar="N",
+    help=f"The most changes to simulate; 0 for none. [default: {BRIEF.trials} with -o, "
+    f"{THOROUGH.trials} with --suggest]",
+)
+@click.option(
+    "--budget",
+    type=float,
+    metavar="SECONDS",
+    help=f"The most CPU time for them. [default: {BRIEF.seconds}, or {BRIEF.profiles} times the profile's "
+    f"own if that is more; with --suggest, {THOROUGH.seconds} or {THOROUGH.profiles} times]",
 )
 @on_a_model
 def command(
-    model: str, output: Path | None, csv: Path | None, as_json: bool, suggesting: bool, **typed: Any
+    model: str,
+    output: Path | None,
+    csv: Path | None,
+    as_json: bool,
+    suggesting: bool,
+    trials: int | None,
+    budget: float | None,
+    **typed: Any,
 ) -> None:
     """Predict a model's cycles and memory. The exit status is 1 if it does not fit.
 
+    With -o or --suggest, the first pieces of advice are simulated, and those that do not help are dropped.
+
     With --max-length or --prompt-length the model is a decoder, and this predicts its tokens a second.
     """
+    effort = (THOROUGH if suggesting else BRIEF).limited(trials, budget)
     keywords = keywords_of(typed)
     source = open_subject(model, decodes := has_lengths(keywords))
     names = DecoderProfile.FILES if decodes else Profile.FILES
     saved = [output, *(output / name for name in names)] if output else []
     refuse_overwriting([*model_files(source), *files_of(typed)], [*saved, csv])
     with working("profiling"):
-        result = profile_of(source, keywords)
-        main = main_program(result)
-        if output:
+        start = time.process_time()
+        result, tried = profile_of(source, keywords), []
+        seconds = time.process_time() - start
+        if output:  # before the trials, so that whatever befalls them loses nothing
             result.save(output)
         if csv:
-            main.save_csv(csv)
-    if not as_json:
-        print_summary(result)
-    suggestions = []
-    if suggesting and not result.fits:
-        from ipusim.explore.suggest import suggest  # only then, for a quick start
+            main_program(result).save_csv(csv)
+    if output or suggesting or trials or budget:
+        from ipusim.explore.advise import Simulation  # only then, for a quick start
 
-        with working("profiling changes"):
-            suggestions = suggest(source, keywords, main)
+        with working("simulating the advice"):
+            (simulation := Simulation(source, keywords, result)).run(effort, seconds)
+            result, tried = simulation.profile, simulation.tried
+            if output and tried:
+                result.save(output)
     if as_json:
-        more = {"suggestions": list(map(asdict, suggestions))} if suggesting else {}
+        more = {"suggestions": suggestions_of(main_program(result))} if suggesting else {}
         print(json.dumps(result.to_dict() | more))
-    elif suggesting:
-        print_suggestions(suggestions, main)
+    else:
+        print_summary(result)
+        if suggesting:
+            print_suggestions(main_program(result), tried)
     sys.exit(0 if result.fits else 1)

@@ -1,7 +1,6 @@
 """Search for the fastest set-up that fits.
 
 pieces    the model as the partitioner's chain of what cannot be split (passes/multi/balance.py)
-measure   what one profile says of each piece, from which the partitioner predicts any other split
 search    profile the most promising split or remedy (compiler/remedies.py), learn from it, and repeat
 mixes     the ways to share the IPUs among stages, tensor parallelism and replicas
 bounds    how fast a mix could be at best, and whether it could fit, from the profiles of others

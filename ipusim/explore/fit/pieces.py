@@ -1,22 +1,20 @@
-"""A model's chain of pieces, as a search needs it: where to start, and which piece a step works for."""
+"""A model's chain of pieces, as a search needs it: its IPUs, and the splits to start from."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ipusim import ops
+from ipusim.compiler import pieces
 from ipusim.compiler.distribution import Partition, estimator
 from ipusim.compiler.options import Options
 from ipusim.decoder.either import Subject, compilation_of
-from ipusim.ir import Node, Role
-from ipusim.origin import Origin
 from ipusim.passes.multi.balance import balanced_splits
 from ipusim.passes.multi.chain import Chain, Split
 from ipusim.passes.multi.placement import Placement, place_by_split
 
 
-class Pieces:
+class Pieces(pieces.Pieces):
     def __init__(self, model: Subject, keywords: Mapping[str, Any]) -> None:
         job = compilation_of(model, Options.of(keywords))
         job.run_passes(last="AssumeTrips")
@@ -31,22 +29,7 @@ class Pieces:
         chain = Chain(graph, positions, split, pipelined=keywords.get("pipeline") is not False)
         if len(chain) < self.ipus and not self.options.pipeline:  # its state may rule out a pipeline alone
             chain = Chain(graph, positions, split)
-        self.chain = chain
-        self.forward_names = {node.name for node in graph}
-        nodes = graph.sorted()
-        self._numbers = {name: chain.piece[x] for x in nodes for name in (x.name, *x.origin.sources)}
-        self._streams = {x.name: chain.first_piece(x) for x in graph.inputs}
-        self._streams |= {name: chain.first_piece(y) for name, y in graph.outputs.items() if y.producer}
-
-        sharers = (readers for x, readers in chain.readers.items() if x.role is Role.VARIABLE)
-        groups = [*(_serializable([node]) for node in chain.streamed), *map(_serializable, sharers)]
-        self.serializable = {name: group for group in groups for name in group}
-        """Each matmul and gather, with all that read the same weight."""
-
-    def of(self, origin: Origin) -> int | None:
-        """The piece that a step or a variable works for."""
-        numbers = [self._numbers[name] for name in origin.sources if name in self._numbers]
-        return max(numbers) if numbers else self._streams.get(origin.name, self._numbers.get(origin.name))
+        super().__init__(chain)
 
     def name(self, piece: int) -> str:
         chain = self.chain
@@ -78,12 +61,3 @@ class Pieces:
         if len(split.stage_ipus) == 1 and self.ipus == 1:
             return {}
         return {name: list(value) for name, value in vars(self.chain.placement(split)).items()}
-
-
-def _serializable(nodes: Collection[Node]) -> list[str]:
-    chosen = (node for node in nodes if isinstance(node.op, ops.MatMul | ops.QuantizedMatMul | ops.Gather))
-    return [
-        each.name if each.name in each.origin.sources else each.origin.sources[-1]
-        for each in chosen
-        if each.origin.sources
-    ]

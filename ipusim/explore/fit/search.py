@@ -13,11 +13,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from ipusim.compiler.measured_costs import measured_costs
 from ipusim.compiler.options import Options
 from ipusim.compiler.remedies import Remedy, less_code, more_room, relaxations, savings
 from ipusim.decoder.either import Subject, main_program, profile_of
 from ipusim.errors import Error
-from ipusim.explore.fit.measure import measured_costs
 from ipusim.explore.fit.pieces import Pieces
 from ipusim.passes.multi.candidates import Candidates
 from ipusim.passes.multi.chain import Split

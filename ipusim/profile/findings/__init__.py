@@ -5,9 +5,10 @@ remove, and then costs, which are the price of the work itself. Within each, the
 """
 
 from ipusim.profile.findings import balance, memory, movement, system
+from ipusim.profile.findings.advice import Advice, Outcome
 from ipusim.profile.findings.finding import Evidence, Finding
 
-__all__ = ["Evidence", "Finding", "findings_of"]
+__all__ = ["Advice", "Evidence", "Finding", "Outcome", "findings_of"]
 
 _DETECTORS = (
     memory.overflow,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ipusim.dtypes import Ints
 from ipusim.origin import Origin
+from ipusim.profile.findings.advice import Advice
 from ipusim.profile.phases import Cycles
 from ipusim.profile.records import Execution, Memory, Setup, Step
 from ipusim.profile.tile_memory import TileMemory
@@ -17,6 +18,8 @@ from ipusim.target.links import channel
 
 LITTLE_ROOM = 0.8  # of a tile; beyond it, a remedy that takes memory may not fit
 SERIAL_SLICES, PARTIAL_SUMS, LAYOUTS, LARGE_INPUT = "serial slices", "partial sums", "layouts", "large input"
+LATENCY, SHORT_STEPS = "latency", "short steps"
+_NO_ADVICE = "No single change of options is likely to help with this."
 _NOTICEABLE = 0.005  # of the time on the chip
 _DWARFED = 20  # times its cycles, spent on host transfers
 _FEW_OPS = 16
@@ -24,16 +27,46 @@ _FEW_OPS = 16
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that is worth acting on, with its evidence and what to do about it."""
+
     kind: str
-    severity: str  # "blocker", "fault" or "cost"
+    """What it is about, such as `memory`, `host` or `pipeline balance`."""
+    severity: str
+    """`blocker` (does not fit), `fault` (avoidable) or `cost`."""
     title: str
+    """The finding in one line."""
     evidence: str
+    """The figures that show it."""
     remedy: str
-    cycles: int = 0  # at stake in one run
-    bytes: int = 0  # at stake on one tile
-    ops: tuple[str, ...] = ()  # the most affected first
-    causes: tuple[str, ...] = ()  # categories of memory, the chief one first, or the constants above
-    ipu: int | None = None  # whose memory it concerns
+    """What to do, as text: `advice` and `by_hand` together."""
+    cycles: int = 0
+    """The cycles at stake in one run."""
+    bytes: int = 0
+    """The bytes at stake on one tile."""
+    ops: tuple[str, ...] = ()
+    """The names of the ops concerned, most affected first."""
+    causes: tuple[str, ...] = ()
+    """Categories of memory at fault, or a finer cause. The chief one is first."""
+    ipu: int | None = None
+    """The IPU whose memory it concerns."""
+    advice: tuple[Advice, ...] = ()
+    """Changes of options that should help, best first."""
+    by_hand: str = ""
+    """What would help, but no option can do."""
+
+    def with_advice(self, advice: Iterable[Advice], by_hand: str) -> Finding:
+        """A copy that has this advice, and says so in `remedy`."""
+        advice, sentences = tuple(advice), []
+        if advice:
+            sentences += [f"Try {', or '.join(each.flags for each in advice)}."]
+            sentences += [f"Simulated, {x.flags} gives: {x.outcome}." for x in advice if x.outcome]
+            if untried := [each.flags for each in advice if not each.outcome]:
+                is_all = len(untried) == len(advice)
+                sentences += [
+                    "This was not simulated." if is_all else f"Not simulated: {', or '.join(untried)}."
+                ]
+        remedy = " ".join(filter(None, [*sentences, by_hand])) or _NO_ADVICE
+        return replace(self, remedy=remedy, advice=advice, by_hand=by_hand)
 
     def __str__(self) -> str:
         return f"{self.title}. {self.evidence} {self.remedy}"
@@ -87,6 +120,7 @@ class Evidence:
         return ipu * self.shards
 
     def severity(self, avoidable_cycles: int) -> str:
+        """A fault is weighed against the time on the chip, unless transfers dwarf that."""
         host_comes_first = self.is_host_bound and not self.is_excerpt
         least = self.cycles.host / _DWARFED if host_comes_first else _NOTICEABLE * self.chip_cycles
         return "fault" if avoidable_cycles >= max(least, 1) else "cost"

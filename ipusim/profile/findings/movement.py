@@ -13,6 +13,7 @@ from ipusim.profile.findings.finding import (
     LAYOUTS,
     PARTIAL_SUMS,
     SERIAL_SLICES,
+    SHORT_STEPS,
     Evidence,
     Finding,
     op_names,
@@ -142,6 +143,7 @@ def other_ops(e: Evidence) -> Iterator[Finding]:
             else "This is arithmetic on every element: it shrinks with narrower types or simpler functions.",
             cycles.total,
             ops=op_names(origins),
+            causes=(SHORT_STEPS,) * small,
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ipusim.profile.findings.finding import LARGE_INPUT, LITTLE_ROOM, Evidence, Finding, op_names
+from ipusim.profile.findings.finding import LARGE_INPUT, LATENCY, LITTLE_ROOM, Evidence, Finding, op_names
 from ipusim.profile.records import LOADED_WEIGHTS, Step
 from ipusim.profile.words import counted, named, percent, quoted, size
 
@@ -46,7 +46,8 @@ def host(e: Evidence) -> Iterator[Finding]:
         )
     # Inputs have to come, but an output far larger than them is seldom all needed.
     severity = "fault" if bound and is_output and returned > 2 * sent and not mostly_latency else "cost"
-    ops, causes = op_names(s.origin for s in streams), (LARGE_INPUT,) * (not is_output and not mostly_latency)
+    causes = (LATENCY,) if mostly_latency else () if is_output else (LARGE_INPUT,)
+    ops = op_names(step.origin for step in streams)
     yield Finding("host", severity, title, evidence, remedy, cycles, ops=ops, causes=causes)
 
 

@@ -1,4 +1,4 @@
-"""`ipusim fit`, `--plan` and `--suggest`."""
+"""`ipusim fit` and `--plan`."""
 
 import json
 import re
@@ -57,22 +57,3 @@ def test_the_status_is_1_when_nothing_fits(ipusim):
     status, output = ipusim("fit model.onnx --set tiles=1 --set tile_bytes=65536 -o plan.toml")
     assert status == 1 and "Nothing fits" in output and "cannot be split" in output
     assert ipusim("profile model.onnx --plan plan.toml")[0] == 1
-
-
-def test_each_suggestion_has_the_figures_of_its_own_profile(ipusim):
-    job = f"profile {JOB} --set tile_bytes=200000"
-    cycles, peak = figures(ipusim(f"{job} --json")[1])
-    status, output = ipusim(f"{job} --suggest")
-    rows = re.findall(
-        r"^\d+ +(yes|no)(?:, marginal)? +([\d,]+) +([-+\d,]+) +\S+% +(--[^(\n]+)", output, re.MULTILINE
-    )
-    assert status == 1 and len(rows) >= 3 and rows[0][0] == "yes"
-    for fits, saved, added, flags in rows:
-        status, output = ipusim(f"{job} {flags} --json")
-        expected = cycles + int(added.replace(",", "")), peak - int(saved.replace(",", ""))
-        assert (figures(output), status) == (expected, fits == "no")
-
-
-def test_a_model_that_fits_gets_no_suggestions(ipusim):
-    status, output = ipusim(f"profile {JOB} --suggest --json")
-    assert (status, json.loads(output)["suggestions"]) == (0, [])

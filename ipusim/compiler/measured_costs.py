@@ -5,16 +5,17 @@ from collections import Counter
 import numpy as np
 
 from ipusim.compiler.options import Options
-from ipusim.explore.fit.pieces import Pieces
+from ipusim.compiler.pieces import Pieces
 from ipusim.passes.multi.chain import Split
 from ipusim.passes.multi.costs import Costs, PieceCosts, Regime
-from ipusim.profile import Profile, records
+from ipusim.profile import records
+from ipusim.profile.figures import Figures
 
 _GROWING_CODE = ("control code", "exchange code", "vertex state")  # vertex code is shared by equal layers
 _UNCERTAINTY = 0.01  # of a tile
 
 
-def measured_costs(pieces: Pieces, options: Options, split: Split, profile: Profile) -> Costs:
+def measured_costs(pieces: Pieces, options: Options, split: Split, profile: Figures) -> Costs:
     """Exact at the split that was profiled."""
     shares, target = _Shares(pieces, options, split, profile), profile.target
     shares.add_cycles()
@@ -25,7 +26,7 @@ def measured_costs(pieces: Pieces, options: Options, split: Split, profile: Prof
 
 
 class _Shares:
-    def __init__(self, pieces: Pieces, options: Options, split: Split, profile: Profile) -> None:
+    def __init__(self, pieces: Pieces, options: Options, split: Split, profile: Figures) -> None:
         self._pieces, self._profile, self._stage_count = pieces, profile, len(split.stage_ipus)
         accumulates = options.accumulation > 1
         micro_batches = options.accumulation if accumulates else options.iterations

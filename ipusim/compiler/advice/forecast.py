@@ -1,0 +1,148 @@
+"""What a tile would need after a change, from what it holds now. Nothing is compiled."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from ipusim.compiler.remedies import PLANNED, Scale
+from ipusim.dtypes import FLOAT, Array, short_name
+from ipusim.origin import Origin
+from ipusim.profile import Variable
+from ipusim.profile.figures import Figures
+from ipusim.profile.records import (
+    EXCHANGE_BUFFERS,
+    GAPS,
+    MODEL_STATE,
+    OPTIMIZER_STATE,
+    STASHES,
+    TEMPORARIES,
+    WEIGHTS,
+)
+
+_THINNEST = 0.25  # of what an op has now; there may be no plan with much less
+_EXTENTS = re.compile(r"(?<=[\[,])\d+")
+
+
+class Tile:
+    """The fullest of one IPU."""
+
+    def __init__(self, profile: Figures, ipu: int) -> None:
+        self.memory = memory = profile.tile(ipu, int(profile.peak_bytes[ipu].argmax()))
+        numbers = np.flatnonzero(memory.variable_bytes)
+        self.variables = [profile.variables[n] for n in numbers.tolist()]
+        self.at_peak = [x for x in self.variables if x.first <= memory.peak_moment <= x.last]
+        self._sizes, self._moments = memory.variable_bytes[numbers], len(profile.moments)
+        spans = np.array([(x.always_live, x.first, x.last) for x in self.variables], np.int64).reshape(-1, 3)
+        self._stays, self._first, self._last = spans[:, 0] == 1, spans[:, 1], spans[:, 2]
+
+        weights = (x for x in self.variables if x.category == WEIGHTS and x.name in profile.setup.trained)
+        self._trained = {(name, _elements(x)) for x in weights for name in x.origin.sources}
+        self._sliced = {step.origin for step in profile.steps if "serial" in step.plan}
+
+    def held(self) -> zip[tuple[Variable, int]]:
+        """Each variable, with its bytes here."""
+        return zip(self.variables, self._sizes.tolist(), strict=True)
+
+    def peak(self, scale: Scale) -> float:
+        """Were each variable scaled so. Another step may then hold the most. Gaps keep their share."""
+        sizes = self._sizes * np.fromiter(map(scale, self.variables), float, len(self.variables))
+        before, after = self._most_live(self._sizes), self._most_live(sizes)
+        passing = sum(self.memory.categories.get(x, 0) for x in (TEMPORARIES, EXCHANGE_BUFFERS, GAPS))
+        growth = max(passing, before) * (after / before - 1) if before else 0
+        return float(self.memory.peak_bytes + (sizes - self._sizes)[self._stays].sum() + growth)
+
+    def is_weight_sized(self, x: Variable) -> bool:
+        """A weight's gradient, or a term of its update."""
+        if x.category != TEMPORARIES or not x.origin.added_by:
+            return False
+        return any((name, _elements(x)) in self._trained for name in x.origin.sources)
+
+    def for_batch(self, factor: float, has_cache: bool) -> Scale:
+        """For one that is this many times as large."""
+
+        def scale(x: Variable) -> float:
+            if is_planned(x) and factor < 1:  # weights fill a part, and fewer slices would take up the room
+                return 1 if x.origin in self._sliced else math.sqrt(factor)
+            if is_passing(x):
+                return 1 if self.is_weight_sized(x) or is_update(x.origin) else factor
+            return factor if x.category == STASHES or (has_cache and x.category == MODEL_STATE) else 1
+
+        return scale
+
+    def for_proportion(self, allowed_bytes: float, factor: float) -> Scale:
+        """The planner keeps an op's exchange buffer and partial sums within what is allowed, if it can."""
+        largest: Counter[tuple[Origin, str]] = Counter()
+        for x, size in self.held():
+            if is_planned(x):
+                largest[x.origin, x.category] = max(largest[x.origin, x.category], size)
+
+        def scale(x: Variable) -> float:
+            if not is_planned(x):
+                return 1
+            planned = largest[x.origin, EXCHANGE_BUFFERS] + largest[x.origin, TEMPORARIES]
+            is_at_its_least = max(largest[x.origin, x.category], planned / 2) > allowed_bytes
+            return 1 if is_at_its_least else min(max(factor * allowed_bytes / planned, _THINNEST), 1)
+
+        return scale
+
+    def for_recomputation(self, forward_names: Collection[str], pipelined: bool) -> Scale:
+        """Of n results that wait for the backward pass, about twice the root of n stay or are made again."""
+        turn = min((x.first for x in self.variables if x.origin.added_by == "Autodiff"), default=0)
+
+        def waits(x: Variable) -> bool:
+            if pipelined:
+                return x.category == STASHES
+            return x.category == TEMPORARIES and x.origin.name in forward_names and x.first < turn < x.last
+
+        sizes = np.array([size for x, size in self.held() if waits(x)], float)
+        count = sizes.sum() / sizes.max() if sizes.size else 1
+        return scaling(waits, min(1 / count + 1 / 3 if pipelined else 2 / math.sqrt(count), 1))
+
+    def _most_live(self, sizes: Array) -> float:
+        passing = np.where(self._stays, 0, sizes)
+        born, gone = (np.bincount(at, passing, self._moments + 1) for at in (self._first, self._last + 1))
+        return float((born - gone).cumsum().max())
+
+
+def scaling(is_affected: Callable[[Variable], bool], factor: float) -> Scale:
+    return lambda x: factor if is_affected(x) else 1
+
+
+def in_half(x: Variable) -> float:
+    """Partial sums and the optimiser's state stay in float."""
+    narrows = x.category == EXCHANGE_BUFFERS or is_in_float(x)
+    return 0.55 if narrows and not is_partials(x) and x.category != OPTIMIZER_STATE else 1
+
+
+def is_in_float(x: Variable) -> bool:
+    return x.type.startswith(short_name(FLOAT))
+
+
+def is_floating(x: Variable) -> bool:
+    return x.type.startswith(("f", "bf"))
+
+
+def is_passing(x: Variable) -> bool:
+    return x.category in (TEMPORARIES, EXCHANGE_BUFFERS)
+
+
+def is_partials(x: Variable) -> bool:
+    return x.category == TEMPORARIES and x.name.endswith("/partials")
+
+
+def is_planned(x: Variable) -> bool:
+    """Whether the memory proportion limits it."""
+    return (x.category == EXCHANGE_BUFFERS or is_partials(x)) and x.origin.type.startswith(PLANNED)
+
+
+def is_update(origin: Origin) -> bool:
+    return (origin.added_by or "").endswith("Decompose")
+
+
+def _elements(x: Variable) -> int:
+    return math.prod(map(int, _EXTENTS.findall(x.type)))
