@@ -5,8 +5,10 @@ import csv
 import pytest
 
 import ipusim
+from ipusim.profile.words import size
 from tests.support import faults
 from tests.support.pages import column, numbers, saved_csv
+from tests.support.shards import two_stages
 
 pytestmark = pytest.mark.slow
 
@@ -78,3 +80,11 @@ def test_the_csv_has_what_is_shown(visit, profile, tmp_path):
     assert len(saved) == len(expected)
     for row in expected:
         assert list(by_op[row["name"], row["added_by"]].items()) == list(row.items())
+
+
+def test_shards_are_added_up(visit):
+    profile = two_stages(4)
+    page = visit(profile, "#ops?ops.filter=product&ops.group=type")
+    assert column(page, "ops", "memory") == 2 * [size(profile.op("product").memory_bytes)]
+    facts = page.inner_text("#step-facts")
+    assert "IPUs 4-7" in facts and "each of 4 shards" in facts

@@ -6,7 +6,6 @@ from urllib.parse import parse_qs
 import pytest
 
 from tests.support.pages import column, numbers, picture
-from tests.support.shards import two_stages
 
 pytestmark = pytest.mark.slow
 
@@ -105,10 +104,3 @@ def test_a_steps_facts_and_tiles(visit, profile):
     page.click("#step-facts a")
     explained = page.inner_text("#ops-plans")
     assert all(word in explained for word in re.findall(r"[A-Za-z]+", step.plan))
-
-
-def test_a_group_of_shards_is_one_lane(visit):
-    page = visit(two_stages(4))
-    assert "IPUs 4-7" in page.inner_text("#step-facts") and "each of 4 shards" in page.inner_text(
-        "#step-facts"
-    )

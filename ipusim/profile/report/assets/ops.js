@@ -1,22 +1,6 @@
 // The table of operations.
 
-const variablesByOrigin = once(() => groupBy(variables, (variable) => originKey(variable.origin)));
-
-/** The most that these ops' variables take at one time, over all tiles. */
-function mostAtOnce(ops) {
-  const changes = ops
-    .flatMap((op) => variablesByOrigin().get(op.key) ?? [])
-    .flatMap(({ first, last, bytes_row }) => {
-      const bytes = sum(range(IPUS), memoryRows[bytes_row].total);
-      return [
-        [first, bytes],
-        [last + 1, -bytes],
-      ];
-    })
-    .sort((a, b) => a[0] - b[0] || a[1] - b[1]);
-  let live = 0;
-  return largest(changes.map(([, change]) => (live += change)));
-}
+const heldByOrigin = once(() => groupBy(range(IPUS).flatMap(heldOn), (x) => x.origin && originKey(x.origin)));
 
 /** A group's figures. Shares are weighted as they are within an op. */
 function totalOfOps(ops) {
@@ -27,7 +11,7 @@ function totalOfOps(ops) {
   return {
     ...Object.fromEntries(added.map((field) => [field, sum(ops, (op) => op[field])])),
     steps: ops.flatMap((op) => op.steps),
-    memory_bytes: mostAtOnce(ops),
+    memory_bytes: SHARDS * mostLive(ops.flatMap((op) => heldByOrigin().get(op.key) ?? [])),
     peak_share: mean(ops, "peak_share"),
     tile_balance: computing.length ? mean(computing, "tile_balance") : null,
   };
@@ -44,6 +28,11 @@ function phaseBar({ steps }) {
 /** A line under a cell's own text, which is cut short rather than wrapped. */
 const below = (text) => (text ? element("small", { className: "below", title: text }, text) : null);
 
+function aboutOp(op) {
+  const module = !op.name.startsWith(op.module) && `in ${op.module}`;
+  return [module, op.line && `at ${op.line}`, provenance(op)].filter(Boolean).join(", ");
+}
+
 function opColumns() {
   const figure = (heading, hint, value, show) => ({ heading, hint, value, show, className: "number" });
   const critical = "Cycles on the critical path. Those of all the ops add up to the run";
@@ -58,11 +47,7 @@ function opColumns() {
       heading: "name",
       className: "name",
       value: (x) => x.name,
-      show: (name, op) => [
-        ...breakable(name),
-        below([placeOf(op), provenance(op)].filter(Boolean).join(", ")),
-        below(op.plan && `plan: ${op.plan}`),
-      ],
+      show: (name, op) => [...breakable(name), below(aboutOp(op)), below(op.plan && `plan: ${op.plan}`)],
     },
     { heading: "type", className: "type", value: (x) => x.type, show: breakable },
     ...cycles,

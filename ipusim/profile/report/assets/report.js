@@ -33,10 +33,15 @@ const ofFirstShards = (byIpu) => byIpu.filter((_, ipu) => ipu % SHARDS === 0);
 const PEAKS = ofFirstShards(profile.tiles.peak_bytes);
 const IDLE = ofFirstShards(profile.idle_cycles);
 const IPUS = PEAKS.length;
-const ipuName = (...ipus) =>
-  SHARDS === 1
-    ? `IPU ${ipus.join(", ")}`
-    : `IPUs ${ipus.map((ipu) => `${ipu * SHARDS}-${(ipu + 1) * SHARDS - 1}`).join(", ")}`;
+
+/** Such as "IPU 3" or "IPUs 0-7, 12". */
+function ipuName(...ipus) {
+  const firsts = ipus.filter((ipu) => !ipus.includes(ipu - 1)).map((ipu) => ipu * SHARDS);
+  const lasts = ipus.filter((ipu) => !ipus.includes(ipu + 1)).map((ipu) => (ipu + 1) * SHARDS - 1);
+  const runs = firsts.map((first, n) => (first === lasts[n] ? first : `${first}-${lasts[n]}`));
+  return `IPU${ipus.length * SHARDS > 1 ? "s" : ""} ${runs.join(", ")}`;
+}
+
 const [stepRows, memoryRows, offsetRows] = await Promise.all(
   [execution, memory, placement].map((part) => unpackCounts(part.counts)),
 );
@@ -48,8 +53,6 @@ const PHASE_LEGEND = PHASES.map((phase, n) => [phase, PHASE_COLOURS[n]]);
 const originKey = (x) => JSON.stringify([x.name, x.type, x.sources, x.added_by]);
 const named = (origin) => (origin.name ? `${origin.type} ${origin.name}` : "the program");
 
-const placeOf = ({ module, line }) =>
-  [module && `in ${module}`, line && `at ${line}`].filter(Boolean).join(" ");
 const byPhase = (cycles) =>
   PHASES.flatMap((name, n) => (cycles[n] ? `${name} ${commas(cycles[n])}` : [])).join(", ");
 

@@ -1,7 +1,9 @@
 // Each IPU's time, as a lane. A pixel asks how many cycles of each phase lie before its edges.
 
 const IS_PIPELINED = Object.keys(profile.pipeline_cycles).length > 0;
-const [LABEL_HEIGHT, BAR_HEIGHT, LANE_GAP] = [18, IPUS > 4 ? 26 : IPUS > 1 ? 44 : 90, IPUS > 8 ? 4 : 10];
+const IS_CROWDED = IPUS > 8;
+const [LABEL_HEIGHT, LANE_GAP] = IS_CROWDED ? [14, 1] : [18, 10];
+const BAR_HEIGHT = IS_CROWDED ? 12 : IPUS > 4 ? 26 : IPUS > 1 ? 44 : 90;
 const LANE_HEIGHT = LABEL_HEIGHT + BAR_HEIGHT + LANE_GAP;
 const LANES_TOP = IS_PIPELINED ? LABEL_HEIGHT + LANE_GAP : 0;
 const LEAST_LABEL_WIDTH = 30; // pixels, on average
@@ -82,7 +84,9 @@ function drawLane(chart, ipu) {
   });
   drawLabels(chart, labelsOf(samples, span), top - LABEL_HEIGHT);
   chart.text(ipuName(ipu), 0, top + 6, "left", INK);
-  if (IPUS > 1) chart.text(`${percent(IDLE[ipu], RUN_CYCLES)} idle`, 0, top + 20);
+  const idle = `${percent(IDLE[ipu], RUN_CYCLES)} idle`;
+  if (IS_CROWDED) chart.text(idle, chart.left - 6, top + 6, "right");
+  else if (IPUS > 1) chart.text(idle, 0, top + 20);
   return samples;
 }
 
@@ -155,7 +159,7 @@ views.push(() => {
   canvas.style.height = `${LANES_TOP + IPUS * LANE_HEIGHT + 42}px`;
   const chart = new Chart("timeline-chart", {
     label: "What each IPU does over time",
-    margins: { left: 76, top: 4 },
+    margins: { left: IS_CROWDED ? 150 : 76, top: 4 },
     draw: drawTimeline,
     describe(time, y) {
       const found = pointedAt(time, y);

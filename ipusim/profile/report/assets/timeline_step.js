@@ -1,16 +1,18 @@
 // The chosen step: where it comes from, why it moves data, and what it asks of each tile.
 
-const MOST_TENSORS = 8;
+const MOST_TENSORS = 6;
 const chosenStep = () => stepOf(chosenRoute());
 
 function stepFacts(route) {
   const step = stepOf(route);
+  const { module, line } = opOf.get(step.key);
   const executions = executionsOf(step);
   const touched = step.variables.map((n) => `${variables[n].name} ${variables[n].type}`);
   const unlisted = touched.length > MOST_TENSORS ? ` and ${touched.length - MOST_TENSORS} more` : "";
   const help = element("a", { href: "#ops?ops-plans=true" }, "How to read a plan");
   const facts = {
-    op: [named(step.origin), placeOf(opOf.get(step.key)), provenance(step.origin)].filter(Boolean).join(", "),
+    op: [named(step.origin), provenance(step.origin)].filter(Boolean).join(", "),
+    module: [module, line].filter(Boolean).join(", at "),
     where: [ipuName(...step.ipus), routeName(route)].filter(Boolean).join(", "),
     figures: SHARDS > 1 && `for each of ${SHARDS} shards`,
     starts: `at cycle ${commas(route.at(-1).start)}`,
@@ -74,11 +76,7 @@ function showStepTiles() {
           layers,
           names.map((name) => colours[name]),
         );
-        chart.xAxis(
-          ipus.length > 1
-            ? `tile number, counted on through ${counted(ipus.length, "IPU")}`
-            : `tile number on ${ipuName(...ipus)}`,
-        );
+        chart.xAxis(`tile number ${ipus.length > 1 ? "counted on through" : "on"} ${ipuName(...ipus)}`);
         chart.marker(tile.get() + 0.5);
       },
       describe: (x) => describe(chart.tallest(x)),
@@ -98,6 +96,7 @@ views.push(() => {
     const step = chosenStep();
     $("step-title").textContent = `Step ${step.name} (${step.kind})`;
     $("step-facts").replaceChildren(...stepFacts(chosenRoute()));
+    $("round-previous").hidden = $("round-next").hidden = step.executions < 2;
     $("step-moves-table").hidden = !step.moves.length;
   });
   new Table("step-moves", {
