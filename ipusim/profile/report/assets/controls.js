@@ -61,6 +61,7 @@ function showTip(text, x, y) {
 }
 
 const hideTip = () => showTip(null);
+addEventListener("wheel", hideTip);
 
 /** For the keyboard: the tooltip of the element that has the focus. */
 function showTipUnder(target, text) {

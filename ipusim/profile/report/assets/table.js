@@ -128,7 +128,7 @@ class Table {
     if (!groupOf) return nodes;
     const groups = groupBy(nodes, ({ row }) => groupOf(row));
     const groupNode = ([group, members]) => ({
-      key: `:${group}`,
+      key: `:${group}`.replaceAll("\n", " "),
       group,
       row: total(members.map(({ row }) => row)),
       members: () => members,
@@ -142,9 +142,11 @@ class Table {
   }
 
   #toggle(node) {
-    const [from, to] = this.#isOpen(node) ? [this.opened, this.closed] : [this.closed, this.opened];
-    from.set(from.get().filter((key) => key !== node.key));
-    to.set([...new Set([...to.get(), node.key])]);
+    const wasOpen = this.#isOpen(node);
+    const record = (list, belongs) =>
+      list.set([...list.get().filter((key) => key !== node.key), ...(belongs ? [node.key] : [])]);
+    record(this.opened, !wasOpen);
+    record(this.closed, wasOpen && node.startsOpen);
   }
 
   #drawRows() {
@@ -189,7 +191,9 @@ class Table {
   }
 
   #operable(row, key, level, act) {
-    Object.assign(row, { tabIndex: -1, ariaLevel: this.isTree ? level : null, onclick: act ?? null });
+    const endsSelection = (event) => event.detail === 1 && !getSelection().isCollapsed; // of text to copy
+    Object.assign(row, { tabIndex: -1, ariaLevel: this.isTree ? level : null });
+    row.onclick = (event) => void (endsSelection(event) || act?.());
     row.style.setProperty("--level", level - 1);
     row.classList.toggle("clickable", Boolean(act));
     return keyed(key, row);

@@ -37,7 +37,7 @@ function spanning(start, cycles) {
 
 function isInSight(route) {
   const [{ from, to }, { start }] = [zoom.get(), route.at(-1)];
-  return start < to && start + stepOf(route).duration > from;
+  return start <= to && start + stepOf(route).duration >= from;
 }
 
 /** The time that the reader is looking at: the chosen step's if it is in sight, or else the middle. */
