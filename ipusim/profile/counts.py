@@ -33,7 +33,7 @@ class Counts:
     def reach(self, tiles: range) -> Array:
         """Whether each row extends to any of these tiles."""
         firsts, ends = self._extents
-        return (firsts < tiles.stop) & (tiles.start < ends)
+        return np.asarray((firsts < tiles.stop) & (tiles.start < ends))
 
     def table(self, rows: Sequence[int] | Ints, tiles: range) -> Ints:
         """The counts of these rows, by [row, tile]."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self, TypeVar
 
 import numpy as np
@@ -98,7 +98,7 @@ class Figures(Verdict):
             lambda: self.setup,
             lambda: self._execution,
             lambda: self._memory,
-            lambda tiles: self._placement if tiles == self._all_tiles else self._parts.placement(tiles),
+            self._placement_of,
             lambda: self.measured_error,
             self._parts.streaming_cycles,
         )
@@ -294,20 +294,24 @@ class Figures(Verdict):
     def _memory(self) -> Memory:
         return self._parts.memory()
 
-    @cached_property
+    @property
     def _placement(self) -> Placement:
-        return self._parts.placement(self._all_tiles)
+        return self._placement_of(self._all_tiles)
 
     @property
     def _all_tiles(self) -> range:
         return range(self.one_shard.peak_bytes.size)
+
+    @cached_property
+    def _placement_of(self) -> Callable[[range], Placement]:
+        return cache(self._parts.placement)
 
     def _occupancy(self, ipu: int, tile: int) -> Occupancy:
         self._check_tile(ipu, tile)
         number = ipu // self.shards * self.target.tiles + tile
         tiles = range(number, number + 1)
         # Findings and advice look only at each IPU's fullest tile, so they need not wait for all the others.
-        placement = self._parts.placement(tiles) if tile == self.peak_bytes[ipu].argmax() else self._placement
+        placement = self._placement_of(tiles) if tile == self.peak_bytes[ipu].argmax() else self._placement
         return Occupancy(self._memory, placement, tiles, self.one_shard.peak_bytes)
 
     def _dense(self, counts: PerTile) -> Ints:

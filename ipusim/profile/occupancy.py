@@ -8,7 +8,8 @@
       `------------------------------------- moments
 
 Interleaved variables lie at the top of a tile. The free stretch below them is no part of what the tile needs,
-so they count as resting on the highest of the others.
+so they count as resting on the highest of the others. Where a tile has no room for a rule of the memory
+banks, the height is that of a tile that has.
 
 The peak is a moment at which that height is the tile's `peak_bytes`. A long-lived variable at the top makes
 many such moments. The cause is then the one with the most bytes live, since those pushed the variable up, and
@@ -69,7 +70,8 @@ class Occupancy:
         depths = (self.peak_bytes - self.addresses[high]) * held[high]
         from_bottom = _greatest(ends[~high], self._lives[~high], moments).clip(self.reserved.sum(axis=0))
         from_top = _greatest(depths, self._lives[high], moments)
-        return np.maximum(from_bottom + from_top, _greatest(self._bank_needs, self._bank_lives, moments))
+        for_banks = _greatest(self._bank_needs, self._bank_lives, moments)
+        return np.asarray(np.maximum(from_bottom + from_top, for_banks))
 
     @cached_property
     def peak_moments(self) -> Ints:

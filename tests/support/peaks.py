@@ -51,7 +51,7 @@ def check(profile, ipu, number):
     assert held.top_variables == tops[moment]
     assert sum(held.categories.values()) == peak and held.categories["gaps"] == peak - totals[moment]
     return {
-        "fewer bytes than elsewhere": totals[moment] < max(totals),
+        "fewer bytes than elsewhere": bool(totals[moment] < max(totals)),
         "several steps": len(reaching) > 1,
         "interleaved": any(x.interleaved for x in held.top_variables),
         "banks": bool(for_banks[moment]),
