@@ -1,6 +1,8 @@
 """Operations on tensors, planned and costed for the tiles: the part that PopLibs plays.
 
 Each function appends its steps to the graph's open sequence, and maps the operands that are still unmapped.
+`map`, `map_in_place`, `reduce` and `pool` stay on their operand's tiles, unless another grid saves more than
+the move costs. `with g.on_tiles(...)` confines any of them.
 """
 
 from ipusim.tilelib.conv import conv, matmul

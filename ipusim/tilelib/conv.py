@@ -31,6 +31,7 @@ from ipusim.tilelib.conv_cycles import (
     slicing_cycles,
 )
 from ipusim.tilelib.conv_grid import Grid, lay_out
+from ipusim.tilelib.conv_notation import read_plan
 from ipusim.tilelib.conv_plan import Plan, Problem
 from ipusim.tilelib.elementwise import scaled_add_to
 from ipusim.tilelib.reduce import reduce_into
@@ -129,9 +130,14 @@ def matmul(
     dtype: DTypeLike | None = None,
     partials: DTypeLike = FLOAT,
     memory_proportion: float = 0.6,
+    plan: str | None = None,
     name: str = "matmul",
 ) -> Tensor:
-    """[..., M, K] x [..., K, N]. The leading axes broadcast. Half `partials` apply to half operands alone."""
+    """[..., M, K] x [..., K, N]. The leading axes broadcast. Half `partials` apply to half operands alone.
+
+    The planner keeps the temporaries within `memory_proportion` of a tile, if it can. A `plan`, written as a
+    profile prints it, takes the planner's place.
+    """
     rank = max(a.rank, b.rank)
     left, right = (x.reshape((1,) * (rank - x.rank) + x.shape) for x in (a, b))
     stacks = list(zip(left.shape[:-2], right.shape[:-2], strict=True))
@@ -154,7 +160,8 @@ def matmul(
         out = full((groups, m, n), 0, problem.result)
     else:
         out = g.variable(problem.result, (groups, m, n), name)
-        _convolve(g, problem, out, (1, 0, 2), left.transpose((1, 0, 2)), right, memory_proportion, name)
+        chosen = _planned(g, problem, memory_proportion, plan)
+        _convolve(g, chosen, out, (1, 0, 2), left.transpose((1, 0, 2)), right, name)
     return out.reshape(extents).transpose(np.argsort(shared + rows + columns).tolist())
 
 
@@ -185,9 +192,15 @@ def conv(
     dtype: DTypeLike | None = None,
     partials: DTypeLike = FLOAT,
     memory_proportion: float = 0.6,
+    plan: str | None = None,
     name: str = "conv",
 ) -> Tensor:
-    """x [N, groups * Ci, ...] with w [groups * Co, Ci, *kernel], which gives [N, groups * Co, ...]."""
+    """x [N, groups * Ci, ...] with w [groups * Co, Ci, *kernel], which gives [N, groups * Co, ...].
+
+    There are 1 to 3 spatial axes. A stride, a dilation or a padding is one number, or one for each axis, and
+    an axis may have a pair of paddings. "valid" is no padding, and "same" keeps the size at stride 1.
+    `input_dilation` spreads x out with zeros, for a transposed convolution. The rest is as for `matmul`.
+    """
     if (
         not (3 <= x.rank == w.rank and groups > 0 and x.shape[1] == groups * w.shape[1])
         or w.shape[0] % groups
@@ -203,7 +216,7 @@ def conv(
     problem = Problem(batch, groups, inputs, outputs, x.shape[2:], field, window, *dtypes)
     out = g.variable(problem.result, (batch, groups, outputs, *field), name)
     x, w = x.reshape((batch, groups, inputs, *x.shape[2:])), w.reshape((groups, outputs, *w.shape[1:]))
-    _convolve(g, problem, out, tuple(range(out.rank)), x, w, memory_proportion, name)
+    _convolve(g, _planned(g, problem, memory_proportion, plan), out, tuple(range(out.rank)), x, w, name)
     return out.reshape(shape)
 
 
@@ -234,17 +247,13 @@ def _without_skipped_inputs(x: Tensor, window: Window, field: Sequence[int]) -> 
     return x[:, :, *(slice(None, None, skip) for skip in skips)], window
 
 
-def _convolve(
-    g: Graph,
-    problem: Problem,
-    stored: Tensor,
-    order: Shape,
-    x: Tensor,
-    w: Tensor,
-    memory_proportion: float,
-    name: str,
-) -> None:
-    plan = conv_plan.plan(problem, g.target, len(g.tiles), memory_proportion)
+def _planned(g: Graph, problem: Problem, memory_proportion: float, text: str | None) -> Plan:
+    if text is None:
+        return conv_plan.plan(problem, g.target, len(g.tiles), memory_proportion)
+    return read_plan(text, problem, g.target, len(g.tiles))
+
+
+def _convolve(g: Graph, plan: Plan, stored: Tensor, order: Shape, x: Tensor, w: Tensor, name: str) -> None:
     if plan.swapped:
         leading = (1, 0, *range(2, x.rank))
         x, w = w.transpose(leading), x.transpose(leading)
@@ -254,15 +263,14 @@ def _convolve(
         g.suggest(image, lambda: grid.input_layout)
         g.suggest(weights, lambda: grid.weights_layout)
         misplaced = grid.misplaced_bytes(image.layout, weights.layout)
-        codelet = ConvPartial(grid.arithmetic, problem.window, plan, grid.term_cuts, misplaced)
+        codelet = ConvPartial(grid.arithmetic, plan.problem.window, plan, grid.term_cuts, misplaced)
         g.execute(name, codelet, sums, Operand(image, grid.input), Operand(weights, grid.weights))
 
-    carry_out(g, problem, plan, stored, order, multiply, name)
+    carry_out(g, plan, stored, order, multiply, name)
 
 
 def carry_out(
     g: Graph,
-    problem: Problem,
     plan: Plan,
     stored: Tensor,
     order: Shape,
@@ -274,6 +282,7 @@ def carry_out(
     `multiply` adds the step that makes the partial sums of one serial slice, given its input and output
     channels. Those are the plan's, which may have swapped the operands.
     """
+    problem = plan.problem
     if plan.swapped:
         problem, order = problem.swapped, (order[2], order[1], order[0], *order[3:])
     _, in_grain, out_grain = conv_plan.grains(problem, g.target)

@@ -26,6 +26,7 @@ from ipusim.target import Target
 from ipusim.tilelib.reduce_cycles import cast_cycles
 
 MAC, VERTICAL_MAC, SLIC, AMP, UNFOLDED_AMP = "MAC", "vertical MAC", "SLIC", "AMP", "unfolded AMP"
+METHODS = (AMP, UNFOLDED_AMP, SLIC, MAC, VERTICAL_MAC)
 STREAMING = (SLIC, AMP, UNFOLDED_AMP)  # these load an input, and load and store partial sums, in one cycle
 
 _SLIC_STRIDES = (1, 2)

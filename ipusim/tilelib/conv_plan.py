@@ -7,7 +7,9 @@ fit the memory proportion, it picks the one with the fewest cycles, pricing all 
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby, product
@@ -34,7 +36,8 @@ from ipusim.tilelib.conv_cycles import STREAMING, Arithmetic, block_of, slicing_
 from ipusim.tilelib.reduce_cycles import cast_cycles, gathering_cycles, step_overhead
 from ipusim.tilelib.widening import Packing
 
-_SERIAL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+MOST_SLICES = 64
+_SERIAL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MOST_SLICES)
 _SHORT_KERNEL = 9  # taps, however small the field
 _PATIENCE = 2  # the search ends once so many numbers of slices in a row bring no gain
 _NEAR_ENOUGH = 1.03  # or once it is this close to the best that they could bring
@@ -76,6 +79,21 @@ class Problem:
         return replace(self, batch=self.outputs, outputs=self.batch, packing=packing)
 
 
+class Pieces(NamedTuple):
+    """The counts that a printed plan shows."""
+
+    groups: int
+    positions: int
+    inputs: int
+    taps: int
+    outputs: int
+    serial_inputs: int
+    serial_outputs: int
+
+
+AXES = ("groups", "positions", "in", "kernel", "out", "serial in", "serial out")  # the names of `Pieces`
+
+
 @dataclass(frozen=True)
 class Plan:
     """Numbers of pieces. `cycles` and `temporary_bytes` are the planner's own estimates."""
@@ -90,23 +108,20 @@ class Plan:
     method: str
     cycles: int
     temporary_bytes: int
-    swapped: bool = False  # the first operand serves as the weights
+    swapped: bool  # the first operand serves as the weights
+    problem: Problem = dataclasses.field(repr=False, compare=False)  # as it was posed, before any swap
 
     @property
     def tiles(self) -> int:
         return math.prod((self.groups, *self.positions, self.inputs, *self.taps, self.outputs))
 
     def __str__(self) -> str:
-        pieces = {
-            "groups": self.groups,
-            "positions": math.prod(self.positions),
-            "in": self.inputs,
-            "kernel": math.prod(self.taps),
-            "out": self.outputs,
-            "serial in": self.serial_inputs,
-            "serial out": self.serial_outputs,
-        }
-        parts = [f"{name}/{count}" for name, count in pieces.items() if count > 1]
+        """`conv_notation` reads this back."""
+        positions, taps = math.prod(self.positions), math.prod(self.taps)
+        pieces = Pieces(
+            self.groups, positions, self.inputs, taps, self.outputs, self.serial_inputs, self.serial_outputs
+        )
+        parts = [f"{axis}/{count}" for axis, count in zip(AXES, pieces, strict=True) if count > 1]
         return " ".join([self.method, *["swapped"] * self.swapped, *parts])
 
 
@@ -130,17 +145,47 @@ def grains(problem: Problem, target: Target) -> Grains:
     return Grains(max(arithmetic.depth // channels, 1) if narrow else 1, inputs, outputs)
 
 
+def grains_in_slice(problem: Problem, target: Target, serial: tuple[int, int] = (1, 1)) -> list[int]:
+    """Of the groups, and of the input and output channels: the most pieces that each can be cut into."""
+    extents = problem.groups, problem.inputs, problem.outputs
+    axes = zip(extents, grains(problem, target), (1, *serial), strict=True)
+    return [ceil_div(ceil_div(extent, grain), slices) for extent, grain, slices in axes]
+
+
+def check_memory_proportion(share: object) -> None:
+    if not (isinstance(share, Real) and 0 <= float(share) <= 1):
+        raise Error(f"memory_proportion must be a number from 0 to 1, not {share!r}")
+
+
 @lru_cache(4096)
 def plan(problem: Problem, target: Target, tiles: int, memory_proportion: float) -> Plan:
-    """If nothing fits, the limit doubles, up to two tiles, and is then dropped. Zero asks for the least."""
-    if not (isinstance(memory_proportion, Real) and 0 <= float(memory_proportion) <= 1):
-        raise Error(f"memory_proportion must be a number from 0 to 1, not {memory_proportion!r}")
+    return next(ranked_plans(problem, target, tiles, memory_proportion))
+
+
+def ranked_plans(problem: Problem, target: Target, tiles: int, memory_proportion: float) -> Iterator[Plan]:
+    """Those priced whose temporaries fit the proportion, by rising estimate of their cycles.
+
+    If nothing fits, the limit doubles, up to two tiles, and is then dropped. Zero asks for the least.
+    """
+    check_memory_proportion(memory_proportion)
+    searched, limit = _search(problem, target, tiles, memory_proportion * target.tile_bytes)
+    left = {each: each.cycles_within(limit) for each in searched}
+    while (cycles := left[best := min(left, key=lambda each: left[each].min())]).min() < math.inf:
+        method, split = divmod(int(cycles.argmin()), cycles.shape[1])
+        cycles[method, split] = math.inf
+        yield best.plan(best.methods[method], split)
+
+
+def _search(problem: Problem, target: Target, tiles: int, limit: float) -> tuple[list[Candidates], float]:
+    """The candidates, and the limit on their temporaries once it is high enough for one of them."""
     ways = [problem, problem.swapped] if problem.can_swap else [problem]
-    limit = memory_proportion * target.tile_bytes
-    searched: list[_Candidates] = []
+    searched: list[Candidates] = []
     fastest = [math.inf] * _PATIENCE  # within the limit, after each number of slices
-    for _, splits in groupby(_serial_splits(ways, target), key=lambda each: each[1] * each[2]):
-        level = [_Candidates(ways[way], way == 1, (i, o), target, tiles) for way, i, o in splits]
+    for _, slicings in groupby(_serial_splits(ways, target), key=lambda each: math.prod(each[1])):
+        level = [
+            Candidates(problem, way == 1, serial, _worth_pricing(ways[way], serial, target, tiles), target)
+            for way, serial in slicings
+        ]
         searched += level
         fastest.append(min(fastest[-1], *(each.cycles_within(limit).min() for each in level)))
         # Slicing more only adds overhead, so no later plan is faster than this level's are without a limit.
@@ -150,20 +195,50 @@ def plan(problem: Problem, target: Target, tiles: int, memory_proportion: float)
     least = min(each.temporary_bytes.min() for each in searched)
     while 0 < limit < least:
         limit = 2 * limit if 2 * limit <= 2 * target.tile_bytes else math.inf
-    limit = max(limit, least)
-    return min(searched, key=lambda each: each.cycles_within(limit).min()).best_within(limit)
+    return searched, max(limit, least)
 
 
-def _serial_splits(ways: list[Problem], target: Target) -> list[tuple[int, int, int]]:
-    """(way, slices of the input channels, slices of the output channels), by rising number of slices."""
+def _serial_splits(ways: list[Problem], target: Target) -> list[tuple[int, tuple[int, int]]]:
+    """A way, with the slices of the input and of the output channels, by rising number of slices."""
     options = []
     for way, problem in enumerate(ways):
-        most_in, most_out = map(ceil_div, (problem.inputs, problem.outputs), grains(problem, target)[1:])
+        _, most_in, most_out = grains_in_slice(problem, target)
         pairs = product(_SERIAL_SPLITS, repeat=2)
         options += [
-            (way, i, o) for i, o in pairs if i <= most_in and o <= most_out and i * o in _SERIAL_SPLITS
+            (way, (i, o)) for i, o in pairs if i <= most_in and o <= most_out and i * o in _SERIAL_SPLITS
         ]
-    return sorted(options, key=lambda each: each[1] * each[2])
+    return sorted(options, key=lambda each: math.prod(each[1]))
+
+
+class Splits(NamedTuple):
+    """Ways to cut one serial slice among the tiles. Each array has an entry, or a row, for each way."""
+
+    groups: Ints
+    terms: Ints  # along the input channels, then each axis of the kernel
+    outputs: Ints
+    positions: Ints  # along the batch, then each spatial axis
+
+
+def _worth_pricing(problem: Problem, serial: tuple[int, int], target: Target, tiles: int) -> Splits:
+    in_slice = grains_in_slice(problem, target, serial)
+    groups, outputs = (thinned(useful_splits(in_slice[axis], tiles)) for axis in (0, 2))
+    terms = _term_splits((in_slice[1], *problem.window.kernel), problem.has_long_kernel, tiles)
+    positions = split_frontier((problem.batch, *problem.field), tiles)
+    counts = [groups, terms.prod(axis=1), outputs, positions.prod(axis=1)]
+    choices = all_choices(counts, tiles).T
+    used = math.prod(each[chosen] for each, chosen in zip(counts, choices, strict=True))
+    choices = choices.compress(used >= _fewest_tiles(problem, serial, target, int(np.max(used))), axis=1)
+    return Splits(
+        *(each[chosen] for each, chosen in zip((groups, terms, outputs, positions), choices, strict=True))
+    )
+
+
+def _fewest_tiles(problem: Problem, serial: tuple[int, int], target: Target, most: int) -> float:
+    """A split that leaves most tiles idle, and the others busy for long, is not worth pricing."""
+    channels = problem.groups * problem.inputs * problem.outputs
+    macs = channels * math.prod((problem.batch, *problem.field, *problem.window.kernel))
+    at_peak = macs / math.prod(serial) / Arithmetic(target, problem.dtype, problem.partials).peak_macs
+    return min(most / 4, at_peak / (4 * step_overhead(target)))
 
 
 @lru_cache(4096)
@@ -176,38 +251,27 @@ def _term_splits(extents: Shape, has_long_kernel: bool, tiles: int) -> Ints:
     return all_splits((*extents[:2], *[1] * len(extents[2:])), tiles)
 
 
-class _Candidates:
-    """Every parallel split of one serial slice, with its cost."""
+class Candidates:
+    """Parallel splits of one serial slice, each with its cost by every method."""
 
     def __init__(
-        self, problem: Problem, swapped: bool, serial: tuple[int, int], target: Target, tiles: int
+        self, posed: Problem, swapped: bool, serial: tuple[int, int], splits: Splits, target: Target
     ) -> None:
-        self.problem, self.swapped, self.serial, self.target = problem, swapped, serial, target
+        self.posed, self.swapped, self.serial, self.target = posed, swapped, serial, target
+        self.problem = problem = posed.swapped if swapped else posed
+        self.groups, self.terms, self.outputs, self.positions = splits
         self.arithmetic = Arithmetic(target, problem.dtype, problem.partials)
         window, grain = problem.window, grains(problem, target)
         extents = problem.groups, problem.inputs, problem.outputs
-        in_slice = [
-            ceil_div(ceil_div(n, step), k) for n, step, k in zip(extents, grain, (1, *serial), strict=True)
-        ]
-
-        groups, outputs = (thinned(useful_splits(in_slice[axis], tiles)) for axis in (0, 2))
-        terms = _term_splits((in_slice[1], *window.kernel), problem.has_long_kernel, tiles)
-        positions = split_frontier((problem.batch, *problem.field), tiles)
-        counts = [groups, terms.prod(axis=1), outputs, positions.prod(axis=1)]
-        choices = all_choices(counts, tiles).T
-        used = math.prod(each[chosen] for each, chosen in zip(counts, choices, strict=True))
-        choices = choices.compress(used >= self._fewest_tiles(int(np.max(used))), axis=1)
-        self.groups, self.terms, self.outputs, self.positions = (
-            each[chosen] for each, chosen in zip((groups, terms, outputs, positions), choices, strict=True)
-        )
+        in_slice = grains_in_slice(problem, target, serial)
 
         field = np.ceil((problem.batch, *problem.field) / self.positions)
         taps = np.ceil(window.kernel / self.terms[:, 1:])
         seen = np.minimum(span_of(window, field, taps), (problem.batch, *problem.input_field))
-        splits = self.groups, self.terms[:, 0], self.outputs
+        pieces = self.groups, self.terms[:, 0], self.outputs
         channels = [
             np.minimum(np.ceil(count / split) * step, extent)
-            for count, split, step, extent in zip(in_slice, splits, grain, extents, strict=True)
+            for count, split, step, extent in zip(in_slice, pieces, grain, extents, strict=True)
         ]
         channels.insert(2, channels[1] - -problem.inputs % grain.inputs * (channels[1] < problem.inputs))
         self.block = block_of(window, channels, field, seen, taps, self.outputs)
@@ -217,35 +281,22 @@ class _Candidates:
     def cycles_within(self, limit: float) -> Array:
         return np.where(self.temporary_bytes <= limit, self.cycles, np.inf)
 
-    def best_within(self, limit: float) -> Plan:
-        method, best = np.unravel_index(self.cycles_within(limit).argmin(), self.cycles.shape)
-        inputs, *taps = self.terms[best].tolist()
+    def plan(self, method: str, split: int) -> Plan:
+        inputs, *taps = self.terms[split].tolist()
+        cell = self.methods.index(method), split
         return Plan(
-            int(self.groups[best]),
-            tuple(self.positions[best].tolist()),
+            int(self.groups[split]),
+            tuple(self.positions[split].tolist()),
             inputs,
             tuple(taps),
-            int(self.outputs[best]),
+            int(self.outputs[split]),
             *self.serial,
-            method=self.methods[method],
-            cycles=int(self.cycles[method, best]),
-            temporary_bytes=int(self.temporary_bytes[method, best]),
+            method=method,
+            cycles=int(self.cycles[cell]),
+            temporary_bytes=int(self.temporary_bytes[cell]),
             swapped=self.swapped,
+            problem=self.posed,
         )
-
-    def _fewest_tiles(self, most: int) -> float:
-        """A split that leaves most tiles idle, and the others busy for long, is not worth pricing."""
-        problem = self.problem
-        axes = (
-            problem.batch,
-            problem.groups,
-            problem.inputs,
-            problem.outputs,
-            *problem.field,
-            *problem.window.kernel,
-        )
-        at_peak = math.prod(axes) / math.prod(self.serial) / self.arithmetic.peak_macs
-        return min(most / 4, at_peak / (4 * step_overhead(self.target)))
 
     def _costs(self) -> tuple[Array, Array]:
         """By method and split."""

@@ -123,6 +123,7 @@ def map(g: Graph, formula: Formula, *operands: Tensor, name: str = "map") -> Ten
 
 
 def map_in_place(g: Graph, formula: Formula, x: Tensor, *others: Tensor, name: str = "map") -> None:
+    """Overwrite x with the formula of x and the others, which broadcast to it."""
     expression = _expression(formula, (x, *others))
     if expression.dtype != x.dtype:
         raise Error(f"{name}: a result of {expression.dtype} cannot be written to {x}")
@@ -133,6 +134,7 @@ def map_in_place(g: Graph, formula: Formula, x: Tensor, *others: Tensor, name: s
 
 
 def cast(g: Graph, x: Tensor, dtype: DTypeLike, name: str = "cast") -> Tensor:
+    """A new tensor of that dtype."""
     return map(g, expr.cast(expr.placeholder(0, x.dtype), np.dtype(dtype)), x, name=name)
 
 

@@ -139,7 +139,7 @@ def normalize(
     """(x - mean) * inverse_std * scale + bias, with the mean and inverse_std over `axes`, which are float.
 
     The variance takes a second pass, since the mean square less the squared mean cancels. Each group of
-    `replicas` neighbours normalises its tensors as one.
+    `replicas` neighbours normalises its tensors as one. Without `centred`, it is an RMS norm.
     """
     axes, wide = axes_of(x, axes, name), wide_dtype(x.dtype)
     settled, share = settle(g, x, axes, _with_vectors(_NORM, x, axes, scale, bias), name), _share(x, axes)

@@ -59,7 +59,10 @@ def pool(
     dilation: PerAxis = 1,
     name: str = "pool",
 ) -> Tensor:
-    """The max, sum or average of each window of x [N, C, ...]. The stride is the kernel unless given."""
+    """The max, sum or average of each window of x [N, C, ...]. The stride is the kernel unless given.
+
+    The other arguments are as for `conv`. Padding counts towards an average, as zeros.
+    """
     if kind not in ("max", "sum", "average"):
         raise unknown("kind of pool", kind, ("max", "sum", "average"))
     window, field = window_over(x, kernel, kernel if stride is None else stride, padding, dilation)

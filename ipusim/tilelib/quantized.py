@@ -138,7 +138,7 @@ def quantized_matmul(
         g.execute(name, QuantizedPartial(product, packing), sums, *(each for each, _ in operands))
 
     out = g.variable(problem.result, (1, m, n), name)
-    carry_out(g, problem, plan, out, (1, 0, 2), multiply, name)
+    carry_out(g, plan, out, (1, 0, 2), multiply, name)
     return out.reshape((*leading, n))
 
 

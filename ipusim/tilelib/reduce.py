@@ -45,7 +45,7 @@ class Reduce(Codelet):
         )
 
     def flops(self, work: Workload) -> int:
-        return int(work.boxes[1].sizes.sum()) * is_float(work.dtypes[1])
+        return int(work.boxes[1].sizes.sum()) * (is_float(work.dtypes[1]) and self.op != "bitwise_or")
 
     def describe(self) -> str:
         return f"reduce {self.op}" + (f" scale={self.scale:.6g}" if self.scale != 1 else "")
