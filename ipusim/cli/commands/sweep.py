@@ -41,6 +41,11 @@ _DECODER_FIGURES = ("fits", ">first token", "limited by", ">tokens/s", "limited 
 @click.option("--output", "-o", type=Path, help="A CSV file to write or resume. The plot goes beside it.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @click.option("--jobs", "-j", type=int, help="Local processes. [default: one a core]")
+@click.option(
+    "--explain/--no-explain",
+    default=True,
+    help="Take a few more profiles, to find why a varied name changed nothing.",
+)
 @on_a_model
 def command(
     model: str,
@@ -48,6 +53,7 @@ def command(
     output: Path | None,
     scheduler: str | None,
     jobs: int | None,
+    explain: bool,
     **typed: Any,
 ) -> None:
     """Profile every combination of some dimensions, options and target fields."""
@@ -58,7 +64,7 @@ def command(
         refuse_overwriting([*model_files(source), *grid_files(grid, typed)], written)
     try:
         with _progress() as progress:
-            results = run_sweep(parcel, grid, output, scheduler, jobs, progress)
+            results, notes = run_sweep(parcel, grid, output, scheduler, jobs, progress, explain)
     except KeyboardInterrupt:
         print("interrupted" + "; the same command resumes the sweep" * bool(output), file=sys.stderr)
         raise
@@ -72,8 +78,10 @@ def command(
             ([*map(text, point), *_cells(result)] for point, result in results.items()),
         )
     if marginal := [result for result in results.values() if result.marginal]:
-        note = f"within the model's error of a limit, ±{marginal[0].memory_error:.0%}"
-        console().print(f"Marginal: {counted(len(marginal), 'point')} {note}", soft_wrap=True)
+        doubt = f"within the model's error of a limit, ±{marginal[0].memory_error:.0%}"
+        console().print(f"Marginal: {counted(len(marginal), 'point')} {doubt}", soft_wrap=True)
+    for note in notes[:_MOST_PRINTED]:
+        console().print(plain(str(note)), soft_wrap=True)
     for error in list(dict.fromkeys(errors))[:_MOST_PRINTED]:
         console().print(plain(f"{counted(errors.count(error), 'point')} failed: {error}"), soft_wrap=True)
     if output:
@@ -108,7 +116,19 @@ def _progress() -> Iterator[Progress | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    columns = ("sweeping", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+    columns = (
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+    )
     with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task("sweeping", total=None)
+
+        def update(done: int, total: int) -> None:
+            bar.update(
+                task, completed=done, total=total, description="explaining" if done == total else "sweeping"
+            )
+
+        yield update

@@ -1,4 +1,9 @@
-"""Run points on a Dask cluster. Nothing but the scheduler's address is shared with it."""
+"""Run points on a Dask cluster. Nothing but the scheduler's address is shared with it.
+
+The client reads target and plan files. It sends the model without its weights, or an `hf:` model's config,
+and the files of `--load`, whose imports must be installed on the workers. A worker process profiles one point
+at a time, so threads gain nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run points on this machine, each in a process of its own.
+"""Run points on this machine, each in a process of its own. One that dies is tried once more, alone.
 
 A pool would lose all its points when one process died, and could not say which was at fault. A forked process
 also inherits the user's own ops and patterns, and the models captured so far, and starts in milliseconds.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ipusim.compiler.options import SCHEMA, Options
 from ipusim.errors import Error, listed
 from ipusim.explore.sweep import released
 from ipusim.explore.sweep.grid import Grid, Point, meaning, text
-from ipusim.explore.sweep.point import Result, compiler, fingerprints
+from ipusim.explore.sweep.point import Result, compiler, digest, fingerprints
 from ipusim.files import replacing, write_csv
 
 FORMAT = 1
@@ -39,10 +39,16 @@ class _Entry:
 class _Record:
     sweep_format: int
     entries: list[_Entry]
+    probes: dict[str, Result] = field(default_factory=dict)  # by `probe_key`
 
 
 def record_path(table: Path) -> Path:
     return table.with_name(f"{table.name}.json")
+
+
+def probe_key(options: Options) -> str:
+    """The model and the compiler are those of the finished rows, without which no probe is kept."""
+    return digest((fingerprints(options), _ordered_globs(options)))
 
 
 class Table:
@@ -58,10 +64,13 @@ class Table:
         self._columns, self._points = grid.columns, grid.points
         self._headings = [*grid.names, *grid.columns]
         self._last_seen = _contents(self._record)
+        self.probes: dict[str, Result] = {}
+        """The profiles behind the sweep's notes. `finished` reads them, and `save` writes them."""
 
     def finished(self) -> dict[Point, Result]:
         """The rows of an earlier run that hold results. Refuses a file that this sweep must not replace."""
-        entries = {_key(entry.point): entry for entry in self._entries()}
+        record = self._read_record()
+        entries = {_key(entry.point): entry for entry in record.entries}
         points = {_key(point): point for point in self._points}
         results = {}
         for line, labels, cells in self._rows():
@@ -96,6 +105,7 @@ class Table:
                 is_current and entry.globs == self._globs[point]
             ):  # else it is the same sweep, but the row is stale
                 results[point] = entry.result
+        self.probes = record.probes if results else {}
         return results
 
     def save(self, results: Mapping[Point, Result]) -> None:
@@ -105,8 +115,9 @@ class Table:
         entries = [
             _Entry(x, self._inputs[x], results[x], self._globs[x]) for x in points if not results[x].error
         ]
+        probes = {key: result for key, result in self.probes.items() if not result.error}
         # The record goes first, so that wherever a kill strikes it covers every row.
-        self._last_seen = msgspec.json.encode(_Record(FORMAT, entries))
+        self._last_seen = msgspec.json.encode(_Record(FORMAT, entries, probes))
         with replacing(self._record) as scratch:
             scratch.write_bytes(self._last_seen)
         rows = ([*point, *results[point].cells(self._columns).values()] for point in points)
@@ -114,14 +125,14 @@ class Table:
             self._path, self._headings, ([text(x) if isinstance(x, bool) else x for x in r] for r in rows)
         )
 
-    def _entries(self) -> list[_Entry]:
+    def _read_record(self) -> _Record:
         if not self._last_seen:
-            return []
+            return _Record(FORMAT, [])
         try:
             table = msgspec.json.decode(self._last_seen, type=dict)
             if (version := table.get("sweep_format", FORMAT)) != FORMAT:
                 raise Error(f"{self._record} is sweep format {version!r}, and this ipusim reads {FORMAT}")
-            return msgspec.convert(table, _Record).entries
+            return msgspec.convert(table, _Record)
         except msgspec.DecodeError:
             raise Error(f"{self._record} is in the way, and is no sweep's record; {_AFRESH}") from None
 

@@ -125,6 +125,10 @@ def test_a_cluster_gives_the_same_rows_though_a_worker_is_killed(model, cluster,
     assert victim.poll() == -signal.SIGKILL
     assert Path("dask.csv").read_bytes() == Path("local.csv").read_bytes()
 
+    unused = {"link_bytes_per_second": [1e9, 1e10]}
+    [note] = sweep(model, unused, dims={"batch": 1}, target=SMALL, scheduler=address).notes
+    assert "does not depend on it" in str(note)
+
     with monkeypatch.context() as patch, pytest.raises(ipusim.Error, match=r"ipusim 99 .* a worker has"):
         patch.setattr("ipusim.explore.sweep.cluster.compiler", lambda: "ipusim 99")
         sweep(model, vary, **options)
