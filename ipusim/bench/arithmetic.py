@@ -1,11 +1,10 @@
-"""Kernels that compute. The peak is the AMP's for products, and else a vector a cycle on each tile."""
+"""Element-wise kernels and reductions. The peak is a vector a cycle on each tile."""
 
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +13,6 @@ from ipusim import tilelib
 from ipusim.bench.formula import parse_formula
 from ipusim.bench.operands import (
     Chip,
-    check_elements,
     check_sizes,
     check_supported,
     contents,
@@ -24,8 +22,8 @@ from ipusim.bench.operands import (
 from ipusim.bench.result import Kernel, Result, measure
 from ipusim.dtypes import FLOAT, HALF, Array, DType, device_bytes, is_float
 from ipusim.errors import Error, unknown
+from ipusim.target import Target
 from ipusim.tile import Graph, Tensor
-from ipusim.tilelib.conv_cycles import Arithmetic
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.sum,
@@ -33,98 +31,6 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "maximum": np.max,
     "minimum": np.min,
 }
-
-
-def matmul(
-    m: int,
-    k: int,
-    n: int,
-    *,
-    groups: int = 1,
-    dtype: DTypeLike = "half",
-    partials: DTypeLike = "float",
-    memory_proportion: float = 0.6,
-    target: Chip = "gc200",
-    check: bool = False,
-) -> Result:
-    """[groups, m, k] x [groups, k, n]."""
-    check_sizes(m=m, k=k, n=n, groups=groups)
-    check_elements("the product", (groups, m, n))
-
-    def build() -> Kernel:
-        g = Graph(target)
-        a, b = (
-            operand(g, "a", dtype_of(dtype), (groups, m, k)),
-            operand(g, "b", dtype_of(dtype), (groups, k, n)),
-        )
-        product = tilelib.matmul(g, a, b, partials=dtype_of(partials), memory_proportion=memory_proportion)
-        return _product(g, product, lambda: contents(a) @ contents(b), k, a.dtype, dtype_of(partials))
-
-    return measure(build, check)
-
-
-def conv(
-    field: int | Sequence[int],
-    in_channels: int,
-    out_channels: int,
-    kernel: int | Sequence[int] = 3,
-    *,
-    batch: int = 1,
-    stride: int = 1,
-    groups: int = 1,
-    padding: Literal["same", "valid"] = "same",
-    dtype: DTypeLike = "half",
-    partials: DTypeLike = "float",
-    memory_proportion: float = 0.6,
-    target: Chip = "gc200",
-    check: bool = False,
-) -> Result:
-    """A forward convolution. One number for `field` means a square. `padding` is "same" or "valid"."""
-    extents = tuple(field) if isinstance(field, Sequence) else (field, field)
-    taps = tuple(kernel) if isinstance(kernel, Sequence) else (kernel,) * len(extents)
-    if not 1 <= len(extents) == len(taps) <= 3:
-        raise Error(f"the field {field} and the kernel {kernel} must have the same 1 to 3 axes")
-    for extent, size in zip(extents, taps, strict=True):
-        check_sizes(field=extent, kernel=size)
-    check_sizes(in_channels=in_channels, out_channels=out_channels, batch=batch, stride=stride, groups=groups)
-    if in_channels % groups or out_channels % groups:
-        raise Error(f"{groups} groups do not divide {in_channels} input and {out_channels} output channels")
-    if padding not in ("same", "valid"):
-        raise unknown("padding", padding, ("same", "valid"))
-    pads = [size - 1 if padding == "same" else 0 for size in taps]
-    outputs = [(n + pad - size) // stride + 1 for n, pad, size in zip(extents, pads, taps, strict=True)]
-    if min(outputs) < 1:
-        raise Error(f"the kernel {kernel} is larger than the field {field}")
-    check_elements("the result", (batch, out_channels, *outputs))
-
-    def build() -> Kernel:
-        g = Graph(target)
-        x = operand(g, "x", dtype_of(dtype), (batch, in_channels, *extents))
-        w = operand(g, "w", x.dtype, (out_channels, in_channels // groups, *taps))
-        y = tilelib.conv(
-            g,
-            x,
-            w,
-            stride=stride,
-            padding=padding,
-            groups=groups,
-            partials=dtype_of(partials),
-            memory_proportion=memory_proportion,
-        )
-
-        def reference() -> Array:
-            padded = np.pad(contents(x), [(0, 0), (0, 0), *((pad // 2, pad - pad // 2) for pad in pads)])
-            weights, total = contents(w).reshape(groups, -1, *w.shape[1:]), 0
-            for tap in np.ndindex(taps):
-                seen = padded[
-                    :, :, *(np.s_[t : t + n * stride : stride] for t, n in zip(tap, outputs, strict=True))
-                ]
-                total += weights[:, :, :, *tap] @ seen.reshape(batch, groups, w.shape[1], -1)
-            return np.reshape(total, y.shape)
-
-        return _product(g, y, reference, math.prod(w.shape[1:]), x.dtype, dtype_of(partials))
-
-    return measure(build, check)
 
 
 def scaled_add(
@@ -213,20 +119,15 @@ def reduce(
         x = operand(g, "x", dtype_of(dtype), extents)
         out = tilelib.reduce(g, x, over, op, dtype=FLOAT if is_float(x.dtype) else np.int32)
         ideal = x.size / g.grain(x.dtype) / g.target.tiles
-        return Kernel(g, out, lambda: _REDUCTIONS[op](contents(x), axis=over, keepdims=True), ideal)
+        size = x.size * device_bytes(x.dtype)
+        return Kernel(g, out, lambda: _REDUCTIONS[op](contents(x), axis=over, keepdims=True), ideal, size)
 
     return measure(build, check)
 
 
-def _product(
-    g: Graph, out: Tensor, reference: Callable[[], Array], depth: int, dtype: DType, partials: DType
-) -> Kernel:
-    peak = Arithmetic(g.target, dtype, partials).peak_macs * g.target.tiles
-    return Kernel(g, out, lambda: _as_stored(reference(), out.dtype), out.size * depth / peak)
-
-
-def _as_stored(array: Array, dtype: DType) -> Array:
-    return array if is_float(dtype) else array.astype(dtype)
+def cycles_to_stream(target: Target, size: int) -> float:
+    """For so many bytes, at the peak."""
+    return size / target.vector_bytes / target.tiles
 
 
 def _vectors(target: Chip, size: int, dtypes: Sequence[DType]) -> tuple[Graph, list[Tensor]]:
@@ -241,6 +142,5 @@ def _vectors(target: Chip, size: int, dtypes: Sequence[DType]) -> tuple[Graph, l
 
 
 def _streaming(g: Graph, out: Tensor, reference: Callable[[], Array], *operands: Tensor) -> Kernel:
-    widest = max(device_bytes(x.dtype) for x in (out, *operands))
-    ideal = out.size * widest / g.target.vector_bytes / g.target.tiles
-    return Kernel(g, out, reference, ideal, operands[0].dtype)
+    size = out.size * max(device_bytes(x.dtype) for x in (out, *operands))
+    return Kernel(g, out, reference, cycles_to_stream(g.target, size), size, operands[0].dtype)

@@ -40,7 +40,7 @@ def exchange(
         source, destination = add_pattern(g, pattern, np.arange(count), message_bytes)
         messages = {"p2p": 1, "broadcast": 1 / chip.exchange_pair_speedup}.get(pattern, count - 1)
         ideal = messages * message_bytes / chip.exchange_bytes_per_cycle
-        return Kernel(g, destination, lambda: contents(source), ideal)
+        return Kernel(g, destination, lambda: contents(source), ideal, destination.size)
 
     return measure(build, check)
 
@@ -118,7 +118,7 @@ def collective(
         passed = (1 + (kind == "all-reduce")) * (replicas - 1) / replicas * size * device_bytes(element)
         links = g.target.rung_links if (replicas, ipus) == (2, 1) else 2
         ideal = passed / (links * g.target.link_bytes_per_second) * g.target.clock_hz
-        return Kernel(g, result, reference, ideal)
+        return Kernel(g, result, reference, ideal, size * device_bytes(element))
 
     return measure(build, check)
 

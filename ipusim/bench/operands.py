@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import TypeAlias
 
@@ -14,8 +14,10 @@ from ipusim.dtypes import F143, F152, FLOAT, HALF, Array, DType, is_float
 from ipusim.errors import Error, unknown
 from ipusim.target import Target
 from ipusim.tile import Graph, Tensor
+from ipusim.tile.tensor import Variable
 
 Chip: TypeAlias = str | os.PathLike[str] | Target
+Draw: TypeAlias = Callable[[np.random.Generator, DType, Sequence[int]], Array]
 _MOST_ELEMENTS = 2**36  # of one tensor
 # Positive, so that roots and logarithms are defined; small, so that sums fit half.
 LOWEST, HIGHEST = 0.0625, 0.3125
@@ -53,21 +55,24 @@ def check_supported(target: Target, dtype: DType) -> None:
         raise Error(f"{target.name} has no FP8 arithmetic; c600 has")
 
 
-def operand(g: Graph, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+def small_positive(random: np.random.Generator, dtype: DType, shape: Sequence[int]) -> Array:
+    if is_float(dtype):
+        return LOWEST + random.random(shape, np.float32) * (HIGHEST - LOWEST)
+    return random.integers(1, 8, shape)
+
+
+def operand(g: Graph, name: str, dtype: DType, shape: Sequence[int], draw: Draw = small_positive) -> Tensor:
     """On the chip already, and laid out by the kernel that reads it. Only a check draws its contents."""
     check_elements(name, shape)
     check_supported(g.target, dtype)
-    return g.variable(dtype, shape, name, initial=lambda: _drawn(name, dtype, shape))
+    seed = zlib.crc32(name.encode())
+    return g.variable(
+        dtype, shape, name, initial=lambda: draw(np.random.default_rng(seed), dtype, shape).astype(dtype)
+    )
 
 
 def contents(x: Tensor) -> Array:
     """What an operand starts with, in a type in which NumPy computes well."""
-    array = _drawn(x.name, x.dtype, x.shape)
+    assert isinstance(x.source, Variable) and x.source.initial
+    array = x.source.initial()
     return array.astype(np.float64) if is_float(x.dtype) else array
-
-
-def _drawn(name: str, dtype: DType, shape: Sequence[int]) -> Array:
-    random = np.random.default_rng(zlib.crc32(name.encode()))
-    if is_float(dtype):
-        return (LOWEST + random.random(shape, np.float32) * (HIGHEST - LOWEST)).astype(dtype)
-    return random.integers(1, 8, shape).astype(dtype)

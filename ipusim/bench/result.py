@@ -11,7 +11,7 @@ import numpy as np
 from ipusim.bench.operands import HIGHEST, LOWEST
 from ipusim.dtypes import Array, DType, is_float
 from ipusim.engine import Engine
-from ipusim.errors import Error
+from ipusim.errors import Error, within_memory
 from ipusim.profile import Profile, Step
 from ipusim.profile.phases import Cycles
 from ipusim.profile.words import counted
@@ -29,6 +29,7 @@ class Kernel(NamedTuple):
     reference: Callable[[], Array]
     ideal_cycles: float
     """If the resource that bounds this kernel never rested."""
+    tensor_bytes: int = 0
     narrowest: DType | None = None
     """What it rounds to on the way, if that is not the result's dtype."""
 
@@ -36,13 +37,15 @@ class Kernel(NamedTuple):
 @dataclass(frozen=True)
 class Result:
     steps: list[tuple[str, Cycles]]
-    """What each step does, with the planner's choice in brackets."""
+    """What each step does, with its plan in brackets, and the cycles of all its executions."""
     cycles: Cycles
     seconds: float
     flops: int
+    """Of all the steps, the reduction of partial sums included."""
     share_of_peak: float
+    """The cycles that the kernel would take at its peak, over those that it takes."""
     tile_balance: float
-    """The mean tile's work over the busiest tile's."""
+    """The mean tile's compute cycles over the busiest tile's; bytes, if the kernel only moves data."""
     peak_bytes: int
     """On the fullest tile, operands and code included."""
     mean_bytes: float
@@ -50,29 +53,43 @@ class Result:
     error: float | None
     """With `check`, the largest difference from NumPy, over the largest element."""
     agrees: bool | None
+    """With `check`, whether that is within eight roundings of the narrowest type (one for FP8), or 1e-4.
+
+    Integers must be equal. Where NumPy's result is NaN or overflows, the kernel's must not be finite either.
+    """
+    tensor_bytes: int
+    """Of the tensor that it works through or delivers. 0 for products, whose measure is `flops`."""
     profile: Profile = field(repr=False)
+    estimated_cycles: int | None = None
+    """What the planner expects of a matmul's or a convolution's plan."""
+    runners_up: list[Result] = field(default_factory=list, repr=False)
+    """With `plans`, the planner's next choices in its order. A small problem may have fewer."""
 
     @property
     def plan(self) -> str:
         return "; ".join(dict.fromkeys(name for name, _ in self.steps))
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {name: x for name, x in vars(self).items() if name not in ("steps", "profile")}
+        """A row of `--json`."""
+        figures = {
+            name: x for name, x in vars(self).items() if name not in ("steps", "profile", "runners_up")
+        }
         return {"plan": self.plan, **figures, "cycles": self.cycles.to_dict()}
 
 
+@within_memory()
 def measure(build: Callable[[], Kernel], check: bool) -> Result:
-    g, _, _, ideal_cycles, _ = build()
+    g, _, _, ideal_cycles, size, _ = build()
     g.complete_mappings()
     profile = Profile.of(g)
     tiles, held = profile.tiles, profile.variable_tiles(profile.variables[0])
     load = next((x for x in (tiles.compute_cycles, tiles.received_bytes) if x.any()), held)
     error, agrees = _checked(build()) if check else (None, None)
     return Result(
-        steps=_phases(g, profile) or [(_described(profile, step), step.cycles) for step in profile.steps],
+        steps=_phases(g, profile) or [_executed(profile, step) for step in profile.steps],
         cycles=profile.cycles,
         seconds=profile.seconds,
-        flops=sum(step.flops for step in profile.steps),
+        flops=sum(step.executions * step.flops for step in profile.steps),
         share_of_peak=ideal_cycles / max(profile.cycles.total, 1),
         tile_balance=float(load.mean() / max(load.max(), 1)),
         peak_bytes=int(tiles.peak_bytes.max()),
@@ -80,6 +97,7 @@ def measure(build: Callable[[], Kernel], check: bool) -> Result:
         fits=profile.fits,
         error=error,
         agrees=agrees,
+        tensor_bytes=size,
         profile=profile,
     )
 
@@ -95,9 +113,14 @@ def _phases(g: Graph, profile: Profile) -> list[tuple[str, Cycles]]:
     ]
 
 
+def _executed(profile: Profile, step: Step) -> tuple[str, Cycles]:
+    times = f", {step.executions:,} times" * (step.executions > 1)
+    return _described(profile, step) + times, Cycles(*(step.executions * phase for phase in step.cycles))
+
+
 def _described(profile: Profile, step: Step) -> str:
     if step.kind == "copy":
-        return step.moves[0].reason
+        return step.moves[0].reason if step.moves else step.name
     busy = int(np.count_nonzero(profile.step_tiles(step).compute_cycles))
     return f"{step.vertices} on {counted(busy, 'tile')}"
 

@@ -12,47 +12,60 @@ def print_results(
 ) -> None:
     """One result step by step, or several with a row each."""
     phases = [name for number, name in enumerate(Cycles._fields) if any(x.cycles[number] for x in results)]
-    headings = [">cycles", *(f">{phase}" for phase in phases)]
-
-    def counts(cycles: Cycles) -> list[str]:
-        return [f"{cycles.total:,}", *(f"{getattr(cycles, phase):,}" for phase in phases)]
-
-    if len(results) == 1:
-        steps = [*results[0].steps, ("total", results[0].cycles)]
-        print()
-        print_table(["step", *headings], ([name, *counts(cycles)] for name, cycles in steps))
-        print()
-        for name, figure in _figures(results[0]).items():
-            print(f"{name:<20}{figure}")
+    print()
+    if "rank" in varied:
+        _print_rows(cases, varied, results, [])
+        print("\nThe planner ranks by its estimate. The other figures are simulated.")
+    elif len(results) > 1:
+        _print_rows(cases, varied, results, phases)
     else:
-        names = max(map(_figures, results), key=len)
-        plans = [x.profile.steps[0].plan for x in results]
-        print()
-        print_table(
-            [
-                *(f">{name}" for name in varied),
-                *headings,
-                *(f">{name}" for name in names),
-                "plan" * any(plans),
-            ],
-            (
-                [
-                    *(str(case[name]) for name in varied),
-                    *counts(x.cycles),
-                    *(_figures(x).get(name, "") for name in names),
-                    plan,
-                ]
-                for case, x, plan in zip(cases, results, plans, strict=True)
-            ),
-        )
+        _print_steps(results[0], phases)
     if guessed := {name for result in results for name in result.profile.guessed}:
         print(f"\nThis rests on {len(guessed)} guessed constants; `ipusim targets NAME` marks them.")
+
+
+def _print_steps(result: Result, phases: Sequence[str]) -> None:
+    steps = [(name, _counts(cycles, phases)) for name, cycles in [*result.steps, ("total", result.cycles)]]
+    print_table(
+        ["step", *(f">{x}" for x in steps[0][1])], ([name, *row.values()] for name, row in steps), fold=False
+    )
+    print()
+    for name, figure in _figures(result).items():
+        print(f"{name:<20}{figure}")
+
+
+def _print_rows(
+    cases: Sequence[Mapping[str, object]],
+    varied: Sequence[str],
+    results: Sequence[Result],
+    phases: Sequence[str],
+) -> None:
+    rows = []
+    for case, x in zip(cases, results, strict=True):
+        row = {name: str(case[name]) for name in varied if name != "plan"}
+        if "rank" in case:
+            row |= {
+                "rank": "chosen" if case["chosen"] else row["rank"],
+                "estimate": f"{x.estimated_cycles:,}",
+            }
+        rows.append(row | _counts(x.cycles, phases) | _figures(x))
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    plans = ["; ".join(dict.fromkeys(step.plan for step in x.profile.steps if step.plan)) for x in results]
+    print_table(
+        [*(f">{name}" for name in names), "plan" * any(plans)],
+        ([*(row.get(name, "") for name in names), plan] for row, plan in zip(rows, plans, strict=True)),
+        fold=False,
+    )
+
+
+def _counts(cycles: Cycles, phases: Sequence[str]) -> dict[str, str]:
+    return {"cycles": f"{cycles.total:,}"} | {phase: f"{getattr(cycles, phase):,}" for phase in phases}
 
 
 def _figures(x: Result) -> dict[str, str]:
     figures = {
         "time, us": f"{x.seconds * 1e6:,.2f}",
-        **({"TFLOP/s": f"{x.flops / x.seconds / 1e12:.3g}"} if x.flops else {}),
+        **_rates(x),
         "share of peak": f"{x.share_of_peak:.1%}",
         "tile balance": f"{x.tile_balance:.1%}",
         "peak tile KiB": f"{x.peak_bytes / 1024:,.1f}",
@@ -61,3 +74,10 @@ def _figures(x: Result) -> dict[str, str]:
     if x.agrees is not None:
         figures["NumPy"] = f"{'agrees' if x.agrees else 'DIFFERS'}, {x.error:.1e}"
     return figures
+
+
+def _rates(x: Result) -> dict[str, str]:
+    rates = {"TFLOP/s": f"{x.flops / x.seconds / 1e12:.3g}"} if x.flops else {}
+    return rates | (
+        {"GB/s": f"{x.tensor_bytes / x.seconds / 1e9:,.1f}"} if x.tensor_bytes and x.seconds else {}
+    )

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import ipusim
 from ipusim import Error, Target, bench, kernels, tilelib
 from ipusim.cli.app import app
+from ipusim.cli.commands.bench import command
+from ipusim.ops import attention
+from tests.support.onnx_models import parse
 
 CHIP = Target.load("c600", tiles=24)
 KERNELS = [
@@ -27,6 +31,11 @@ KERNELS = [
         for name in ("p2p", "broadcast", "gather", "scatter", "all-to-all")
     ),
     partial(bench.all_reduce, 1000, 3),
+    partial(bench.attention, 21, 4, 8, batch=2, queries=5, kv_heads=2, causal=True),
+    partial(bench.attention, 21, 2, 8, causal=True, pieces=4, dtype="float"),
+    partial(bench.softmax, 3, 2001),
+    partial(bench.layer_norm, 50, 33, dtype="float"),
+    partial(bench.gather, 500, 7, 31, dtype="int8"),
 ]
 
 
@@ -58,6 +67,49 @@ def test_the_check_expects_no_number_where_numpy_has_none(monkeypatch):
     assert result.exit_code == 1 and json.loads(result.stdout)["rows"][0]["error"] == 1
 
 
+def test_the_check_catches_attention_without_its_scale(monkeypatch):
+    monkeypatch.setattr(attention, "attention", partial(attention.attention, scale=1.0))
+    assert bench.attention(16, 1, 4, target=CHIP, check=True).agrees is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "text", "options"),
+    [
+        (partial(bench.softmax, 40, 300), "(float16[40, 300] x) => (y) { y = Softmax(x) }", {}),
+        (
+            partial(bench.layer_norm, 40, 300),
+            "(float16[40, 300] x, float16[300] g, float16[300] b) => (y) { y = LayerNormalization(x, g, b) }",
+            {},
+        ),
+        (
+            partial(bench.gather, 900, 40, 30),
+            "(float16[900, 40] table, int64[30] i) => (y) { y = Gather(table, i) }",
+            {},
+        ),
+        (
+            partial(bench.attention, 32, 2, 16, partials="half", memory_proportion=0.002),
+            "(float16[2, 32, 16] q, float16[2, 32, 16] k, float16[2, 32, 16] v) => (y) {"
+            "c = Constant <value_float = 0.25> ()  h = CastLike(c, q)  a = Mul(q, h)"
+            "t = Transpose <perm = [0, 2, 1]> (k)  s = MatMul(a, t)  p = Softmax(s)  y = MatMul(p, v) }",
+            {"partials": "half", "memory_proportion": 0.002},
+        ),
+        (
+            partial(bench.attention, 32, 4, 8, kv_heads=2, causal=True, pieces=2),
+            "(float16[1, 4, 32, 8] q, float16[1, 2, 32, 8] k, float16[1, 2, 32, 8] v) => (y)"
+            "{ y = Attention <is_causal = 1> (q, k, v) }",
+            {"attention_pieces": 2},
+        ),
+    ],
+)
+def test_a_layer_costs_what_it_does_in_a_model(kernel, text, options):
+    model = ipusim.compile(parse(text, opset=23), target=CHIP, **options).profile()
+    steps = [step for step in model.steps if not step.kind.startswith("stream")]
+    result = kernel(target=CHIP)
+    assert [x.total for _, x in result.steps] == [step.executions * step.cycles.total for step in steps]
+    assert result.flops == sum(op.flops for op in model.ops)
+
+
 def test_the_share_of_peak_is_of_the_advertised_rate():
     result = bench.matmul(2048, 2048, 2048, partials="half")
     assert result.share_of_peak == pytest.approx(2 * 2048**3 / result.seconds / 250e12, rel=0.01)
@@ -79,10 +131,7 @@ def test_lists_of_sizes_give_a_table_a_csv_and_a_plot(tmp_path):
     assert json.loads(invoked(*flags, "--json").stdout)["rows"][3]["cycles"]["total"] == expected
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    ["conv", "scaled-add", "map", "cast", "reduce", "exchange", "all-reduce", "reduce-scatter", "all-gather"],
-)
+@pytest.mark.parametrize("kernel", sorted(command.commands.keys() - {"matmul"}))
 def test_every_command_works_without_flags(kernel):
     assert "share of peak" in invoked(kernel).stdout
 
@@ -107,6 +156,13 @@ def test_every_command_works_without_flags(kernel):
         (partial(bench.exchange, "gahter"), "did you mean 'gather'"),
         (partial(bench.exchange, "p2p", 10**9), "IPUs"),
         (partial(bench.all_reduce, 8, 1), "replicas must be"),
+        (partial(bench.attention, 10**6), "the scores would have the shape"),
+        (partial(bench.attention, 8, kv_heads=5), "cannot share"),
+        (partial(bench.attention, 8, queries=9, causal=True), "no more queries"),
+        (partial(bench.attention, 8, pieces=9), "as many queries"),
+        (partial(bench.softmax, 8, 8, dtype="int32"), "half and float"),
+        (partial(bench.layer_norm, 8, 0), "size must be"),
+        (partial(bench.gather, 2**31, 1, 1), "32 bits"),
     ],
 )
 def test_bad_requests_are_refused(call, message):
