@@ -3,6 +3,7 @@
 A cause is found by experiment, so it holds for whatever the cost model does. A probe is one more profile, of
 a point of the sweep with some fields far higher or lower. One rate caps another if raising it makes the other
 matter again: that finds the slower of two links in a row, and transfers that hide behind the computation.
+A probe that fails proves nothing, so its note gives no cause.
 """
 
 from __future__ import annotations
@@ -139,6 +140,8 @@ class _Inquiry:
             more = scaled(self._key, self._plateau.numbers[-1], FACTOR)
             options = _changed(self._high, {self._key: more})
         [roomy], last = self._probe([options]), self._results[-1]
+        if roomy.error:
+            return _Cause()
         if difference(roomy, last):
             return _Cause(f"More than that does matter: at {shown(more)}, {_outcome(roomy)}.")
         return _Cause(
@@ -154,7 +157,10 @@ class _Inquiry:
             extremes = [_changed(self._low, {self._key: value}) for value in values]
         except Error:  # the field has a rule besides its range
             return _Cause()
-        for value, result in zip(values, self._probe(extremes), strict=True):
+        probed = self._probe(extremes)
+        if any(each.error for each in probed):
+            return _Cause()
+        for value, result in zip(values, probed, strict=True):
             if difference(result, self._results[0]):
                 return _Cause(f"It matters only further out: at {shown(value)}, {_outcome(result)}.")
         lowest, highest = map(shown, values)
@@ -172,8 +178,6 @@ def _times(x: Result) -> dict[str, float]:
 
 
 def _outcome(x: Result) -> str:
-    if x.error:
-        return f"the job fails ({x.error})"
     times = ", ".join(f"{name} is {duration(seconds)}" for name, seconds in _times(x).items())
     verdict = "fits" if x.fits else "does not fit"
     return f"{times} and the job {verdict}, with {size(x.peak_tile_bytes or 0)} on its fullest tile"

@@ -88,8 +88,8 @@ def plateaus(grid: Grid, index: int, results: Mapping[Point, Result]) -> list[Pl
 
 
 def difference(first: Result, second: Result) -> float:
-    """The largest relative change in any figure. It is infinite if one failed, or the verdict turned."""
-    if first.error or second.error or first.fits != second.fits:
+    """The largest relative change in any figure. It is infinite if the verdict turned."""
+    if first.fits != second.fits:
         return math.inf
     pairs = zip(_figures(first), _figures(second), strict=True)
     return max((abs(a - b) / max(a, b) for a, b in pairs if a != b), default=0.0)

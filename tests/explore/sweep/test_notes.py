@@ -83,5 +83,15 @@ def test_a_cost_that_is_merely_small_is_blamed_on_nothing(model):
     assert re.fullmatch(r"sync_cycles changed almost nothing \(0.0\d% at most\) from 1 to 2\.", str(note))
 
 
+def test_a_probe_that_fails_proves_nothing(model, monkeypatch):
+    def compile(model, **options):
+        assert options["target"].link_bytes_per_second in (1e9, 1e10)
+        return ipusim.compile(model, **options)
+
+    monkeypatch.setattr(point, "compile", compile)
+    [note] = notes(model, {"link_bytes_per_second": [1e9, 1e10]})
+    assert str(note) == "link_bytes_per_second changed nothing from 1e9 to 1e10."
+
+
 def test_names_that_matter_get_no_note(model):
     assert not notes(model, {"batch": [1, 2], "clock_hz": [1e9, 1.001e9], "tiles": [0, 8]})
