@@ -49,6 +49,15 @@ def test_fit_shares_the_layers_and_its_plan_compiles(tmp_path):
 
 
 @pytest.mark.slow
+def test_fit_weighs_replicas_of_a_decoder_too():
+    plan = fit(total_ipus=3)
+    mixes = [{"replicas": 3}, {"ipus": 2}, {"ipus": 3}, {"tensor_parallel": 2}, {"tensor_parallel": 3}]
+    by_hand = [profile(**sized(**mix), memory_proportion=0.2) for mix in mixes]
+    assert plan.fits and plan.profile.tokens_per_second >= max(x.tokens_per_second for x in by_hand if x.fits)
+    assert "iterations" not in plan.options
+
+
+@pytest.mark.slow
 def test_fit_streams_weights_only_as_a_last_resort():
     plan = fit(tiles=4)
     assert plan.fits and plan.options["offload_weights"] and "IPUs would do" in plan.notes[-1]

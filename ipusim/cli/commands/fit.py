@@ -13,7 +13,7 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 from ipusim.cli.flags import files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
-from ipusim.cli.summary import print_rates, verdict_style
+from ipusim.cli.summary import verdict_style
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.compiler.plan import Plan
 from ipusim.decoder.either import has_lengths, main_program, open_subject
@@ -100,8 +100,6 @@ def _print_plan(plan: Plan) -> None:
         style=verdict_style(profile),
         soft_wrap=True,
     )
-    if isinstance(plan.profile, DecoderProfile):
-        print_rates(plan.profile.decoding)
     for note in plan.notes:
         out.print(plain(note), soft_wrap=True)
 
@@ -129,7 +127,8 @@ def _verdict(whole: Profile | DecoderProfile) -> str:
     if not profile.fits:
         return f"needs {profile.peak_bytes.max():,} of a tile's {profile.target.tile_bytes:,} bytes"
     if isinstance(whole, DecoderProfile):
-        return f"makes {whole.tokens_per_second:,.1f} tokens/s"
+        first = duration(whole.first_token_seconds)
+        return f"makes {whole.tokens_per_second:,.1f} tokens/s, and the first token after {first}"
     rate = f", {profile.throughput:,.1f} samples/s" if profile.throughput else ""
     return f"takes {profile.cycles.total:,} cycles, {duration(profile.seconds)}{rate}"
 

@@ -51,16 +51,18 @@ class Contest:
     def __init__(self, model: Subject, jobs: Sequence[Job], clock: Clock) -> None:
         self._model, self._clock, self._bounds = model, clock, Bounds()
         self._entries = [_Entry(job) for job in jobs]
-        self._roomiest = max(self._entries, key=lambda each: (each.job.ipus, -each.job.shards))
+        self._roomiest = (
+            max(self._entries, key=lambda each: (each.job.ipus, each.job.stages)),
+            max(self._entries, key=lambda each: (each.job.ipus, each.job.shards)),
+        )
         self._best: Outcome | None = None
         self._least_unfit_cycles = self._most_stages = math.inf
         self._refusals: list[Error] = []
 
     def winner(self) -> Outcome:
         """The fastest that fits, or else the one that comes closest."""
-        before = None
-        while self._round() is not before:
-            before = self._best
+        while self._gains_in_a_round():
+            pass
         if not (best := self._best):
             raise self._refusals[0]
         entries = sorted(self._entries, key=lambda each: each.job is not best.job)
@@ -69,10 +71,10 @@ class Contest:
         saved = 1 - self._least_unfit_cycles * best.trial.caution / (best.cycles or 1)
         return best._replace(mixes=tuple(mixes), memory_cost=0 if best.trial.overflow else max(saved, 0))
 
-    def _round(self) -> Outcome | None:
-        """Returns the best so far."""
+    def _gains_in_a_round(self) -> bool:
         begun: dict[_Entry, Search] = {}
-        wants_room = self._best is not None and self._best.trial.overflow > 0
+        before = self._best
+        wants_room = before is not None and before.trial.overflow > 0
         while len(begun) < _ROUND and (entry := self._next(wants_room)) and self._may_go_on():
             try:
                 begun[entry] = search = Search(self._model, entry.job.keywords, self._clock)
@@ -88,7 +90,7 @@ class Contest:
             search.improve(rival * entry.job.micro_batches)
             entry.has_failed = search.best.overflow > 0 and rival == math.inf
             self._record(entry, search)
-        return self._best
+        return self._best is not before
 
     def _may_go_on(self) -> bool:
         """Before any profile, a whole round of refusals means that the fault is not in the mix."""
@@ -113,8 +115,8 @@ class Contest:
         return "cannot be faster" if self._bounds.least_cycles(entry.job) >= self._cycles_to_beat else None
 
     def _cannot_fit(self, entry: _Entry) -> bool:
-        """Until something fits, the largest replica is exempt: a plan should come as close as it can."""
-        if entry is self._roomiest and self._cycles_to_beat == math.inf:
+        """Until something fits, the largest replicas are exempt: a plan should come close."""
+        if entry in self._roomiest and self._cycles_to_beat == math.inf:
             return False
         job, failures = entry.job, (each.job for each in self._entries if each.has_failed)
         return self._bounds.is_too_small(job) or any(_has_more_room(each, job) for each in failures)

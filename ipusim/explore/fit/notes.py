@@ -18,7 +18,6 @@ _FINDINGS = (
     "links",
     "all-reduce",
     "shard collectives",
-    "serial IPUs",
     "pipeline balance",
     "pipeline ramp",
 )
@@ -32,15 +31,16 @@ def limiting_factors(outcome: Outcome) -> Iterator[str]:
     shares = [f"{name} {percent(x, 1)}" for name, x in limits(profile).items() if x >= _NOTICEABLE]
     if shares:
         yield f"The plan is limited by {', '.join(shares)}."
-    overheads = [each for each in profile.findings if each.kind in _FINDINGS]
+    kinds = _FINDINGS if profile.setup.decoder else (*_FINDINGS, "serial IPUs")  # a decoder's always are
+    overheads = [each for each in profile.findings if each.kind in kinds]
     largest = max(overheads, key=lambda each: each.cycles, default=None)
     if largest and largest.cycles >= _LARGE * profile.cycles.total:
         yield f"{largest.title}. {largest.evidence}"
     if outcome.memory_cost >= _NOTICEABLE:
         savings = {name: x for name, x in outcome.trial.recipe.items() if name != "pipeline"}
         yield (
-            f"Memory costs {percent(outcome.memory_cost, 1)} of the time: a set-up that takes that much less "
-            "did not fit." + (f" To fit, the plan has {as_flags(savings)}." if savings else "")
+            f"Memory costs {percent(outcome.memory_cost, 1)} of the time, since the fastest set-up that was "
+            "profiled did not fit." + (f" To fit, the plan has {as_flags(savings)}." if savings else "")
         )
 
 
@@ -97,6 +97,6 @@ def within_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: int) ->
     if micro_batches % total_ipus and given.keys().isdisjoint(_OF_A_MIX):
         yield (
             f"{total_ipus} replicas were not weighed, since they cannot share an accumulation of "
-            f"{micro_batches} equally. Give a multiple of {total_ipus}, with a smaller batch if need be; "
-            "--allow batch tries that."
+            f"{micro_batches} equally. Give a multiple of {total_ipus}, with a smaller batch if need be. "
+            "Where the batch is a named dimension, --allow batch tries that."
         )

@@ -55,7 +55,7 @@ def fit(
     if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
         raise Error(f"budget must be a positive number of seconds, not {budget!r}")
     if total_ipus is not None:
-        _check_total(total_ipus, allow)
+        total_ipus = _checked_total(total_ipus, allow)
     given = _checked(with_plan(options))
     if "ipus" in allow and given.keys() & {"split", "stage_ipus"}:
         raise Error("split and stage_ipus fix the number of IPUs; leave them out, or do not allow ipus")
@@ -63,16 +63,15 @@ def fit(
         raise Error("batch_dim names the dimension to change; allow batch too")
     subject = open_subject(model, has_lengths(given), inputs)
     kind = _DecoderFit if isinstance(subject, DecoderSource) else _Fit
-    return kind(subject, allow, batch_dim, total_ipus and int(total_ipus), Clock(budget, progress)).plan(
-        given
-    )
+    return kind(subject, allow, batch_dim, total_ipus, Clock(budget, progress)).plan(given)
 
 
-def _check_total(total_ipus: object, allow: Collection[str]) -> None:
+def _checked_total(total_ipus: int, allow: Collection[str]) -> int:
     if not Whole(1, MOST_IPUS).accepts(total_ipus):
         raise Error(f"total_ipus must be a whole number from 1 to {MOST_IPUS:,}, not {total_ipus!r}")
     if "ipus" in allow:
         raise Error("total_ipus already lets fit choose the number of IPUs; do not allow ipus as well")
+    return int(total_ipus)
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,7 +90,7 @@ class _Fit:
         self, model: Subject, allow: Collection[str], batch_dim: str, total_ipus: int | None, clock: Clock
     ) -> None:
         self._model, self._allow, self._batch_dim, self._clock = model, allow, batch_dim, clock
-        self._total_ipus, self._decodes = total_ipus, isinstance(model, DecoderSource)
+        self._total_ipus = total_ipus
 
     def plan(self, given: dict[str, Any]) -> Plan:
         if "batch" in self._allow:
@@ -111,9 +110,10 @@ class _Fit:
 
     def _explanation(self, best: Outcome, given: dict[str, Any]) -> Iterator[str]:
         yield from limiting_factors(best)
-        yield from (
-            within_total(best, given, self._total_ipus) if self._total_ipus else other_mixes(best, given)
-        )
+        if self._total_ipus:
+            yield from within_total(best, given, self._total_ipus)
+        else:
+            yield from other_mixes(best, given)
         if best.trial.profile.marginal:
             yield f"It may not fit a real IPU, but no safer plan was found within {CAUTION:.0%} of its speed."
 
@@ -191,7 +191,8 @@ class _Fit:
         return best
 
     def _search(self, given: dict[str, Any]) -> Outcome:
-        return Contest(self._model, jobs_of(given, self._total_ipus, self._decodes), self._clock).winner()
+        jobs = jobs_of(given, self._total_ipus, decodes=isinstance(self._model, DecoderSource))
+        return Contest(self._model, jobs, self._clock).winner()
 
     def _cycles(self, outcome: Outcome) -> float:
         """For one sample."""

@@ -58,9 +58,8 @@ def shortfall(model: Subject, outcome: Outcome, clock: Clock) -> Shortfall:
     verdict = (
         "No number of IPUs would do" if tried == allowed else f"Even {counted(tried, 'IPU')} would not do"
     )
-    return Shortfall(
-        [*notes, f"{verdict}; it takes a smaller batch, a narrower precision or larger tiles."], None
-    )
+    cures = "more tensor parallelism, a smaller batch, a narrower precision or larger tiles"
+    return Shortfall([*notes, f"{verdict} as stages; it takes {cures}."], None)
 
 
 def _largest_part(pieces: Pieces, trial: Trial) -> tuple[str, float, float]:
