@@ -87,7 +87,8 @@ class ModelNotes(Notes):
         """A collective may work on a copy of its operand, which is then its result."""
         nodes = (node for node in self._graph if isinstance(node.op, ops.Collective))
         pairs = (pair for node in nodes for pair in zip(node.inputs, node.outputs, strict=False))
-        return {each: x.name for x, y in pairs for z in (x, y) for each in self._lowered.variables_of(z)}
+        names = ((z, _lasting_name(x)) for x, y in pairs for z in (x, y))
+        return {each: name for z, name in names for each in self._lowered.variables_of(z)}
 
     @cached_property
     def _views(self) -> dict[tuple[Origin, Variable], Origin]:
@@ -116,6 +117,11 @@ def _category(x: Value) -> str | None:
         is_state = aliases.owner(x.producer.inputs[0]).kind is Kind.STATE
         return records.LOADED_STATE if is_state else records.LOADED_WEIGHTS
     return records.OPTIMIZER_STATE if x.role is Role.VARIABLE and x.kind is not Kind.PLAIN else None
+
+
+def _lasting_name(x: Value) -> str:
+    """A variable's values after each update have only temporary names."""
+    return owner.name if (owner := aliases.owner(x)).role is Role.VARIABLE else x.name
 
 
 def _classes(node: Node) -> int | None:

@@ -7,7 +7,11 @@ the number of stages and shards.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
+from typing import TypeVar
 
 from ipusim.dtypes import F143, FLOAT, HALF, INT32
 from ipusim.origin import Origin
@@ -22,7 +26,10 @@ from ipusim.target import Target
 from ipusim.target.links import host_seconds
 from ipusim.tile.system import System
 
+KeyT = TypeVar("KeyT")
+
 _RAILS = 2  # that meet at an IPU, beside its rung
+_RUN = Origin("the whole run", "")
 
 
 @dataclass(frozen=True)
@@ -67,18 +74,21 @@ class Roofline:
     """
     ops: list[OpBound]
     """The ops, in the order in which they start."""
+    run: OpBound
+    """All the ops as one, without the time that IPUs idle."""
 
 
 @collector_paused()
 def roofline_of(profile: Figures, traffic: list[Transfer]) -> Roofline:
-    roofs = Roofline(_peaks(profile.target), _bandwidths(profile), [])
-    moved: list[Counter[str]] = [Counter() for _ in profile.steps]
+    peaks, bandwidths = _peaks(profile.target), _bandwidths(profile)
+    moved: dict[int, Counter[str]] = {number: Counter() for number in range(len(profile.steps))}
     for transfer in traffic:
         moved[transfer.step].update(_bytes(transfer))
     by_op: defaultdict[Origin, dict[int, Counter[str]]] = defaultdict(dict)
     for number, client in enumerate(clients(profile.steps)):
         by_op[client][number] = moved[number]
-    return replace(roofs, ops=[_bound(origin, own, profile, roofs) for origin, own in by_op.items()])
+    bound = partial(_bound, profile, peaks, bandwidths)
+    return Roofline(peaks, bandwidths, list(starmap(bound, by_op.items())), bound(_RUN, moved))
 
 
 def _peaks(target: Target) -> dict[str, float]:
@@ -116,25 +126,36 @@ def _bytes(transfer: Transfer) -> dict[str, int]:
     return {EXCHANGE: transfer.received_bytes, LINKS: crossing}
 
 
-def _bound(origin: Origin, by_step: dict[int, Counter[str]], profile: Figures, roofs: Roofline) -> OpBound:
+def _bound(
+    profile: Figures,
+    peaks: dict[str, float],
+    bandwidths: dict[str, float],
+    origin: Origin,
+    by_step: dict[int, Counter[str]],
+) -> OpBound:
     """`by_step` has the bytes that each of the op's steps moves, by the step's number."""
-    clock_hz, rates = profile.target.clock_hz, roofs.bytes_per_second
-    steps, moved = [profile.steps[number] for number in by_step], sum(by_step.values(), Counter[str]())
-    seconds = {}
-    for step, (number, sizes) in zip(steps, by_step.items(), strict=True):
-        per_cycle, way = step.executions * len(step.ipus) / clock_hz, STREAMING if step.is_remote else HOST
-        hidden = max(sizes[way] / rates[way] - per_cycle * step.cycles.host, 0)
-        seconds[number] = per_cycle * step.cycles.total + hidden
-    least = {name: size / rates[name] for name, size in moved.items()}
-    if at_peak := sum(step.executions * step.cycles_at_peak for step in steps):
-        least = {COMPUTE: at_peak / clock_hz} | least
-    limit, total = max(least, key=least.__getitem__, default=None), sum(seconds.values())
+    clock_hz = profile.target.clock_hz
+    moved: Counter[str] = Counter()
+    flops: Counter[str] = Counter()
+    seconds, at_peak = {}, 0.0
+    for number, sizes in by_step.items():
+        step = profile.steps[number]
+        way, a_cycle = STREAMING if step.is_remote else HOST, step.executions * len(step.ipus) / clock_hz
+        hidden = max(sizes[way] / bandwidths[way] - a_cycle * step.cycles.host, 0)
+        seconds[number] = a_cycle * step.cycles.total + hidden
+        moved += sizes
+        if step.cycles_at_peak:
+            flops[_precision(step, clock_hz, peaks)] += step.executions * step.flops
+            at_peak += step.executions * step.cycles_at_peak / clock_hz
+    least = {COMPUTE: at_peak} if at_peak else {}
+    least |= {way: size / bandwidths[way] for way, size in moved.items()}
+    limit, total = _largest(least), sum(seconds.values())
     return OpBound(
         origin.name,
         origin.type,
-        step=max(seconds, key=seconds.__getitem__),
-        precision=_precision(max(steps, key=lambda step: step.executions * step.flops), clock_hz, roofs),
-        flops=sum(step.executions * step.flops for step in steps),
+        step=_largest(seconds) or 0,
+        precision=_largest(flops) or "",
+        flops=flops.total(),
         bytes=dict(moved),
         seconds=total,
         least_seconds=least,
@@ -143,9 +164,11 @@ def _bound(origin: Origin, by_step: dict[int, Counter[str]], profile: Figures, r
     )
 
 
-def _precision(step: Step, clock_hz: float, roofs: Roofline) -> str:
+def _precision(step: Step, clock_hz: float, peaks: dict[str, float]) -> str:
     """A step records only its peak rate. Precisions that have the same one go by the first's name."""
-    if not step.cycles_at_peak:
-        return ""
-    rate, peaks = step.flops / step.cycles_at_peak * clock_hz, roofs.flops_per_second
+    rate = step.flops / step.cycles_at_peak * clock_hz
     return min(peaks, key=lambda name: abs(peaks[name] - rate))
+
+
+def _largest(amounts: Mapping[KeyT, float]) -> KeyT | None:
+    return max(amounts, key=amounts.__getitem__, default=None)

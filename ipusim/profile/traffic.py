@@ -19,7 +19,6 @@ from ipusim.profile.records import IO_BUFFERS, Move, Step
 from ipusim.profile.words import named, quoted
 
 ON_TILES = "within tiles"
-KINDS = (HOST, STREAMING, LINKS, COLLECTIVES, EXCHANGE, ON_TILES)
 
 _ONLY_TRANSFERS = ("RemoteLoad", "RemotePrefetch", "RemoteStore")  # the types of ops that do nothing else
 
@@ -151,7 +150,7 @@ def _unexplained(step: Step, client: Origin, profile: Figures) -> Iterator[_Part
         reason = {
             "stream in": f"the host sends the input {quoted(name)}{ahead}",
             "stream out": f"the output {quoted(name)} goes to the host",
-            "remote load": f"{named(client)} needs {quoted(name)}, which lives in streaming memory",
+            "remote load": f"{named(client)} needs {quoted(name)} from streaming memory",
             "remote store": f"{quoted(name)} goes back to streaming memory after {named(client)}",
         }.get(step.kind, step.kind)
         yield _Part(

@@ -19,13 +19,14 @@ from ipusim.profile.findings import Finding
 from ipusim.profile.limits import Decoding
 from ipusim.profile.phases import STREAMING
 
-_COMPONENTS = ("dom", "address", "history", "controls", "search", "table", "charts", "plain")
+_COMPONENTS = ("dom", "address", "history", "controls", "search", "table", "charts", "ways")
 _VIEWS = {
     "memory": "Memory",
     "liveness": "Liveness",
     "compare": "Compare",
     "timeline": "Timeline",
     "ops": "Operations",
+    "roofline": "Roofline",
     "traffic": "Traffic",
     "program": "Program",
 }
@@ -84,7 +85,7 @@ def _templates() -> Environment:
 def _joined(parts: Iterable[str], suffix: str) -> str:
     assets = sorted((files("ipusim.profile.report") / "assets").iterdir(), key=lambda asset: asset.name)
     chosen = (x for part in parts for x in assets if re.fullmatch(rf"{part}(_\w+)?\.{suffix}", x.name))
-    return "\n".join(asset.read_text(encoding="utf-8") for asset in chosen)
+    return "\n".join(asset.read_text(encoding="utf-8") for asset in dict.fromkeys(chosen))
 
 
 def _embed(name: str, data: object) -> str:

@@ -34,14 +34,13 @@ function aboutOp(op) {
 }
 
 function opColumns() {
-  const figure = (heading, hint, value, show) => ({ heading, hint, value, show, className: "number" });
   const critical = "Cycles on the critical path. Those of all the ops add up to the run";
   const cycles = profile.ops.some((op) => op.busy_cycles !== op.cycles)
     ? [
-        figure("busy cycles", "All its cycles, on the critical path or off it", (x) => x.busy_cycles),
-        figure("critical path", critical, (x) => x.cycles),
+        numberColumn("busy cycles", "All its cycles, on the critical path or off it", (x) => x.busy_cycles),
+        numberColumn("critical path", critical, (x) => x.cycles),
       ]
-    : [figure("cycles", critical, (x) => x.cycles)];
+    : [numberColumn("cycles", critical, (x) => x.cycles)];
   return [
     {
       heading: "name",
@@ -51,28 +50,28 @@ function opColumns() {
     },
     { heading: "type", className: "type", value: (x) => x.type, show: breakable },
     ...cycles,
-    figure(
+    numberColumn(
       "share",
       "Of the critical path",
       (x) => x.cycles / (profile.cycles.total || 1),
       (x) => percent(x),
     ),
     { heading: "by phase", hint: "How its own cycles divide", show: (_, x) => phaseBar(x) },
-    figure("FLOPs", "A multiply-add is two", (x) => x.flops || null, metric),
-    figure(
+    numberColumn("FLOPs", "A multiply-add is two", (x) => x.flops || null, metric),
+    numberColumn(
       "of peak",
       "Its FLOPs over what the IPU could do in its cycles",
       (x) => (x.flops ? x.peak_share : null),
       (x) => percent(x),
     ),
-    figure(
+    numberColumn(
       "balance",
       "The mean tile's compute cycles over the slowest tile's",
       (x) => x.tile_balance,
       (x) => percent(x),
     ),
-    figure("exchange", "Bytes that all the tiles receive", (x) => x.received_bytes, size),
-    figure(
+    numberColumn("exchange", "Bytes that all the tiles receive", (x) => x.received_bytes, size),
+    numberColumn(
       "memory",
       "The most that its weights, optimiser state, stashes and temporaries take at once. Memory has each apart",
       (x) => x.memory_bytes,

@@ -18,6 +18,8 @@ function saveCsv(download, lines) {
   element("a", { href, download }).click();
 }
 
+const numberColumn = (heading, hint, value, show) => ({ heading, hint, value, show, className: "number" });
+
 class Table {
   /**
    * Fills the element `NAME-table`. Only `label`, `columns` and `rows` are needed.

@@ -1,93 +1,165 @@
-// Bytes between IPUs, and every move of data with its reason.
+// Every move of data, as ipusim/profile/traffic.py lists them, with their totals.
 
-function trafficMatrix() {
-  const total = (ipu, bytes) =>
-    sum(steps, (step) => (step.ipus.includes(ipu) ? (step.executions * bytes(step)) / step.ipus.length : 0));
-  const streamed = (ipu, kind) =>
-    total(ipu, (step) => (step.kind === kind ? step.host_bytes : 0)) * (kind === "stream out" ? 1 : SHARDS);
-  const reduced = (step) => (step.kind === "all-gather" || step.across_shards ? 0 : step.reduced_bytes);
-  const shardsOf = (byIpu, ipu) => byIpu.slice(ipu * SHARDS, (ipu + 1) * SHARDS);
-  const between = (from, to) => sum(shardsOf(profile.link_bytes, from), (sent) => sum(shardsOf(sent, to)));
-  const replicas = profile.replicas > 1 ? [">all-reduced"] : [];
-  const remote = steps.some((step) => step.kind === "remote load") ? [">to streaming memory"] : [];
-  const beyond = [">to the host", ...remote, ...replicas];
-  const view = table(["", ...range(IPUS).map((ipu) => `>to ${ipuName(ipu)}`), ...beyond]);
-  const rows = range(IPUS).map((ipu) => [
-    `from ${ipuName(ipu)}`,
-    [
-      ...range(IPUS).map((to) => between(ipu, to)),
-      streamed(ipu, "stream out"),
-      ...remote.map(() => streamed(ipu, "remote store")),
-      ...replicas.map(() => SHARDS * total(ipu, reduced)),
+const ALL_KINDS = "all";
+const kindOfTraffic = choiceSetting("traffic.kind", [ALL_KINDS, ...Object.keys(WAY_COLOURS)]);
+
+function totalOfTransfers(transfers) {
+  const added = (value) => sum(transfers, value);
+  return {
+    bytes: added((x) => x.bytes),
+    cycles: added((x) => x.cycles),
+    busy_cycles: added((x) => x.busy_cycles),
+    phases: Object.fromEntries(PHASES.map((phase) => [phase, added((x) => x.phases[phase])])),
+  };
+}
+
+const bytesMoved = numberColumn(
+  "bytes",
+  "In all its executions. A multicast counts for each tile that receives it, and a collective for its tensor's size",
+  (x) => x.bytes,
+  (bytes) => element("span", { title: `${commas(bytes)} bytes` }, size(bytes)),
+);
+const cyclesMoving = numberColumn("cycles", "On the critical path", (x) => x.cycles);
+const shareMoving = numberColumn(
+  "share",
+  "Of the run",
+  (x) => x.cycles / (profile.cycles.total || 1),
+  (share) => percent(share),
+);
+
+function showTrafficKinds() {
+  const byKind = groupBy(profile.traffic, (x) => x.kind);
+  const kinds = Object.keys(WAY_COLOURS).filter((kind) => byKind.has(kind));
+  const rowOf = (kind, transfers) => ({ kind, count: transfers.length, ...totalOfTransfers(transfers) });
+  const all = rowOf(ALL_KINDS, profile.traffic);
+  const phaseColumn = (phase) =>
+    numberColumn(
+      `in ${phase}`,
+      phase === "compute" ? "The additions of collectives" : `Its part of the run's ${phase} cycles`,
+      (x) => x.phases[phase] || null,
+    );
+  new Table("kinds", {
+    label: "Traffic by kind",
+    columns: [
+      {
+        heading: "kind",
+        className: "word",
+        value: (x) => x.kind,
+        show: (kind) => [swatch(WAY_COLOURS[kind] ?? "transparent"), kind],
+      },
+      numberColumn("moves", "One for each tensor of each step", (x) => x.count),
+      bytesMoved,
+      cyclesMoving,
+      shareMoving,
+      ...PHASES.filter((phase) => all.phases[phase]).map(phaseColumn),
     ],
-  ]);
-  const arriving = (kind) => [...range(IPUS).map((ipu) => streamed(ipu, kind)), ...beyond.map(() => 0)];
-  rows.push(["from the host", arriving("stream in")]);
-  if (remote.length) rows.push(["from streaming memory", arriving("remote load")]);
+    rows: () => [...kinds.map((kind) => rowOf(kind, byKind.get(kind))), all],
+    pick: (row) => kindOfTraffic.set(row.kind),
+    isChosen: (row) => row.kind === kindOfTraffic.get(),
+  });
+}
+
+function showTransfers() {
+  const busy = numberColumn("busy cycles", "On the critical path or off it", (x) => x.busy_cycles);
+  const hasSlack = profile.traffic.some((x) => x.busy_cycles !== x.cycles);
+  const isOfKind = (x) => [ALL_KINDS, x.kind].includes(kindOfTraffic.get());
+  new Table("traffic", {
+    label: "Every move",
+    columns: [
+      {
+        heading: "tensor",
+        className: "name",
+        value: (x) => x.tensor,
+        show: (tensor, x) => [...breakable(tensor || x.op), element("br"), element("small", {}, x.reason)],
+      },
+      {
+        heading: "kind",
+        className: "word",
+        value: (x) => x.kind,
+        show: (kind, x) => [swatch(WAY_COLOURS[kind]), kind, element("br"), element("small", {}, x.cause)],
+      },
+      numberColumn("times", "How often it moves in a run", (x) => x.executions),
+      bytesMoved,
+      ...(hasSlack ? [busy] : []),
+      cyclesMoving,
+      shareMoving,
+    ],
+    rows: () => profile.traffic.filter(isOfKind),
+    sort: hasSlack ? "-busy cycles" : "-cycles",
+    filter: {
+      placeholder: "Filter by tensor, op, kind or reason",
+      text: (x) => [x.tensor, x.op, x.kind, x.cause, x.reason],
+      module: (x) => opOf.get(steps[x.step].key).module,
+      modules: [...new Set(profile.ops.map((op) => op.module))],
+    },
+    groupings: {
+      [UNGROUPED]: null,
+      "like reasons": (x) => x.reason.replace(/\d+/g, "#"),
+      tensor: (x) => x.tensor || x.op,
+      op: (x) => x.op,
+      cause: (x) => x.cause,
+    },
+    total: totalOfTransfers,
+    plainSingles: true,
+    pick: (x) => goToStep(steps[x.step]),
+    summary(transfers) {
+      const { bytes, cycles } = totalOfTransfers(transfers);
+      return `${counted(transfers.length, "move")}, ${size(bytes)}, ${commas(cycles)} cycles`;
+    },
+    csv: ({ phases, ipus, ...fields }) => ({
+      ...fields,
+      ipus: ipus.join(" "),
+      ...Object.fromEntries(PHASES.map((phase) => [`${phase}_cycles`, phases[phase]])),
+    }),
+  });
+}
+
+/** The headings and the rows of bytes from each place to each other. A group of shards is one place. */
+function trafficMatrix() {
+  const ofIpu = (byIpu, ipu) => byIpu.slice(ipu * SHARDS, (ipu + 1) * SHARDS);
+  const between = (from, to) => sum(ofIpu(profile.link_bytes, from), (sent) => sum(ofIpu(sent, to)));
+  const byIpu = (counts, bytes = (x) => x.bytes) => {
+    const totals = Array(IPUS).fill(0);
+    for (const x of profile.traffic.filter(counts))
+      for (const ipu of steps[x.step].ipus) totals[ipu] += bytes(x) / steps[x.step].ipus.length;
+    return totals;
+  };
+  const caused = (cause) => byIpu((x) => x.cause === cause);
+  const isOfReplicas = (x) => x.kind === "collectives" && !steps[x.step].across_shards;
+  const [sinks, sources] = [
+    {
+      "to the host": caused("stream out"),
+      "to streaming memory": caused("remote store"),
+      "in collectives": byIpu(isOfReplicas),
+    },
+    { "from the host": caused("stream in"), "from streaming memory": caused("remote load") },
+  ].map((places) => Object.entries(places).filter(([, bytes]) => sum(bytes)));
+  const fromIpu = (ipu) => [
+    `from ${ipuName(ipu)}`,
+    [...range(IPUS).map((to) => between(ipu, to)), ...sinks.map(([, bytes]) => bytes[ipu])],
+  ];
+  return {
+    headings: ["", ...range(IPUS).map((ipu) => `to ${ipuName(ipu)}`), ...sinks.map(([name]) => name)],
+    rows: [
+      ...range(IPUS).map(fromIpu),
+      ...sources.map(([name, bytes]) => [name, [...bytes, ...sinks.map(() => 0)]]),
+    ],
+  };
+}
+
+function showTrafficMatrix() {
+  const { headings, rows } = trafficMatrix();
   const most = largest(rows.flatMap(([, loads]) => loads));
-  for (const [name, loads] of rows) {
-    const row = view.row([name, ...loads.map((bytes) => (bytes ? size(Math.round(bytes)) : "·"))]);
-    loads.forEach((bytes, n) => {
-      const style = `background: hsl(272 56% ${95 - (17 * bytes) / most}%)`;
-      if (bytes) Object.assign(row.cells[n + 1], { style, title: `${commas(bytes)} bytes` });
-    });
-    view.body.append(row);
-  }
-  return view.root;
+  const heading = (text) => element("th", { className: "number", scope: "col" }, text);
+  const cell = (bytes) => {
+    if (!bytes) return element("td", { className: "number" }, "·");
+    const style = `background: ${tint("var(--link)", 0.08 + (0.3 * bytes) / most)}`;
+    const title = `${commas(bytes)} bytes`;
+    return element("td", { className: "number", style, title }, size(Math.round(bytes)));
+  };
+  const row = ([name, loads]) => element("tr", {}, element("th", { scope: "row" }, name), ...loads.map(cell));
+  const head = element("thead", {}, element("tr", {}, ...headings.map(heading)));
+  $("traffic-matrix").replaceChildren(element("table", {}, head, element("tbody", {}, ...rows.map(row))));
 }
 
-function showTraffic() {
-  $("traffic-matrix").replaceChildren(trafficMatrix());
-  const moves = steps.flatMap((step) =>
-    step.moves.map((move) => ({
-      ...move,
-      step,
-      bytes: move.bytes * step.executions,
-      cycles: move.cycles * step.executions,
-    })),
-  );
-  const kinds = Object.entries({
-    "Between IPUs": ["link"],
-    Rearrangements: ["view", "layout"],
-    "Copies on a tile": ["copy", "preparation"],
-    Operands: ["operand"],
-    "Partial results": ["partials"],
-  })
-    .map(([name, causes]) => [name, moves.filter((move) => causes.includes(move.cause))])
-    .filter(([, some]) => some.length);
-  const cyclesOf = (some) => sum(some, (move) => move.cycles);
-
-  function choose(chosen) {
-    choices(
-      "traffic-kinds",
-      kinds.map(([name, some]) => `${name} · ${commas(cyclesOf(some))} cycles`),
-      chosen,
-      choose,
-    );
-    const view = table(["reason", ">moved", ">cycles"]);
-    const figures = (some) => [size(sum(some, (move) => move.bytes)), commas(cyclesOf(some))];
-    const line = (move, className) =>
-      view.row([move.reason, ...figures([move])], {
-        className: `clickable ${className}`,
-        onclick: () => goToStep(move.step),
-      });
-    const lines = (some) => {
-      const head = view.row([
-        [some[0].reason, " ", element("small", {}, `and ${some.length - 1} like it`)],
-        ...figures(some),
-      ]);
-      return some.length > 1 ? expandable(head, some, (move) => line(move, "member")) : line(some[0], "");
-    };
-    const alike = [...groupBy(kinds[chosen][1], (move) => move.reason.replace(/\d+/g, "#")).values()];
-    view.body.append(
-      ...paged(
-        alike.sort((a, b) => cyclesOf(b) - cyclesOf(a)),
-        lines,
-      ),
-    );
-    $("traffic-moves").replaceChildren(view.root);
-  }
-  if (kinds.length) choose(0);
-}
-
-views.push(showTraffic);
+views.push(showTrafficKinds, showTransfers, showTrafficMatrix);
