@@ -8,6 +8,7 @@ from ipusim.profile.ops import OpCost
 from ipusim.profile.profile import Profile
 from ipusim.profile.records import Move, Step, Variable
 from ipusim.profile.roofline import OpBound, Roofline
+from ipusim.profile.side_by_side import save_diff
 from ipusim.profile.tile_memory import TileMemory
 from ipusim.profile.traffic import Transfer
 
@@ -29,4 +30,5 @@ __all__ = [
     "Transfer",
     "Variable",
     "diff",
+    "save_diff",
 ]

@@ -3,74 +3,140 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ipusim.profile.profile import Profile
 
+_DEFAULT = "(default)"
+
 
 @dataclass(frozen=True)
 class Change:
+    """One figure in both profiles."""
+
     name: str
+    """What is counted."""
     before: int
+    """The first profile's figure, or 0 if it has none."""
     after: int
+    """The second profile's figure, or 0 if it has none."""
 
     @property
     def delta(self) -> int:
+        """`after` less `before`."""
         return self.after - self.before
 
 
 @dataclass(frozen=True)
 class Diff:
-    """Each list holds what changed, the largest change first. What one side lacks counts as 0 there."""
+    """The figures are for one run. Each list holds what changed, the largest change first."""
 
     cycles: Change
-    peak_bytes: Change  # of each side's fullest tile
+    """The cycles of the critical path."""
+    peak_bytes: Change
+    """What each side's fullest tile needs."""
     cycles_by_phase: list[Change]
+    """The cycles of each phase."""
     cycles_by_type: list[Change]
+    """The cycles of each type of op."""
     cycles_by_op: list[Change]
-    cycles_by_rearrangement: list[Change]  # named by their reasons
+    """The cycles of each op, matched by name and type."""
+    cycles_by_rearrangement: list[Change]
+    """The cycles of each rearrangement, named by its reason."""
     peak_bytes_by_category: list[Change]
-    bytes_by_op: list[Change]  # over all tiles
+    """The bytes of each category on each side's fullest tile."""
+    bytes_by_op: list[Change]
+    """The memory of each op, over all tiles."""
     findings_gone: list[str]
+    """The titles of blockers and faults that only the first has."""
     findings_new: list[str]
+    """The titles of blockers and faults that only the second has."""
+    cycles_by_layer: list[Change]
+    """The cycles of each layer, if both record modules."""
+    cycles_by_traffic: list[Change]
+    """The cycles of each kind of traffic."""
+    settings: dict[str, tuple[str, str]]
+    """The model, options and chip's constants that differ."""
+    caveats: list[str]
+    """A sentence for each reason why cycles alone would mislead."""
 
 
 def diff(before: Profile, after: Profile) -> Diff:
-    sides = zip(_tallies(before), _tallies(after), strict=True)
-    phases, types, ops, rearrangements, categories, held = (_changes(*each) for each in sides)
-    old, new = ([x.title for x in side.findings if x.severity != "cost"] for side in (before, after))
-    titles_before, titles_after = ({x.title for x in side.findings} for side in (before, after))
+    """What changed from one profile to another. `save_diff` shows it as a page."""
+    old, new = _tallies(before), _tallies(after)
+    if not (old["cycles_by_layer"] and new["cycles_by_layer"]):
+        old["cycles_by_layer"] = new["cycles_by_layer"] = {}
     return Diff(
         Change("cycles", before.cycles.total, after.cycles.total),
         Change("peak bytes", int(before.peak_bytes.max()), int(after.peak_bytes.max())),
-        phases,
-        types,
-        ops,
-        rearrangements,
-        categories,
-        held,
-        findings_gone=[title for title in old if title not in titles_after],
-        findings_new=[title for title in new if title not in titles_before],
+        findings_gone=_faults_only_in(before, after),
+        findings_new=_faults_only_in(after, before),
+        settings=_settings(before, after),
+        caveats=_caveats(before, after),
+        **{name: _changes(old[name], new[name]) for name in old},
     )
 
 
-def _tallies(profile: Profile) -> list[Mapping[str, int]]:
-    types: Counter[str] = Counter()
-    ops: Counter[str] = Counter()
-    held: Counter[str] = Counter()
-    rearrangements: Counter[str] = Counter()
-    for op in profile.ops:
-        types[op.type] += op.cycles.total
-        ops[f"{op.name} ({op.type})"] += op.cycles.total
-        held[f"{op.name} ({op.type})"] += op.memory_bytes
-    for step in profile.steps:
-        for move in step.moves:
-            if move.cause in ("layout", "view", "copy"):
-                rearrangements[move.reason] += step.critical_executions * move.cycles
-    return [profile.cycles._asdict(), types, ops, rearrangements, profile.worst_tile.categories, held]
+def _tallies(profile: Profile) -> dict[str, Mapping[str, int]]:
+    """By the field of `Diff` that compares them."""
+    ops, traffic = profile.ops, profile.traffic
+    moves = ((step, move) for step in profile.steps for move in step.moves)
+    return {
+        "cycles_by_phase": profile.cycles._asdict(),
+        "cycles_by_type": _added((op.type, op.cycles.total) for op in ops),
+        "cycles_by_op": _added((f"{op.name} ({op.type})", op.cycles.total) for op in ops),
+        "cycles_by_layer": _added((op.layer, op.cycles.total) for op in ops if op.module),
+        "cycles_by_traffic": _added((each.kind, each.cycles.total) for each in traffic),
+        "cycles_by_rearrangement": _added(
+            (move.reason, step.critical_executions * move.cycles)
+            for step, move in moves
+            if move.cause in ("layout", "view", "copy")
+        ),
+        "peak_bytes_by_category": profile.worst_tile.categories,
+        "bytes_by_op": _added((f"{op.name} ({op.type})", op.memory_bytes) for op in ops),
+    }
+
+
+def _added(terms: Iterable[tuple[str, int]]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, count in terms:
+        totals[name] += count
+    return totals
 
 
 def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[Change]:
     changes = (Change(name, before.get(name, 0), after.get(name, 0)) for name in {**before, **after})
     return sorted((each for each in changes if each.delta), key=lambda each: -abs(each.delta))
+
+
+def _faults_only_in(one: Profile, other: Profile) -> list[str]:
+    shared = {x.title for x in other.findings}
+    return [x.title for x in one.findings if x.severity != "cost" and x.title not in shared]
+
+
+def _settings(before: Profile, after: Profile) -> dict[str, tuple[str, str]]:
+    """Two chips differ in dozens of constants, so those are listed only for chips of one name."""
+
+    def of(profile: Profile) -> dict[str, str]:
+        constants = profile.target.constants if before.target.name == after.target.name else {}
+        named = {"model": profile.setup.model, "target": profile.target.name, **profile.setup.options}
+        return named | {name: f"{value:.12g}" for name, value in constants.items()}
+
+    old, new = of(before), of(after)
+    pairs = {name: (old.get(name, _DEFAULT), new.get(name, _DEFAULT)) for name in old | new}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _caveats(before: Profile, after: Profile) -> list[str]:
+    sides = before, after
+    figures = {
+        "The samples in a run differ, {:,} and {:,}, so compare the throughput.": [
+            x.setup.samples for x in sides
+        ],
+        "The clocks differ, {:g} and {:g} GHz, so compare times.": [x.target.clock_hz / 1e9 for x in sides],
+        "The numbers of IPUs differ, {:,} and {:,}.": [x.ipus * x.replicas for x in sides],
+    }
+    return [
+        sentence.format(old, new) for sentence, (old, new) in figures.items() if old and new and old != new
+    ]

@@ -34,10 +34,7 @@ class DecoderProfile:
         decode = Profile.load(path)
         if not decode.setup.decoder:
             raise Error(f"{path} is not the profile of a decoder; open it with Profile.load")
-        prefill = Profile.load(Path(path if os.path.isdir(path) else Path(path).parent, _PREFILL))
-        if (prefill.setup, prefill.target) != (decode.setup, decode.target):
-            raise Error(f"the two programs in {path} are from different compilations; save the profile again")
-        return DecoderProfile(prefill, decode)
+        return _with_prefill(decode, path)
 
     @property
     def fits(self) -> bool:
@@ -94,3 +91,27 @@ class DecoderProfile:
         from ipusim.profile.report import notebook_summary
 
         return notebook_summary(self.decode, self.decode.findings, self.decoding)
+
+
+def load_either(path: str | os.PathLike[str]) -> Profile | DecoderProfile:
+    """With both programs, if it is a decoder's and they were saved together."""
+    main = Profile.load(path)
+    return _with_prefill(main, path) if main.setup.decoder and _prefill_of(path).is_dir() else main
+
+
+def files_at(path: str | os.PathLike[str]) -> list[Path]:
+    """Those that may belong to the profile which this path opens."""
+    return [_prefill_of(path).parent / name for name in DecoderProfile.FILES] + [Path(path)] * os.path.isfile(
+        path
+    )
+
+
+def _prefill_of(path: str | os.PathLike[str]) -> Path:
+    return Path(path if os.path.isdir(path) else Path(path).parent, _PREFILL)
+
+
+def _with_prefill(decode: Profile, path: str | os.PathLike[str]) -> DecoderProfile:
+    prefill = Profile.load(_prefill_of(path))
+    if (prefill.setup, prefill.target) != (decode.setup, decode.target):
+        raise Error(f"the two programs in {path} are from different compilations; save the profile again")
+    return DecoderProfile(prefill, decode)
