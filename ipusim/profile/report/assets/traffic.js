@@ -88,7 +88,8 @@ function showTransfers() {
     sort: hasSlack ? "-busy cycles" : "-cycles",
     filter: {
       placeholder: "Filter by tensor, op, kind or reason",
-      text: (x) => [x.tensor, x.op, x.kind, x.cause, x.reason],
+      // A bucket's op is named after its first tensor, which would so find all the others.
+      text: (x) => [x.tensor, x.kind === "collectives" ? "" : x.op, x.kind, x.cause, x.reason],
       module: (x) => opOf.get(steps[x.step].key).module,
       modules: [...new Set(profile.ops.map((op) => op.module))],
     },
