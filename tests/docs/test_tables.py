@@ -62,5 +62,7 @@ def test_every_field_of_a_profile_has_a_docstring_and_is_on_the_page():
 def test_every_key_of_a_saved_profile_is_on_the_page():
     saved = ipusim.compile("example:mlp", target=ipusim.Target.load(tiles=8)).profile().to_dict()
     parts = [saved[key] for key in ("cycles", "setup", "measured_error", "code_need", "worst_tile", "tiles")]
-    keys = (key for each in (saved, *parts, *saved["ops"], *saved["findings"]) for key in each)
+    keys = (
+        key for each in (saved, *parts, *saved["ops"], *saved["findings"], *saved["traffic"]) for key in each
+    )
     assert missing_from("profile.md", keys) == []
