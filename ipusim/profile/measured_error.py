@@ -13,13 +13,17 @@ _MK2 = ("gc200", "bow", "c600")
 @dataclass(frozen=True)
 class MeasuredError:
     kind: str
+    """The kind of job, such as "inference on one Mk2 IPU"."""
     rows: int = 0
+    """The number of measured jobs of this kind."""
     median: float | None = None
+    """The median error in time, as a share of the measurement. None if there are no rows."""
     worst: float | None = None
-    """Absolute errors in time, relative to the measurement. None if there are no rows."""
+    """The largest error in time, as a share of the measurement. None if there are no rows."""
 
     @property
     def sentence(self) -> str:
+        """These figures in words."""
         if not self.rows:
             return f"There is no measurement to check {self.kind} against"
         return (
