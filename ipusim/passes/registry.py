@@ -16,7 +16,12 @@ _REGISTERED: dict[str, tuple[Pass, Place]] = {}
 
 
 def register(pattern: Pattern) -> Pattern:
-    """Have every later compilation apply the pattern to its forward graph, as an optional pass."""
+    """Have every later compilation apply the pattern to its forward graph, as an optional pass.
+
+    Patterns run in the order of their registration, inside loops too. They come after the built-in clean-up,
+    and before precision, placement and autodiff. `disable_passes` can name one, and so can a node's
+    attribute `__exclude_patterns`.
+    """
     applying = Pass(pattern.name, rewrite, [pattern], pattern.name, everywhere=True, optional=True)
     _REGISTERED[pattern.name] = applying, ("before", "SetPrecision")
     return pattern
