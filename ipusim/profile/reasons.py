@@ -167,7 +167,7 @@ class Explainer:
         if (rest := cycles.exchange + cycles.link - _between_tiles(work, self._target)) > 0:
             copied = work.copied_bytes.total()
             jobs = {
-                "pads or repeats operands": bool(work.preparing_cycles),
+                "packs, pads or slices its operands for the vertices": bool(work.preparing_cycles),
                 "joins the parts of operands that it holds to those that arrive": copied > 0,
             }
             what = "; ".join(job for job, done in jobs.items() if done) or "prepares its operands"

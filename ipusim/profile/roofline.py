@@ -19,7 +19,7 @@ from ipusim.profile.collector import collector_paused
 from ipusim.profile.execution import peak_flops
 from ipusim.profile.figures import Figures
 from ipusim.profile.limits import COLLECTIVES, COMPUTE, EXCHANGE, HOST, LINKS
-from ipusim.profile.phases import STREAMING
+from ipusim.profile.phases import STREAMING, Cycles
 from ipusim.profile.records import Step
 from ipusim.profile.traffic import Transfer, clients
 from ipusim.target import Target
@@ -59,6 +59,11 @@ class OpBound:
     """The limit that binds it, if any applies."""
     share: float
     """The share of that limit's rate that it reaches."""
+    phase: str
+    """The phase in which it spends most time.
+
+    Far below its roof, that may differ from its limit: exchange also pays for short messages and reordering.
+    """
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,7 @@ def _bound(
     clock_hz = profile.target.clock_hz
     moved: Counter[str] = Counter()
     flops: Counter[str] = Counter()
+    phases: Counter[str] = Counter()
     seconds, at_peak = {}, 0.0
     for number, sizes in by_step.items():
         step = profile.steps[number]
@@ -144,6 +150,8 @@ def _bound(
         hidden = max(sizes[way] / bandwidths[way] - a_cycle * step.cycles.host, 0)
         seconds[number] = a_cycle * step.cycles.total + hidden
         moved += sizes
+        for phase, cycles in zip(Cycles._fields, step.cycles, strict=True):
+            phases[way if phase == HOST else phase] += step.executions * len(step.ipus) * cycles
         if step.cycles_at_peak:
             flops[_precision(step, clock_hz, peaks)] += step.executions * step.flops
             at_peak += step.executions * step.cycles_at_peak / clock_hz
@@ -161,6 +169,7 @@ def _bound(
         least_seconds=least,
         limit=limit,
         share=least[limit] / total if limit and total else 0.0,
+        phase=_largest(phases) or "",
     )
 
 

@@ -47,7 +47,10 @@ class Transfer:
     executions: int
     """How often it moves."""
     bytes: int
-    """The bytes that move; for a collective, the tensor's size."""
+    """The bytes that move; for a collective, the tensor's size.
+
+    They are 0 for a fill, and for the packing and padding of operands, of which only the cycles are known.
+    """
     received_bytes: int
     """What tiles receive for it over the exchange and links."""
     cycles: Cycles

@@ -113,7 +113,7 @@ def test_an_old_all_reduce_is_listed_without_moves_of_its_own(tmp_path):
 @pytest.mark.parametrize("job", ALL)
 def test_no_op_is_above_a_roof(job):
     profile, roofline = profile_of(job), profile_of(job).roofline
-    for op in roofline.ops:
+    for op in (*roofline.ops, roofline.run):
         assert op.flops <= op.seconds * roofline.flops_per_second.get(op.precision, 0)
         for way, size in op.bytes.items():
             assert size <= op.seconds * roofline.bytes_per_second[way] * (1 + 1e-9)
@@ -139,18 +139,15 @@ def test_a_load_belongs_to_the_op_that_needs_it(job, loads):
     for layer, size in enumerate(WEIGHT_BYTES.values()):
         op = bound(job, f"layer{layer}/fc")
         assert (op.limit, op.bytes["streaming memory"]) == ("streaming memory", loads * size)
+    assert bound(job, "layer0/fc").phase == "streaming memory"
     assert not [op for op in profile_of(job).roofline.ops if op.type.startswith("Remote")]
     load = next(each for each in profile_of(job).traffic if each.tensor == "w1")
     assert load.op == "layer1/fc" and "MatMul 'layer1/fc' needs 'w1'" in load.reason
 
 
 def test_each_op_has_the_limit_that_would_take_longest():
-    def product(rows):
-        profile = ipusim.compile(faults.mlp([256, 256], rows), target=CHIP).profile()
-        [op] = (op for op in profile.roofline.ops if op.type == "MatMul")
-        return profile.op(op.name), op
-
-    cost, op = product(256)
+    profile = ipusim.compile(faults.mlp([256, 256], 256), target=CHIP).profile()
+    [op], cost = (op for op in profile.roofline.ops if op.type == "MatMul"), profile.op("layer0/fc")
     assert (op.limit, op.precision) == ("compute", "float") and op.share == pytest.approx(cost.peak_share)
     assert bound("offloaded shards", "layer0/fc").precision.startswith("half")
     assert (bound("replicas", "x").limit, bound("replicas", "x").flops) == ("host", 0)

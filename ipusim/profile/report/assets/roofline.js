@@ -32,7 +32,7 @@ function describeBound(op) {
   const shares = Object.entries(op.least_seconds)
     .sort(([, a], [, b]) => b - a)
     .map(([limit, seconds]) => `${percent(seconds, op.seconds)} of the ${limit} roof`);
-  return `Bound by ${op.limit}. ${rate}, for ${percent(shareOfTime(op))} of the time. It reaches ${shares.join(", ")}.`;
+  return `Bound by ${op.limit}. ${rate}. It reaches ${shares.join(", ")}. Its longest phase is ${op.phase}.`;
 }
 
 const boundTip = (op) => `${named(op).trim()}\n${describeBound(op)}`;
@@ -73,11 +73,11 @@ class RooflineChart extends Chart {
   #setDomain() {
     const points = [...plottedBounds, roofline.run].filter((op) => op.flops);
     const ridges = this.ways.map((way) => this.#meeting(way, this.peak));
-    const xs = [...points.map((op) => this.#intensity(op)).filter(Number.isFinite), ...ridges];
+    const xs = points.map((op) => this.#intensity(op)).filter(Number.isFinite);
     const lowest = (numbers) => numbers.reduce((least, x) => Math.min(least, x));
     const floor = lowest([this.peak - 2, ...points.map((op) => Math.log10(flopRate(op)))]);
-    const left = Math.floor(lowest([...xs, ...ridges.map((x) => x - 1.5)]) - 0.1);
-    const right = Math.ceil(largest(xs) + 0.3) + 1;
+    const left = Math.floor(lowest([...xs, ...ridges.map((x) => x - 2.5)]) - 0.1);
+    const right = Math.ceil(largest([...xs, ...ridges.map((x) => x + 2.5)]) + 0.1) + 1;
     this.domain(left, right, Math.floor(Math.max(floor - 0.1, this.peak - MOST_DECADES)), this.peak + 0.45);
   }
 
@@ -129,7 +129,10 @@ class RooflineChart extends Chart {
       const start = Math.min(...this.ways.map((way) => this.#meeting(way, height)));
       this.#line([Math.max(start, this.xLow), height], [this.xHigh, height], LIMIT_COLOURS.compute);
       const label = `${precision}, ${perSecond(rate, "FLOP")}`;
-      this.text(label, this.x(this.xHigh) - 4, this.y(height) - 8, "right", INK);
+      // Roofs lie too close for a label between them, so it interrupts its own.
+      const [right, width] = [this.x(this.xHigh - 1) - 8, this.context.measureText(label).width];
+      this.box(right - width - 4, this.y(height) - 6, width + 8, 12, CARD);
+      this.text(label, right, this.y(height), "right", INK);
     }
     // Two slopes may lie close together, so the faster one's label is above it, and the other's below.
     this.ways.forEach((way, n) => {
@@ -196,6 +199,12 @@ function boundsTable() {
         (op) => op.share || null,
         (x) => percent(x),
       ),
+      {
+        heading: "longest phase",
+        hint: "Where most of its time goes. Far below the roof, that may not be the limit that binds it",
+        className: "word",
+        value: (op) => op.phase,
+      },
       numberColumn("time", "Its share of the time for which the IPUs are busy", shareOfTime, (x) =>
         percent(x),
       ),

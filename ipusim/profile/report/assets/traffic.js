@@ -16,7 +16,7 @@ function totalOfTransfers(transfers) {
 const bytesMoved = numberColumn(
   "bytes",
   "In all its executions. A multicast counts for each tile that receives it, and a collective for its tensor's size",
-  (x) => x.bytes,
+  (x) => x.bytes || null,
   (bytes) => element("span", { title: `${commas(bytes)} bytes` }, size(bytes)),
 );
 const cyclesMoving = numberColumn("cycles", "On the critical path", (x) => x.cycles);
