@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from ipusim.profile.profile import Profile
 
 _DEFAULT = "(default)"
+_PIPELINED = "Cycles are those of the critical path. In a pipeline, an op that leaves it still takes as long."
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Diff:
-    """The figures are for one run. Each list holds what changed, the largest change first."""
+    """What changed in one run, and in its critical path. Each list has the largest change first."""
 
     cycles: Change
     """The cycles of the critical path."""
@@ -129,14 +130,13 @@ def _settings(before: Profile, after: Profile) -> dict[str, tuple[str, str]]:
 
 
 def _caveats(before: Profile, after: Profile) -> list[str]:
-    sides = before, after
-    figures = {
-        "The samples in a run differ, {:,} and {:,}, so compare the throughput.": [
-            x.setup.samples for x in sides
-        ],
-        "The clocks differ, {:g} and {:g} GHz, so compare times.": [x.target.clock_hz / 1e9 for x in sides],
-        "The numbers of IPUs differ, {:,} and {:,}.": [x.ipus * x.replicas for x in sides],
-    }
+    def if_unlike(figure: Callable[[Profile], float | None], sentence: str) -> list[str]:
+        old, new = figure(before), figure(after)
+        return [sentence.format(f"{old:,} and {new:,}")] if old and new and old != new else []
+
     return [
-        sentence.format(old, new) for sentence, (old, new) in figures.items() if old and new and old != new
+        *if_unlike(lambda x: x.setup.samples, "The samples in a run differ, {}, so compare the throughput."),
+        *if_unlike(lambda x: x.target.clock_hz / 1e9, "The clocks differ, {} GHz, so compare times."),
+        *if_unlike(lambda x: x.ipus * x.replicas, "The numbers of IPUs differ, {}."),
+        *([_PIPELINED] if before.pipeline_cycles or after.pipeline_cycles else []),
     ]

@@ -21,7 +21,7 @@ class DecoderProfile:
     """Both programs are on the device together, so their profiles have the same memory."""
 
     FILES: ClassVar = (*Profile.FILES, *(f"{_PREFILL}/{name}" for name in Profile.FILES))
-    """Those that `save` writes."""
+    """The files that `save` writes."""
 
     prefill: Profile
     """The profile of the prompts, up to their first new tokens."""

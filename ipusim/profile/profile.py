@@ -41,13 +41,14 @@ Adviser: TypeAlias = Callable[[Figures, list[Finding]], list[Finding]]
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile(Figures):
     FILES: ClassVar = (stored.FILE, "report.html", "trace.json")
-    """Those that `save` writes."""
+    """The files that `save` writes."""
 
     _findings: Callable[[Profile], list[Finding]]
 
     @staticmethod
     @collector_paused()
     def of(graph: Graph, notes: Notes | None = None, adviser: Adviser | None = None) -> Profile:
+        """The profile of a hand-built tile program."""
         return Profile.of_program(graph.program, MemoryMap(graph), notes or Notes(), adviser)
 
     @staticmethod
@@ -75,7 +76,7 @@ class Profile(Figures):
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Profile:
-        """From the folder that `save` wrote, or its profile.json."""
+        """Open the folder that `save` wrote, or its profile.json."""
         file = stored.read(path)
         detail = file.detail
         parts = Parts(
@@ -94,7 +95,7 @@ class Profile(Figures):
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """Those most worth acting on first."""
+        """What is worth acting on, the most important first."""
         return self._findings(self)
 
     @cached_property

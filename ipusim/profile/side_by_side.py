@@ -53,10 +53,8 @@ def save_diff(
 
 
 def page_at(path: str | os.PathLike[str]) -> Path:
-    path = Path(path)
-    return (
-        path if path.suffix.lower() in (".html", ".htm") and not os.path.isdir(path) else path / "diff.html"
-    )
+    is_page = Path(path).suffix.lower() in (".html", ".htm") and not os.path.isdir(path)
+    return Path(path) if is_page else Path(path, "diff.html")
 
 
 def paired_programs(before: Either, after: Either) -> dict[str, Pair]:
@@ -70,13 +68,12 @@ def paired_programs(before: Either, after: Either) -> dict[str, Pair]:
 def headlines(before: Either, after: Either) -> list[Headline]:
     """The figures of speed, which compare fairly whatever the clocks."""
     main, *prefill = paired_programs(before, after).values()
-    rows = [_headline("first token", [x.seconds for x in pair], duration, -1) for pair in prefill]
+    run, rate = ("each token", "tokens/s") if prefill else ("one run", "samples/s")
     is_same_work = main[0].setup.samples == main[1].setup.samples
-    rows.append(
-        _headline("each token" if prefill else "one run", [x.seconds for x in main], duration, -is_same_work)
-    )
+    rows = [_headline("first token", [x.seconds for x in pair], duration, -1) for pair in prefill]
+    rows.append(_headline(run, [x.seconds for x in main], duration, -1 if is_same_work else 0))
     if all(rates := [x.throughput or 0 for x in main]):
-        rows.append(_headline("tokens/s" if prefill else "samples/s", rates, "{:,.1f}".format, 1))
+        rows.append(_headline(rate, rates, "{:,.1f}".format, 1))
     return rows
 
 

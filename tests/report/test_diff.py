@@ -29,7 +29,7 @@ def summed(page, table, side):
 def test_two_profiles_and_their_differences(compare):
     model, chip = faults.mlp([256] * 4, 8, faults.HOSTILE), ipusim.Target.load(tiles=4, tile_bytes=200_000)
     before, after = (ipusim.compile(model, target=chip, ipus=n).profile() for n in (1, 2))
-    page = compare(before, after, "#diff_ops?ops.group=nothing", labels=faults.HOSTILE[:2])
+    page = compare(before, after, "#diff_ops?ops.group=nothing&ops.measure=cycles", labels=faults.HOSTILE[:2])
     assert "Does not fit" in page.inner_text("#before") and "Fits" in page.inner_text("#after")
     assert faults.HOSTILE[0] in page.inner_text("#before") and not page.locator("img").count()
     assert page.locator("#settings td").all_inner_texts() == ["ipus", "1", "2"]
@@ -58,7 +58,7 @@ def test_two_profiles_and_their_differences(compare):
 def test_unlike_jobs_are_compared_by_the_sample(compare):
     released = ipusim.Profile.load(Path(__file__).parents[1] / "released/profile_training.json")
     other = ipusim.compile(faults.mlp([16, 16], 32), target=ipusim.Target.load("bow", tiles=8)).profile()
-    page = compare(released, other)
+    page = compare(released, other, "#diff_ops?ops.measure=cycles")
     assert page.locator(".caveat").count() == 3 and "bow" in page.inner_text("#settings")
     for side, profile in (("before", released), ("after", other)):
         assert summed(page, "ops", side) == pytest.approx(1e6 / profile.throughput)

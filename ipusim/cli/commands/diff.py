@@ -51,9 +51,8 @@ def command(before: Path, after: Path, output: Path | None, rows: int, as_json: 
         out.print(caveat)
     if changes.settings:
         print()
-        print_table(
-            ["setting", "before", "after"], ([name, *pair] for name, pair in changes.settings.items())
-        )
+        settings = ([name, *pair] for name, pair in changes.settings.items())
+        print_table(["setting", "before", "after"], settings)
     print()
     speeds = ([x.name, x.before, x.after, x.change] for x in headlines(*profiles))
     print_table(["speed", ">before", ">after", ">change"], speeds)

@@ -104,14 +104,11 @@ function changeTable(name, { labels, scale, withBars, ...options }) {
 const nameColumn = (heading) => ({ heading, className: "name", value: (row) => row.name, show: breakable });
 const wordColumn = (heading) => ({ heading, className: "word", value: (row) => row[heading] });
 
-/** The buttons that choose a table's figure, and their setting. Busy cycles matter only in a pipeline. */
+/** The buttons that choose a table's figure, and their setting. The critical path hides a pipeline's ops. */
 function measureOf(name, rows, more = {}) {
   const hasSlack = rows.some((row) => row.sides.some((side) => side.busy !== side.cycles));
-  const labels = {
-    cycles: "Time on the critical path",
-    ...(hasSlack && { busy: "Time on it or off it" }),
-    ...more,
-  };
+  const times = hasSlack ? { busy: "All its time", cycles: "Time on the critical path" } : { cycles: "Time" };
+  const labels = { ...times, ...more };
   const measure = choiceSetting(`${name}.measure`, Object.keys(labels));
   const options = Object.entries(labels).map(([value, label]) => ({ value, label }));
   if (options.length > 1) buttons(`${name}-measure`, measure, () => options);
