@@ -12,7 +12,9 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        # With no graphics card, Chromium would spend much of its time in emulating one.
+        flags = ["--disable-gpu", "--disable-software-rasterizer", "--disable-smooth-scrolling"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,9 @@
-"""report.html: the verdict in plain HTML, and the profile itself, from which scripts draw the rest."""
+"""report.html: the verdict in plain HTML, and the profile itself, from which scripts draw the rest.
+
+It is one file that needs no network. Views keep their state only in the address (address.js), and whatever
+has read a setting is drawn again when it changes. Tables and charts are our own (table.js and charts.js): a
+library would be copied into every report, and would still need the address and the keys added to it.
+"""
 
 from __future__ import annotations
 

@@ -86,7 +86,8 @@ function followScrolling() {
     return box.bottom > top + 40 && box.top < innerHeight - 40;
   });
   if (visible.length && !visible.includes($(address.view))) address.view = visible[0].id;
-  rewriteEntry();
+  // A needless write could cancel a Back that is under way.
+  if (formatAddress(address) !== entry || scrollY !== history.state?.scrollY) rewriteEntry();
   markView();
 }
 
