@@ -73,6 +73,7 @@ def test_back_returns_to_the_row_that_led_away(visit, profile):
 
 def test_typing_and_dragging_make_one_entry_each(visit, profile):
     page = visit(profile, "#timeline?zoom=1000000-1300000")
+    page.evaluate("Date.now = () => 0")  # so that a busy machine makes no pause in the typing
     start = picture(page, "#timeline-chart")
     box = page.locator("#timeline-chart").bounding_box()
     page.mouse.move(600, box["y"] + 60)

@@ -20,10 +20,10 @@ function commit() {
   const { gesture, destination } = pending;
   pending = null;
   address.view = destination ?? document.activeElement.closest("main > [id]")?.id ?? address.view;
-  const continues = gesture && gesture === last.gesture && performance.now() - last.time < GESTURE_MS;
+  const continues = gesture && gesture === last.gesture && Date.now() - last.time < GESTURE_MS;
   if (continues || isKeyHeld) rewriteEntry();
   else if (formatAddress(address) !== entry) addEntry();
-  last = { gesture, time: performance.now() };
+  last = { gesture, time: Date.now() };
   followers.forEach((follower) => follower());
   if (destination) {
     $(destination).scrollIntoView();

@@ -73,7 +73,7 @@ function opColumns() {
     numberColumn("exchange", "Bytes that all the tiles receive", (x) => x.received_bytes, size),
     numberColumn(
       "memory",
-      "The most that its weights, optimiser state, stashes and temporaries take at once. Memory has each apart",
+      "The most that its weights, optimiser state, stashes and temporaries take at once on its IPUs. Memory has each apart",
       (x) => x.memory_bytes,
       (bytes, x) => element("span", { title: `${size(x.always_live_bytes)} always live` }, size(bytes)),
     ),

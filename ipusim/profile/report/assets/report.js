@@ -63,9 +63,7 @@ function provenance({ name, sources, added_by }) {
     .join(" ");
 }
 
-steps.forEach((step, number) =>
-  Object.assign(step, { number, duration: sum(step.cycles), key: originKey(step.origin) }),
-);
+for (const step of steps) Object.assign(step, { duration: sum(step.cycles), key: originKey(step.origin) });
 const stepsByOrigin = groupBy(steps, (step) => step.key);
 for (const op of profile.ops)
   Object.assign(op, { key: originKey(op), steps: stepsByOrigin.get(originKey(op)) });
