@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -48,18 +47,6 @@ class Remedy:
     def __post_init__(self) -> None:
         for name, value in self.changes.items():
             SCHEMA[name].check(value)
-
-    def joined(self, other: Remedy) -> Remedy:
-        """Both at once. Each saves fewer bytes than alone, since the other has taken some of them."""
-        scales = [each.scale for each in (self, other) if each.scale]
-        return Remedy(
-            {**self.changes, **other.changes},
-            (*self.relieves, *other.relieves),
-            self.saved_bytes + other.saved_bytes / (2 if other.saved_bytes > 0 else 1),
-            self.slowdown * other.slowdown,
-            ", and ".join(dict.fromkeys(each.caveat for each in (self, other) if each.caveat)),
-            lambda x: math.prod(scale(x) for scale in scales),
-        )
 
 
 def savings(

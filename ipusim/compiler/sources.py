@@ -6,8 +6,6 @@ A model without a file is code. Its checkpoint is an ONNX file without nodes, wi
 from __future__ import annotations
 
 import os
-import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -27,7 +25,6 @@ Opened: TypeAlias = "OnnxModel | Family | Model"
 Given: TypeAlias = "Source | Module | Opened"
 
 _PRODUCER = "ipusim example checkpoint"
-_FEW_NODES = 500  # importing these again adds little to a profile's time
 
 
 def open_model(source: Given, inputs: object = None) -> Opened:
@@ -80,27 +77,6 @@ def _decoder(source: Opened, options: Options) -> Model:
 def check_fixed_shapes(model: Model, options: Options) -> None:
     if options.dims or options.shapes:
         raise Error(f"the shapes of {model.title} are fixed, so it takes no dims and no shapes")
-
-
-def batch_dim(model: Model, options: Options) -> str | None:
-    """The name of the dimension that counts its samples, if the option `dims` alone can change it.
-
-    A file may name its batch, and yet spell the size out in a Reshape. A small one is imported to find out.
-    """
-    if not model.file:
-        return "batch" if "batch" in model.dims and not options.fixed else None
-    graph = model.file.proto.graph
-    shapes = (x.type.tensor_type.shape.dim for x in graph.input)
-    name = "batch" if "batch" in model.dims else next((x[0].dim_param for x in shapes if len(x) > 1), None)
-    if name is None or name not in model.dims or options.shapes:
-        return None
-    if len(graph.node) <= _FEW_NODES or options.fixed:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                _imported(model.file, replace(options, dims={**model.dims, name: 2 * model.dims[name]}))
-        except Error:
-            return None
-    return name
 
 
 def as_onnx(model: Model) -> Source:

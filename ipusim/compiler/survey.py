@@ -27,6 +27,7 @@ class Survey:
     marks_recomputation: bool = False  # which rules out the option
     can_narrow: bool = False  # most of its floating-point bytes are float or bfloat16
     images: list[str] = field(default_factory=list)  # the inputs that could be fed as bytes
+    can_offload: bool = False  # what depends on the inputs reads a stored tensor
     can_quantize: bool = False  # some matmul reads a stored matrix
     projections: list[Origin] = field(default_factory=list)  # the matmuls that make a cross-entropy's logits
     long_enough: set[str] = field(default_factory=set)  # the matmuls and gathers that can run in PIECES
@@ -45,6 +46,7 @@ def survey(graph: Graph, pipelined: bool) -> None:
     wide = [x for x in floats if device_bytes(x.dtype) > 2 or x.dtype == BFLOAT16]
     facts.can_narrow = 2 * sum(x.type.size for x in wide) > sum(x.type.size for x in floats)
     facts.images = [x.name for x in graph.inputs if _is_image(x) and not graph.is_output(x)]
+    facts.can_offload = any(x.type.size > 1 and not (x.is_state or graph.is_output(x)) for x in chain.readers)
     matrices = (readers for x, readers in chain.readers.items() if x.type.rank > 1 and x.initializer)
     products = ops.MatMul | ops.QuantizedMatMul
     facts.can_quantize = any(isinstance(node.op, products) for readers in matrices for node in readers)

@@ -11,6 +11,7 @@ import ipusim
 from ipusim.compiler.options import Options
 from ipusim.compiler.remedies import Remedy
 from ipusim.decoder.either import compilation_of
+from ipusim.optim import SGD
 from tests.support import faults
 from tests.support.jobs import job, parsed, profiled
 from tests.support.onnx_models import parse
@@ -89,9 +90,28 @@ def test_a_batch_is_advised_under_its_own_name_unless_the_file_spells_it_out(sha
     assert ("shapes are fixed" in finding.by_hand) == (dims is None)
 
 
+def test_a_batch_without_a_name_is_advised_as_a_shape():
+    model = parse("(float[?, 8] x) => (y) { y = Relu(x) }")
+    advice = ipusim.compile(model, target=SMALL, shapes={"x": [2, 8]}).profile().advice[0]
+    assert advice.flags == "--shape x=8,8"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss_scaling": 1e6, "anchors": ["Accl1___w0"], "optimizer": SGD(momentum=0.9)},
+        {"replicas": 2, "shard_state": True, "optimizer": SGD(momentum=0.9, separate_accumulator=False)},
+    ],
+)
+def test_advice_avoids_what_a_pass_would_refuse_beside_these_options(options):
+    model, options = faults.mlp([512] * 3, 4), options | {"target": SMALL, "loss": ipusim.MeanSquaredError()}
+    advice = ipusim.compile(model, **options).profile().advice
+    assert advice and all(ipusim.compile(model, **options | each.changes) for each in advice)
+
+
 def test_a_projection_is_serialised_for_its_logits():
     model = parse("(float[512, 16] x) => (y) { [head] y = MatMul(x, w) }", w=np.ones((16, 2048), np.float32))
-    options = {"target": SMALL, "loss": ipusim.CrossEntropy(), "optimizer": ipusim.optim.SGD()}
+    options = {"target": SMALL, "loss": ipusim.CrossEntropy(), "optimizer": SGD()}
     assert "serialize" not in changed(ipusim.compile(model, **options).profile())  # they are returned whole
     options["anchors"] = {"y": "none"}
     before = ipusim.compile(model, **options).profile()

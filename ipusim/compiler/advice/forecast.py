@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ipusim.compiler.remedies import PLANNED, Scale
+from ipusim.compiler.remedies import PLANNED, Remedy, Scale
 from ipusim.dtypes import FLOAT, Array, short_name
 from ipusim.origin import Origin
 from ipusim.profile import Variable
@@ -25,6 +25,7 @@ from ipusim.profile.records import (
 )
 
 _THINNEST = 0.25  # of what an op has now; there may be no plan with much less
+_NEGLIGIBLE, _BRIEF = 0.01, 8  # of the peak, and steps: most variables are both, and are left out
 _EXTENTS = re.compile(r"(?<=[\[,])\d+")
 
 
@@ -33,28 +34,36 @@ class Tile:
 
     def __init__(self, profile: Figures, ipu: int) -> None:
         self.memory = memory = profile.tile(ipu, int(profile.peak_bytes[ipu].argmax()))
-        numbers = np.flatnonzero(memory.variable_bytes)
+        sizes, least = memory.variable_bytes, _NEGLIGIBLE * memory.peak_bytes
+        is_brief = np.array(
+            [x.last - x.first < _BRIEF and not x.always_live for x in profile.variables], bool
+        )
+        numbers = np.flatnonzero(sizes > least * is_brief)
         self.variables = [profile.variables[n] for n in numbers.tolist()]
         self.at_peak = [x for x in self.variables if x.first <= memory.peak_moment <= x.last]
-        self._sizes, self._moments = memory.variable_bytes[numbers], len(profile.moments)
+        self._sizes, self._moments = sizes[numbers], len(profile.moments)
         spans = np.array([(x.always_live, x.first, x.last) for x in self.variables], np.int64).reshape(-1, 3)
         self._stays, self._first, self._last = spans[:, 0] == 1, spans[:, 1], spans[:, 2]
 
         weights = (x for x in self.variables if x.category == WEIGHTS and x.name in profile.setup.trained)
         self._trained = {(name, _elements(x)) for x in weights for name in x.origin.sources}
         self._sliced = {step.origin for step in profile.steps if "serial" in step.plan}
+        self._known: dict[Scale, Array] = {}
 
     def held(self) -> zip[tuple[Variable, int]]:
         """Each variable, with its bytes here."""
         return zip(self.variables, self._sizes.tolist(), strict=True)
 
-    def peak(self, scale: Scale) -> float:
-        """Were each variable scaled so. Another step may then hold the most. Gaps keep their share."""
-        sizes = self._sizes * np.fromiter(map(scale, self.variables), float, len(self.variables))
+    def peak(self, *remedies: Remedy) -> float:
+        """With these. Another step may then hold the most. Gaps keep their share."""
+        factors = (self._factors(each.scale) for each in remedies if each.scale)
+        sizes = math.prod(factors, start=self._sizes)
+        overlap = 2 if len(remedies) > 1 else 1  # the others take some of the bytes that each would save
+        saved = sum(min(each.saved_bytes, each.saved_bytes / overlap) for each in remedies)
         before, after = self._most_live(self._sizes), self._most_live(sizes)
         passing = sum(self.memory.categories.get(x, 0) for x in (TEMPORARIES, EXCHANGE_BUFFERS, GAPS))
         growth = max(passing, before) * (after / before - 1) if before else 0
-        return float(self.memory.peak_bytes + (sizes - self._sizes)[self._stays].sum() + growth)
+        return float(self.memory.peak_bytes + (sizes - self._sizes)[self._stays].sum() + growth - saved)
 
     def is_weight_sized(self, x: Variable) -> bool:
         """A weight's gradient, or a term of its update."""
@@ -102,6 +111,11 @@ class Tile:
         sizes = np.array([size for x, size in self.held() if waits(x)], float)
         count = sizes.sum() / sizes.max() if sizes.size else 1
         return scaling(waits, min(1 / count + 1 / 3 if pipelined else 2 / math.sqrt(count), 1))
+
+    def _factors(self, scale: Scale) -> Array:
+        if scale not in self._known:
+            self._known[scale] = np.fromiter(map(scale, self.variables), float, len(self.variables))
+        return self._known[scale]
 
     def _most_live(self, sizes: Array) -> float:
         passing = np.where(self._stays, 0, sizes)

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
+from ipusim.compiler.advice.batch import Batch, batch_of
 from ipusim.compiler.advice.forecast import Tile
 from ipusim.compiler.advice.splits import Splits
 from ipusim.compiler.distribution import Partition
+from ipusim.compiler.kinds import ByName
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import SCHEMA, Options, as_flags
 from ipusim.compiler.remedies import Remedy
-from ipusim.compiler.sources import batch_dim
 from ipusim.compiler.survey import Survey
+from ipusim.dtypes import HALF
 from ipusim.errors import Error
+from ipusim.ops.rules import normal_range
+from ipusim.optim import SGD
 from ipusim.profile import Advice, Variable
 from ipusim.profile.figures import Figures
 from ipusim.profile.findings.advice import Promise
@@ -60,14 +65,8 @@ class Job:
         return name, getattr(self.options, name)
 
     @cached_property
-    def batch(self) -> int | None:
-        """None if no option changes it."""
-        if self.is_decoder:
-            return self.options.batch
-        return self.model.dims[self._batch_dim] if self._batch_dim else None
-
-    def with_batch(self, size: int) -> dict[str, Any]:
-        return {"batch": size} if self.is_decoder else {"dims": {self._batch_dim: size}}
+    def batch(self) -> Batch | None:
+        return batch_of(self.model, self.options)
 
     def with_ipus(self, groups: int, shards: int) -> dict[str, Any]:
         """With the options that depend on their number. Other stages take the automatic split."""
@@ -85,22 +84,24 @@ class Job:
         return changes
 
     def accepts(self, changes: Mapping[str, Any]) -> bool:
-        """As far as the options themselves decide, and the choices that the file has made."""
+        """Whether the options would be valid together, and none of the passes' refusals would apply."""
         try:
             options = replace(self.options, **self._complete(changes))
         except Error:
             return False
-        if (options.ipus or self.profile.ipus) * options.replicas > MOST_IPUS:
-            return False
-        if changes.get("recompute") and self.survey.marks_recomputation:
-            return False
-        if changes.get("shard_state") and not getattr(options.optimizer, "separate_accumulator", True):
-            return False
-        if options.returns and ("shard_state" in changes or "tensor_parallel" in changes):
-            return False  # an anchor needs its tensor whole
-        if options.stash_precision and changes.keys() & {"pipeline", "recompute"}:
-            return all(changes.get(name, True) for name in ("pipeline", "recompute"))  # or nothing is stashed
-        return True
+        moves_state = options.shard_state or options.offload_state
+        scale = getattr(options.loss_scaling, "value", options.loss_scaling)
+        low, high = normal_range(HALF)
+        return not (
+            (options.ipus or self.profile.ipus) * options.replicas > MOST_IPUS
+            or (changes.get("recompute") and self.survey.marks_recomputation)
+            or (changes.get("offload_weights") and not self.survey.can_offload)
+            or ("precision" in changes and isinstance(scale, Real) and not low <= float(scale) <= high)
+            # A velocity that also accumulates must stay whole, and so must an anchored tensor.
+            or (moves_state and options.accumulation > 1 and _accumulates_in_velocity(options))
+            or (options.returns and changes.keys() & {"shard_state", "offload_state", "tensor_parallel"})
+            or (options.stash_precision and changes.get("pipeline") is False)  # which leaves no stashes
+        )
 
     def advice(self, remedy: Remedy, promise: Promise) -> Advice:
         flags = " ".join(self._flags(name, value) for name, value in remedy.changes.items())
@@ -112,9 +113,6 @@ class Job:
         if ipu not in self._tiles:
             self._tiles[ipu] = Tile(self.profile, ipu)
         return self._tiles[ipu]
-
-    def peak_with(self, remedy: Remedy, tile: Tile) -> float:
-        return (tile.peak(remedy.scale) if remedy.scale else tile.memory.peak_bytes) - remedy.saved_bytes
 
     def pipeline_depth(self, ipus: int) -> int:
         """The most stages that a pipeline may have. With a tied weight, its last returns to IPU 0."""
@@ -140,10 +138,6 @@ class Job:
     def has_slices(self) -> bool:
         return any("serial" in step.plan for step in self.profile.steps)
 
-    @cached_property
-    def _batch_dim(self) -> str | None:
-        return batch_dim(self.model, self.options)
-
     def _complete(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """A keyword replaces the whole of an option, so `dims` takes the others along."""
         return {name: {**self.options.dims, **x} if name == "dims" else x for name, x in changes.items()}
@@ -151,6 +145,10 @@ class Job:
     def _flags(self, name: str, value: Any) -> str:
         """A flag that repeats adds to those before it, unless an empty one has dropped them."""
         option, given = SCHEMA[name], getattr(self.options, name)
-        adds = option.flag.type is list and name != "dims" and given
+        adds = option.flag.type is list and not isinstance(option.kind, ByName) and given
         drops = adds and (name == "split" or not set(given) <= set(value))
         return " ".join(filter(None, [f"{option.flag} ''" if drops else "", as_flags({name: value})]))
+
+
+def _accumulates_in_velocity(options: Options) -> bool:
+    return isinstance(options.optimizer, SGD) and not options.optimizer.separate_accumulator

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -36,10 +37,11 @@ from ipusim.profile.records import (
 
 ROUNDS_MORE, TAKES_IPUS = "rounds more", "takes more IPUs"
 _WORTHWHILE = 0.03  # of the peak; a forecast of less is within its own error
+_WORTH_DOUBLING = 0.08  # of the peak, which each further dose must save
 _SPARE = 0.03  # of a tile, which a forecast must leave free to count as enough
 _CAVEAT = 1.5  # a remedy that changes more than time and memory ranks as if it were this much slower
 _CODE_GROWTH = 0.3  # of the exchange code, each time that the memory proportion is halved
-_MOST_TOGETHER = 3
+_MOST_COMBINED = 5  # remedies, among which combinations are sought
 _FACTORS = (2, 4, 8, 16)
 _STORED = (WEIGHTS, OPTIMIZER_STATE, MODEL_STATE)
 
@@ -48,33 +50,42 @@ def for_tile(job: Job, tile: Tile) -> list[Remedy]:
     """First those that should be enough, cheapest first. Then the others, by what they save."""
     peak = tile.memory.peak_bytes
     room = min((1 - _SPARE) * job.profile.target.tile_bytes, (1 - _WORTHWHILE) * peak)
-    enough, others = [], []
-    for doses in _ladders(job, tile):
-        useful = []
-        for remedy in (each for each in doses if job.accepts(each.changes)):
-            if (after := job.peak_with(remedy, tile)) <= room:
-                enough.append(remedy)
-                break
-            if after < (1 - _WORTHWHILE) * peak:
-                useful.append((after, remedy))
-        else:
-            others += useful[:1]
-    enough.sort(key=lambda each: each.slowdown * (_CAVEAT if each.caveat else 1))
-    partial = [remedy for _, remedy in sorted(others, key=lambda each: each[0])]
+    doses = (found for ladder in _ladders(job, tile) if (found := _dose(job, tile, ladder, room)))
+    by_saving = sorted(doses, key=lambda each: ("offload_weights" in each[1].changes, each[0]))
+    enough = sorted((remedy for after, remedy in by_saving if after <= room), key=_cost)
+    partial = [remedy for after, remedy in by_saving if after > room]
     return (enough or _together(job, tile, partial, room)) + partial
 
 
+def _dose(job: Job, tile: Tile, ladder: Iterable[Remedy], room: float) -> tuple[float, Remedy] | None:
+    """The least that should be enough, or else the least that is worthwhile, with its forecast."""
+    least, before = None, float(tile.memory.peak_bytes)
+    for remedy in (each for each in ladder if job.accepts(each.changes)):
+        after = tile.peak(remedy)
+        if least and after > (1 - _WORTH_DOUBLING) * before:
+            break
+        if after <= room:
+            return after, remedy
+        if after < (1 - _WORTHWHILE) * before:
+            least, before = least or (after, remedy), after
+    return least
+
+
 def _together(job: Job, tile: Tile, remedies: list[Remedy], room: float) -> list[Remedy]:
-    """The first few as one, if that should be enough."""
-    joint, count = Remedy({}), 0
-    for remedy in remedies:
-        more = joint.joined(remedy)
-        is_apart = joint.changes.keys().isdisjoint(remedy.changes) and "split" not in remedy.changes
-        if is_apart and count < _MOST_TOGETHER and job.accepts(more.changes):
-            joint, count = more, count + 1
-            if job.peak_with(joint, tile) <= room:
-                return [joint]
+    """The cheapest two that should be enough, or else the cheapest three."""
+    remedies = [each for each in remedies if "split" not in each.changes][:_MOST_COMBINED]
+    for count in (2, 3):
+        for group in sorted(combinations(remedies, count), key=lambda group: math.prod(map(_cost, group))):
+            changes = {name: value for each in group for name, value in each.changes.items()}
+            is_apart = len(changes) == sum(len(each.changes) for each in group)
+            if is_apart and job.accepts(changes) and tile.peak(*group) <= room:
+                caveats = dict.fromkeys(each.caveat for each in group if each.caveat)
+                return [Remedy(changes, caveat=" and ".join(caveats))]
     return []
+
+
+def _cost(remedy: Remedy) -> float:
+    return remedy.slowdown * (_CAVEAT if remedy.caveat else 1)
 
 
 def for_code(job: Job) -> Iterator[Remedy]:
@@ -104,8 +115,12 @@ def half(job: Job) -> Iterator[Remedy]:
 
 
 def half_partials(job: Job) -> Iterator[Remedy]:
-    if not job.survey.can_narrow and job.options.partials != "half" and job.options.precision != "fp8":
-        scale = scaling(forecast.is_partials, 0.6)
+    """A decoder's steps have too few rows to gain."""
+    options = job.options
+    if not (
+        job.survey.can_narrow or job.is_decoder or options.partials == "half" or options.precision == "fp8"
+    ):
+        scale = scaling(forecast.is_partials, 0.75)
         yield Remedy({"partials": "half"}, slowdown=1.2, caveat=ROUNDS_MORE, scale=scale)
 
 
@@ -131,8 +146,7 @@ def more_shards(job: Job) -> Iterator[Remedy]:
 
     for factor in () if job.partition.by_attributes else _FACTORS:
         changes = job.with_ipus(job.partition.ipus, factor * job.options.tensor_parallel)
-        # More stages would leave a decoder's new IPUs waiting, so it gets more shards first.
-        slowdown = factor**0.25 * (0.9 if job.is_decoder else 1.1)
+        slowdown = 1.1 * factor**0.25
         yield Remedy(changes, slowdown=slowdown, caveat=TAKES_IPUS, scale=scaling(is_divided, 1.1 / factor))
 
 
@@ -247,13 +261,15 @@ def _narrower_stashes(job: Job) -> Iterator[Remedy]:
 
 def _smaller_batches(job: Job, tile: Tile) -> Iterator[Remedy]:
     """In training, an update keeps its samples."""
-    options, batch = job.options, job.batch or 1
+    if not job.batch:
+        return
+    options, batch = job.options, job.batch.size
     accumulators = tile.memory.categories.get(WEIGHTS, 0) if options.accumulation == 1 else 0
     for factor in (each for each in _FACTORS if each <= batch):
         size = batch // factor
         if options.optimizer:
             size = next(each for each in range(size, 0, -1) if batch % each == 0)
-        changes, scale = job.with_batch(size), tile.for_batch(size / batch, job.is_decoder)
+        changes, scale = job.batch.changed_to(size), tile.for_batch(size / batch, job.is_decoder)
         remedy = Remedy(changes, slowdown=1.1 * (batch / size) ** 0.15, scale=scale)
         if options.optimizer:
             changes = changes | {"accumulation": options.accumulation * batch // size}
@@ -279,13 +295,16 @@ def _shorter_prompts(job: Job) -> Iterator[Remedy]:
 
 
 def _more_stages(job: Job, tile: Tile) -> Iterator[Remedy]:
-    """No split parts a piece, so some IPU keeps at least the largest."""
+    """No split parts a piece, so some IPU keeps at least the largest.
+
+    A decoder's new stages would only wait for each other, so it gets more shards instead.
+    """
     options, pieces = job.options, job.survey.pieces
     stored: Counter[int | None] = Counter()
     for x, size in tile.held():
         stored[pieces.of(x.origin)] += size * (x.category in _STORED)
     largest = max(stored.values(), default=0) / max(stored.total(), 1)
-    for factor in () if job.partition.by_attributes else _FACTORS:
+    for factor in () if job.partition.by_attributes or job.is_decoder else _FACTORS:
         if (stages := factor * job.partition.ipus) > len(pieces.chain):
             return
         changes = job.with_ipus(stages, options.tensor_parallel)
@@ -300,6 +319,9 @@ def _more_stages(job: Job, tile: Tile) -> Iterator[Remedy]:
 
 
 def _streamed_weights(job: Job, tile: Tile) -> Iterator[Remedy]:
-    """Each is still loaded whole or in pieces when it is needed."""
+    """Each still comes to the tiles when it is needed: for an update whole, and else in pieces."""
+    largest = max((size for x, size in tile.held() if x.category == WEIGHTS), default=0)
+    loaded = largest if job.options.optimizer else largest / 2
     for remedy in offloading(job.profile, job.options) if job.can_stream(tile, WEIGHTS) else ():
-        yield replace(remedy, slowdown=10, scale=scaling(lambda x: x.category == WEIGHTS, 0.6))
+        saved = 0.8 * tile.memory.categories.get(WEIGHTS, 0) - loaded
+        yield replace(remedy, saved_bytes=saved, slowdown=10, caveat="loads each weight anew for each use")

@@ -18,7 +18,7 @@ from ipusim.profile.records import LOADED_WEIGHTS, OPTIMIZER_STATE, WEIGHTS
 from ipusim.target.links import host_seconds
 
 _WORTHWHILE = 0.02  # of the run; a forecast of less is within its own error
-_SPARE = 0.03  # of a tile, which a forecast must leave free
+_SPARE = 0.08  # of a tile, which a forecast must leave free
 _ROUNDS = 8  # micro-batches for each stage of a pipeline, so that it is full for most of a run
 _LONGER = 4  # times the micro-batches
 _OVERLAPPED = 16  # micro-batches in a run, of which one's transfers stay exposed
@@ -90,7 +90,7 @@ def _has_room(job: Job, remedy: Remedy) -> bool:
     if not remedy.scale and not remedy.saved_bytes:
         return True
     room = (1 - _SPARE) * job.profile.target.tile_bytes
-    return job.peak_with(remedy, tile := job.tile()) <= max(room, tile.memory.peak_bytes)
+    return job.tile().peak(remedy) <= max(room, job.tile().memory.peak_bytes)
 
 
 def _saving(job: Job, remedy: Remedy, cycles: float) -> Remedy:
@@ -124,7 +124,7 @@ def _larger_batch(job: Job, finding: Finding) -> Iterator[Remedy]:
             own = max(own, step.cycles.total / 3 if is_starved else 0)
         fixed += step.critical_executions * own
     for factor in (4, 2):
-        changes, caveat = job.with_batch(factor * job.batch), ""
+        changes, caveat = job.batch.changed_to(factor * job.batch.size), ""
         if options.optimizer and options.accumulation % factor == 0 and not options.pipeline:
             changes["accumulation"] = options.accumulation // factor
         elif options.optimizer:
@@ -217,7 +217,7 @@ def _io_tiles(job: Job, finding: Finding) -> Iterator[Remedy]:
     chip, moved = profile.cycles.total - host, sum(x.critical_executions * x.host_bytes for x in streams)
     buffers, choices = sum(step.host_bytes for step in streams), []
     for tiles in {math.ceil(share * target.tiles) for share in _IO_SHARES}:
-        if 4 * tiles <= target.tiles and 2 * buffers < tiles * target.tile_bytes:
+        if 4 * tiles <= target.tiles and 3 * buffers < tiles * target.tile_bytes:
             crowding = target.tiles / (target.tiles - tiles)
             copying = moved / tiles / target.exchange_bytes_per_cycle
             busy = (chip * 1.05 * crowding, host + copying)
