@@ -89,7 +89,7 @@ class Simulation:
 
     def _record(self, flags: str, after: Whole | None) -> None:
         before = self.profile
-        outcome = after and _outcome(before, after)
+        outcome = _outcome(before, after) if after else None
         trials = _programs(after) if after else repeat(None)
         programs = [_revised(x, flags, y, outcome) for x, y in zip(_programs(before), trials, strict=False)]
         self.profile = DecoderProfile(*programs) if isinstance(before, DecoderProfile) else programs[0]

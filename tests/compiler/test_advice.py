@@ -26,6 +26,16 @@ def improves(promise, before, after):
     return getattr(after, need).bytes < getattr(before, need).bytes
 
 
+def highest_addresses(profile):
+    """By moment. Interleaved variables are stacked down from a tile's end, and the two stacks add up."""
+    tile, heights = profile.worst_tile, np.zeros((2, len(profile.moments)), int)
+    placed = zip(profile.variables, profile.addresses(tile.ipu, tile.tile), tile.variable_bytes, strict=True)
+    for x, address, size in (each for each in placed if each[2]):
+        life = heights[int(x.interleaved), x.first : x.last + 1]
+        np.maximum(life, tile.peak_bytes - address if x.interleaved else address + size, out=life)
+    return heights.sum(axis=0)
+
+
 def changed(profile):
     return {name for advice in profile.advice for name in advice.changes}
 
@@ -34,10 +44,8 @@ def changed(profile):
 @pytest.mark.parametrize("seed", range(30))
 def test_the_peak_is_true_all_advice_is_accepted_and_the_first_helps(seed, tmp_path):
     profile = profiled(command := job(seed, tmp_path))
-    tile = profile.worst_tile
-    ends = profile.addresses(tile.ipu, tile.tile) + tile.variable_bytes
-    highest = [profile.variables[n] for n in np.flatnonzero(ends == ends.max())]
-    assert any(x.first <= tile.peak_moment <= x.last for x in highest)
+    heights = highest_addresses(profile)
+    assert heights[profile.worst_tile.peak_moment] == heights.max()
 
     first, *others = profile.advice
     assert profile.fits or first in profile.findings[0].advice

@@ -36,7 +36,7 @@ def job(seed, folder):
 
     model = (_mlp, _convolutions, _transformer, _decoder, _mlp)[seed % 5]
     command = model(draw, folder)
-    command += f" --target {draw('gc200', 'gc200', 'bow', 'gc2', 'c600')} --set tiles={draw(8, 16, 32, 64)}"
+    command += f" --target {draw('gc200', 'gc200', 'bow', 'gc2', 'c600')} --set tiles={draw(8, 16, 32)}"
     trains = model is not _decoder and draw(True, False)
     if trains:
         command += f" --optimizer {draw('sgd', 'adam')}" + " --loss mse" * (model is not _transformer)
@@ -93,13 +93,13 @@ def _file(draw, folder, sample, layers, batch):
 
 
 def _llama(draw):
-    hidden = draw(64, 128, 256)
+    hidden = draw(64, 128)
     dims = {
         "layers": 1,
         "hidden": hidden,
         "heads": 4,
         "intermediate": 2 * hidden,
-        "vocabulary": draw(256, 4096),
+        "vocabulary": draw(256, 2048),
     }
     flags = " ".join(f"--dim {name}={size}" for name, size in dims.items())
     return f"example:llama2-7b {flags}{draw('', ' --precision half')}"

@@ -59,9 +59,10 @@ def _can_change(file: OnnxModel, options: Options, batch: Batch) -> bool:
     if len(file.proto.graph.node) > _FEW_NODES and not options.fixed and not options.shapes:
         return True
     [(name, entries)] = batch.changed_to(2 * batch.size).items()
+    changes: dict[str, Any] = {name: {**getattr(options, name), **entries}}
     try:
         with warnings.catch_warnings(action="ignore"):
-            load(file, replace(options, **{name: {**getattr(options, name), **entries}}))
+            load(file, replace(options, **changes))
     except Error:
         return False
     return True

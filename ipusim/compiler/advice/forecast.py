@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,7 +23,9 @@ from ipusim.profile.records import (
     TEMPORARIES,
     WEIGHTS,
 )
+from ipusim.tile.allocator import Regions
 
+_OVER = 1.1  # of what is allowed; the planner gives an op more only if it has no smaller plan
 _THINNEST = 0.25  # of what an op has now; there may be no plan with much less
 _NEGLIGIBLE, _BRIEF = 0.01, 8  # of the peak, and steps: most variables are both, and are left out
 _EXTENTS = re.compile(r"(?<=[\[,])\d+")
@@ -48,6 +50,9 @@ class Tile:
         weights = (x for x in self.variables if x.category == WEIGHTS and x.name in profile.setup.trained)
         self._trained = {(name, _elements(x)) for x in weights for name in x.origin.sources}
         self._sliced = {step.origin for step in profile.steps if "serial" in step.plan}
+        self._interleaved = np.array([x.interleaved for x in self.variables], bool)
+        self._regions = Regions.of(profile.target)
+        self._turn = min((x.first for x in profile.variables if x.origin.added_by == "Autodiff"), default=0)
         self._known: dict[Scale, Array] = {}
 
     def held(self) -> zip[tuple[Variable, int]]:
@@ -63,7 +68,14 @@ class Tile:
         before, after = self._most_live(self._sizes), self._most_live(sizes)
         passing = sum(self.memory.categories.get(x, 0) for x in (TEMPORARIES, EXCHANGE_BUFFERS, GAPS))
         growth = max(passing, before) * (after / before - 1) if before else 0
-        return float(self.memory.peak_bytes + (sizes - self._sizes)[self._stays].sum() + growth - saved)
+        peak = self.memory.peak_bytes + (sizes - self._sizes)[self._stays].sum() + growth - saved
+        # A variable that outgrows the interleaved region uses up the tile, however little else there is.
+        excess = sizes[self._interleaved].max(initial=0) - (self._regions.interleaved_bytes or math.inf)
+        return float(max(peak, self._regions.tile_bytes + excess) if excess > 0 else peak)
+
+    def waits(self, x: Variable) -> bool:
+        """A result of the forward pass that is kept for the backward pass."""
+        return x.category == TEMPORARIES and x.first < self._turn < x.last and not self.is_weight_sized(x)
 
     def is_weight_sized(self, x: Variable) -> bool:
         """A weight's gradient, or a term of its update."""
@@ -94,19 +106,16 @@ class Tile:
             if not is_planned(x):
                 return 1
             planned = largest[x.origin, EXCHANGE_BUFFERS] + largest[x.origin, TEMPORARIES]
-            is_at_its_least = max(largest[x.origin, x.category], planned / 2) > allowed_bytes
+            is_at_its_least = planned > _OVER * allowed_bytes
             return 1 if is_at_its_least else min(max(factor * allowed_bytes / planned, _THINNEST), 1)
 
         return scale
 
-    def for_recomputation(self, forward_names: Collection[str], pipelined: bool) -> Scale:
+    def for_recomputation(self, pipelined: bool) -> Scale:
         """Of n results that wait for the backward pass, about twice the root of n stay or are made again."""
-        turn = min((x.first for x in self.variables if x.origin.added_by == "Autodiff"), default=0)
 
         def waits(x: Variable) -> bool:
-            if pipelined:
-                return x.category == STASHES
-            return x.category == TEMPORARIES and x.origin.name in forward_names and x.first < turn < x.last
+            return x.category == STASHES if pipelined else self.waits(x)
 
         sizes = np.array([size for x, size in self.held() if waits(x)], float)
         count = sizes.sum() / sizes.max() if sizes.size else 1
@@ -128,9 +137,13 @@ def scaling(is_affected: Callable[[Variable], bool], factor: float) -> Scale:
 
 
 def in_half(x: Variable) -> float:
-    """Partial sums and the optimiser's state stay in float."""
-    narrows = x.category == EXCHANGE_BUFFERS or is_in_float(x)
-    return 0.55 if narrows and not is_partials(x) and x.category != OPTIMIZER_STATE else 1
+    """With the partial sums. The optimiser's state stays in float."""
+    return 0.55 if x.category == EXCHANGE_BUFFERS or (is_in_float(x) and x.category != OPTIMIZER_STATE) else 1
+
+
+def in_half_with_float_partials(x: Variable) -> float:
+    """A product that sums in its own result, which is interleaved, then needs as much for partial sums."""
+    return 1 if is_partials(x) or (x.interleaved and x.origin.type.startswith(PLANNED)) else in_half(x)
 
 
 def is_in_float(x: Variable) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, dropwhile
 
 import numpy as np
 
@@ -41,7 +41,7 @@ _WORTH_DOUBLING = 0.08  # of the peak, which each further dose must save
 _SPARE = 0.03  # of a tile, which a forecast must leave free to count as enough
 _CAVEAT = 1.5  # a remedy that changes more than time and memory ranks as if it were this much slower
 _CODE_GROWTH = 0.3  # of the exchange code, each time that the memory proportion is halved
-_MOST_COMBINED = 5  # remedies, among which combinations are sought
+_MOST_COMBINED = 6  # remedies, among which combinations are sought
 _FACTORS = (2, 4, 8, 16)
 _STORED = (WEIGHTS, OPTIMIZER_STATE, MODEL_STATE)
 
@@ -50,35 +50,33 @@ def for_tile(job: Job, tile: Tile) -> list[Remedy]:
     """First those that should be enough, cheapest first. Then the others, by what they save."""
     peak = tile.memory.peak_bytes
     room = min((1 - _SPARE) * job.profile.target.tile_bytes, (1 - _WORTHWHILE) * peak)
-    doses = (found for ladder in _ladders(job, tile) if (found := _dose(job, tile, ladder, room)))
-    by_saving = sorted(doses, key=lambda each: ("offload_weights" in each[1].changes, each[0]))
-    enough = sorted((remedy for after, remedy in by_saving if after <= room), key=_cost)
-    partial = [remedy for after, remedy in by_saving if after > room]
-    return (enough or _together(job, tile, partial, room)) + partial
+    ladders = [doses for ladder in _ladders(job, tile) if (doses := list(_doses(job, tile, ladder, room)))]
+    ladders.sort(key=lambda doses: ("offload_weights" in doses[0].changes, tile.peak(doses[0])))
+    enough = sorted((doses[-1] for doses in ladders if tile.peak(doses[-1]) <= room), key=_cost)
+    short = [doses for doses in ladders if tile.peak(doses[-1]) > room]
+    mild = [each for doses in short[:_MOST_COMBINED] for each in doses[:2] if "split" not in each.changes]
+    return (enough or _together(job, tile, mild, room)) + [doses[0] for doses in short]
 
 
-def _dose(job: Job, tile: Tile, ladder: Iterable[Remedy], room: float) -> tuple[float, Remedy] | None:
-    """The least that should be enough, or else the least that is worthwhile, with its forecast."""
-    least, before = None, float(tile.memory.peak_bytes)
-    for remedy in (each for each in ladder if job.accepts(each.changes)):
-        after = tile.peak(remedy)
-        if least and after > (1 - _WORTH_DOUBLING) * before:
-            break
-        if after <= room:
-            return after, remedy
-        if after < (1 - _WORTHWHILE) * before:
-            least, before = least or (after, remedy), after
-    return least
+def _doses(job: Job, tile: Tile, ladder: Iterable[Remedy], room: float) -> Iterator[Remedy]:
+    """Those that are worthwhile, up to the first that should be enough."""
+    accepted = (each for each in ladder if job.accepts(each.changes))
+    before = math.inf
+    for remedy in dropwhile(lambda x: tile.peak(x) > (1 - _WORTHWHILE) * tile.memory.peak_bytes, accepted):
+        if (after := tile.peak(remedy)) > (1 - _WORTH_DOUBLING) * before:
+            return
+        yield remedy
+        if (before := after) <= room:
+            return
 
 
 def _together(job: Job, tile: Tile, remedies: list[Remedy], room: float) -> list[Remedy]:
     """The cheapest two that should be enough, or else the cheapest three."""
-    remedies = [each for each in remedies if "split" not in each.changes][:_MOST_COMBINED]
     for count in (2, 3):
         for group in sorted(combinations(remedies, count), key=lambda group: math.prod(map(_cost, group))):
             changes = {name: value for each in group for name, value in each.changes.items()}
             is_apart = len(changes) == sum(len(each.changes) for each in group)
-            if is_apart and job.accepts(changes) and tile.peak(*group) <= room:
+            if is_apart and tile.peak(*group) <= room and job.accepts(changes):
                 caveats = dict.fromkeys(each.caveat for each in group if each.caveat)
                 return [Remedy(changes, caveat=" and ".join(caveats))]
     return []
@@ -111,7 +109,10 @@ def by_hand(job: Job, finding: Finding) -> str:
 
 def half(job: Job) -> Iterator[Remedy]:
     if job.survey.can_narrow and job.options.precision not in ("half", "fp8"):
-        yield Remedy({"precision": "half"}, caveat=ROUNDS_MORE, scale=forecast.in_half)
+        yield Remedy({"precision": "half"}, caveat=ROUNDS_MORE, scale=forecast.in_half_with_float_partials)
+        if job.options.partials != "half" and not job.is_decoder:
+            changes = {"precision": "half", "partials": "half"}
+            yield Remedy(changes, slowdown=1.2, caveat=ROUNDS_MORE, scale=forecast.in_half)
 
 
 def half_partials(job: Job) -> Iterator[Remedy]:
@@ -187,7 +188,7 @@ def _ladders(job: Job, tile: Tile) -> Iterator[Iterable[Remedy]]:
 def _training_savings(job: Job, tile: Tile) -> Iterator[Remedy]:
     for remedy in training_savings(job.profile, job.options, tile.memory):
         if "recompute" in remedy.changes:
-            scale = tile.for_recomputation(job.survey.pieces.forward_names, job.options.pipeline)
+            scale = tile.for_recomputation(job.options.pipeline)
             yield replace(remedy, saved_bytes=0, scale=scale)
         elif "pipeline" in remedy.changes:  # one micro-batch's worth still waits for its gradients
             yield replace(remedy, saved_bytes=remedy.saved_bytes / 2, slowdown=2 * remedy.slowdown)
@@ -303,6 +304,10 @@ def _more_stages(job: Job, tile: Tile) -> Iterator[Remedy]:
     stored: Counter[int | None] = Counter()
     for x, size in tile.held():
         stored[pieces.of(x.origin)] += size * (x.category in _STORED)
+
+    def is_shared_out(x: Variable) -> bool:
+        return x.category in _STORED or (not options.pipeline and tile.waits(x))
+
     largest = max(stored.values(), default=0) / max(stored.total(), 1)
     for factor in () if job.partition.by_attributes or job.is_decoder else _FACTORS:
         if (stages := factor * job.partition.ipus) > len(pieces.chain):
@@ -314,7 +319,7 @@ def _more_stages(job: Job, tile: Tile) -> Iterator[Remedy]:
                 return
             if count < (depth := job.pipeline_depth(stages)):
                 changes[name] = count * -(-depth // count)
-        scale = scaling(lambda x: x.category in _STORED, min(1.2 * max(1 / factor, largest), 1))
+        scale = scaling(is_shared_out, min(1.2 * max(1 / factor, largest), 1))
         yield Remedy(changes, slowdown=factor**0.25, caveat=TAKES_IPUS, scale=scale)
 
 

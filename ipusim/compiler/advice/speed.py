@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def for_finding(job: Job, finding: Finding) -> list[Remedy]:
 
 def by_hand(job: Job, finding: Finding) -> str:
     """What no option can do. The profiler's own words stand where they ask for a change to the model."""
-    if _larger_batch in _proposers(finding) and job.batch is None:
+    if _larger_batch in _proposers(finding) and job.batch is None and job.profile.fits:
         return "This model's shapes are fixed, so build it with more samples in its inputs."
     match finding.kind:
         case "mapping":
@@ -49,8 +50,10 @@ def by_hand(job: Job, finding: Finding) -> str:
             return finding.remedy
         case "host" if not finding.causes:
             return finding.remedy
-        case "pipeline balance" | "links" if not for_finding(job, finding):
+        case "pipeline balance" | "links" if job.partition.by_attributes:
             return finding.remedy
+        case "pipeline balance" if not for_finding(job, finding):
+            return f"No other split is likely to be faster, unless the model changes. {finding.remedy}"
     return ""
 
 
@@ -104,7 +107,7 @@ def _cycles(steps: Iterable[Step]) -> int:
 def _larger_batch(job: Job, finding: Finding) -> Iterator[Remedy]:
     """It shares out what each micro-batch costs at any size. Where it can, an update keeps its samples."""
     options, profile, target = job.options, job.profile, job.profile.target
-    if not job.batch or job.is_prefill:
+    if not job.batch or job.is_prefill or not profile.fits:
         return
     latency, fixed = target.cycles(target.host_latency_seconds), 0.0
     for step in profile.steps:
@@ -148,7 +151,7 @@ def _half(job: Job, finding: Finding) -> Iterator[Remedy]:
             continue
         fixed = step.cycles.sync + (start if step.cycles.host else 2 * target.launch_cycles)
         saved += step.critical_executions * max(step.cycles.total - fixed, 0) * 0.4
-    return (_saving(job, each, saved) for each in memory.half(job))
+    return (_saving(job, each, saved) for each in islice(memory.half(job), 1))
 
 
 def _half_partials(job: Job, finding: Finding) -> Iterator[Remedy]:
@@ -194,9 +197,10 @@ def _bytes_for_images(job: Job, finding: Finding) -> Iterator[Remedy]:
     if images and LARGE_INPUT in finding.causes:
         streams = [step for step in _streams(job, "stream in") if step.origin.name in images]
         waiting = sum(step.critical_executions * step.cycles.host for step in streams)
+        casting = sum(x.critical_executions * x.host_bytes for x in streams) / job.profile.target.tiles
         changes = {"uint8_inputs": [*job.options.uint8_inputs, *images]}
         remedy = Remedy(changes, caveat="takes pixels as whole numbers from 0 to 255")
-        yield _saving(job, remedy, waiting * (0.7 if job.survey.can_narrow else 0.45))
+        yield _saving(job, remedy, waiting * (0.7 if job.survey.can_narrow else 0.45) - casting)
 
 
 def _overlapping(job: Job) -> tuple[dict[str, int], int]:
@@ -298,7 +302,8 @@ def _pipeline(job: Job, finding: Finding) -> Iterator[Remedy]:
     if not job.survey.can_pipeline or not job.splits:
         return
     name, count = job.micro_batches
-    longer = count * -(-_ROUNDS * stages * (2 if options.optimizer else 1) // count)
+    wanted = _ROUNDS * stages * (2 if options.optimizer else 1)
+    longer = count if 2 * count >= wanted else count * -(-wanted // count)
     caveat = _LARGER_UPDATE if options.optimizer and longer > count else ""
     accumulators = job.tile().memory.categories.get(WEIGHTS, 0) * (bool(options.optimizer) and count == 1)
     for recomputed in dict.fromkeys([bool(options.recompute), bool(options.optimizer)]):
