@@ -87,7 +87,7 @@ class Contest:
             search, rival = begun.pop(entry), self._cycles_to_beat
             if search.best.overflow and self._cannot_fit(entry):
                 continue
-            search.improve(rival * entry.job.micro_batches)
+            search.improve(rival * entry.job.micro_batches, self._is_last_resort(entry))
             entry.has_failed = search.best.overflow > 0 and rival == math.inf
             self._record(entry, search)
         return self._best is not before
@@ -114,9 +114,12 @@ class Contest:
             return "cannot fit"
         return "cannot be faster" if self._bounds.least_cycles(entry.job) >= self._cycles_to_beat else None
 
+    def _is_last_resort(self, entry: _Entry) -> bool:
+        """Until something fits, the largest replicas get a whole search, so that a plan comes close."""
+        return entry in self._roomiest and self._cycles_to_beat == math.inf
+
     def _cannot_fit(self, entry: _Entry) -> bool:
-        """Until something fits, the largest replicas are exempt: a plan should come close."""
-        if entry in self._roomiest and self._cycles_to_beat == math.inf:
+        if self._is_last_resort(entry):
             return False
         job, failures = entry.job, (each.job for each in self._entries if each.has_failed)
         return self._bounds.is_too_small(job) or any(_has_more_room(each, job) for each in failures)

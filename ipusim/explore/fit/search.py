@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from ipusim.compiler.measured_costs import measured_costs
@@ -31,6 +31,7 @@ Progress: TypeAlias = Callable[[int, Any], object]
 _LEAST_TRIALS, _MOST_TRIALS = 16, 120
 _NODE_TRIALS = 2400  # trials times nodes: a small model's profiles are cheap, so it gets more
 _MOST_TRIALS_TO_FIT = 6  # after these, speed no longer counts until something fits
+_BRIEF_TRIALS = 24  # to find something that fits, where another search may find it instead
 _LAST_TRIALS = 4  # of a budget; nor does it in these
 _LEAST_SECONDS, _MOST_PROFILE_TIMES = 40, 18  # without a budget, in case later profiles are far slower
 _DOUBT = 0.1  # with trials to spare, ideas that promise this much less than the best are still tried
@@ -122,16 +123,17 @@ class _Patience:
 
     trials: int
     deadline: float  # in CPU seconds
-    rival_cycles: float
+    rival_cycles: float = math.inf
+    trials_to_fit: int = _MOST_TRIALS
 
     @staticmethod
-    def of(nodes: int, first_seconds: float, has_budget: bool, rival_cycles: float) -> _Patience:
+    def of(nodes: int, first_seconds: float, has_budget: bool) -> _Patience:
         """From the time that the first profile took. A budget of the user's is for the clock to keep."""
         if has_budget:
-            return _Patience(_MOST_TRIALS, math.inf, rival_cycles)
+            return _Patience(_MOST_TRIALS, math.inf)
         trials = min(max(_NODE_TRIALS // max(nodes, 1), _LEAST_TRIALS), _MOST_TRIALS)
         seconds = max(_LEAST_SECONDS, _MOST_PROFILE_TIMES * first_seconds) - first_seconds
-        return _Patience(trials, time.process_time() + seconds, rival_cycles)
+        return _Patience(trials, time.process_time() + seconds)
 
     def might_win(self, idea: _Idea) -> bool:
         """Against the rival, if it fitted."""
@@ -139,7 +141,7 @@ class _Patience:
 
     def settles_for_fitting(self, tried: int) -> bool:
         """Whether speed has ceased to count, in a search where nothing fits yet."""
-        return tried >= max(_MOST_TRIALS_TO_FIT, self.trials // 3)
+        return tried >= max(_MOST_TRIALS_TO_FIT, min(self.trials, self.trials_to_fit) // 3)
 
     def is_worth_trying(self, idea: _Idea, best_cycles: float, tried: int) -> bool:
         """Once something fits."""
@@ -181,10 +183,12 @@ class Search:
         so_far = _Idea({}, self.best.split, self.best.profile.cycles.total, self.best.overflow)
         return min(each.promise for each in (so_far, *self._ideas.values()))
 
-    def improve(self, rival_cycles: float) -> None:
+    def improve(self, rival_cycles: float, is_last_resort: bool) -> None:
         """Until its patience ends. The rival is the best that fits from other searches, for the same work."""
         has_budget = self._clock.seconds is not None
-        patience = _Patience.of(len(self.pieces.chain.graph), self._first_seconds, has_budget, rival_cycles)
+        patience = _Patience.of(len(self.pieces.chain.graph), self._first_seconds, has_budget)
+        if not is_last_resort:
+            patience = replace(patience, rival_cycles=rival_cycles, trials_to_fit=_BRIEF_TRIALS)
         for tried in range(1, patience.trials):
             self._ideas = {key: idea for key, idea in self._ideas.items() if patience.might_win(idea)}
             if not (idea := self._next_idea(self.best, patience, tried)) or not self._clock.allows_another():
@@ -214,6 +218,8 @@ class Search:
         raise refusal
 
     def _next_idea(self, best: Trial, patience: _Patience, tried: int) -> _Idea | None:
+        if best.overflow and tried >= patience.trials_to_fit:
+            return None
         if best.overflow and (patience.settles_for_fitting(tried) or self._clock.trials_left < _LAST_TRIALS):
             return self._smallest(best)
         idea = min(self._ideas.values(), key=lambda each: each.promise, default=None)
