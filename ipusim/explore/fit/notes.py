@@ -83,7 +83,7 @@ def within_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: int) ->
     """What changed besides the mix, and what kept other mixes out."""
     options, profile = outcome.job.options, outcome.trial.profile
     if options.iterations != given.get("iterations", 1):
-        yield f"A run takes {options.iterations} batches for each replica, to keep the pipeline full."
+        yield f"A run takes {options.iterations} batches for each replica, so that their work overlaps."
     if (used := profile.ipus * profile.replicas) < total_ipus:
         yield f"The plan takes {used} of the {total_ipus} IPUs; no mix with more was found to be faster."
     if not options.optimizer or "replicas" in given:
