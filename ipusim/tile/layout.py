@@ -86,6 +86,12 @@ class Layout:
     def grouped(self, grouping: int) -> Layout:
         return self if grouping == self.grouping else Layout(self.cuts, self.tiles, self.inner, grouping)
 
+    def serves_as(self, wanted: Layout) -> bool:
+        """Whether it is that layout. An inner axis of length 1 orders nothing, and views forget it."""
+        if wanted.inner is not None and wanted.shape[wanted.inner] == 1:
+            return self.with_inner(None) is wanted.with_inner(None)
+        return self is wanted
+
     def over(self, below: Layout) -> Layout:
         """This layout, and `below` wherever this one is unmapped."""
         if self.is_complete:

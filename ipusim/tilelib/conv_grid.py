@@ -103,8 +103,8 @@ class Grid:
         """A tile's share of each operand whose layout is not the one that suits."""
         # Where an operand starts mostly settles it, and saves making the layout.
         suits = (
-            x.tiles.flat[0] in self._input_users[(0,) * len(x.shape)] and x is self.input_layout,
-            w.tiles.flat[0] in self._weights_users[(0,) * len(w.shape)] and w is self.weights_layout,
+            x.tiles.flat[0] in self._input_users[(0,) * len(x.shape)] and x.serves_as(self.input_layout),
+            w.tiles.flat[0] in self._weights_users[(0,) * len(w.shape)] and w.serves_as(self.weights_layout),
         )
         sizes = (math.prod(each.shape) for each, suited in zip((x, w), suits, strict=True) if not suited)
         return tuple(size * device_bytes(self.problem.dtype) // self.tiles.size for size in sizes)

@@ -132,7 +132,7 @@ def quantized_matmul(
         misplaced = [
             sum(each.tensor.size * device_bytes(each.tensor.dtype) for each, _ in kind) // grid.tiles.size
             for kind in (operands[:1], operands[1:])
-            if any(each.tensor.layout is not layout for each, layout in kind)
+            if not all(each.tensor.layout.serves_as(layout) for each, layout in kind)
         ]
         product = ConvPartial(grid.arithmetic, problem.window, plan, grid.term_cuts, tuple(misplaced))
         g.execute(name, QuantizedPartial(product, packing), sums, *(each for each, _ in operands))

@@ -102,6 +102,12 @@ def test_operands_that_take_the_layouts_of_the_plan_are_not_rearranged(seed):
     assert result.cycles.total < 10**8
 
 
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_operands_with_one_input_channel_are_not_rearranged(kernel):
+    result = bench.conv(28, 1, 32, kernel, target=Target.load(rearrange_cycles=10**8))
+    assert result.cycles.total < 10**8
+
+
 def test_small_weights_come_in_few_messages():
     g = tile.Graph("gc200")
     tilelib.matmul(g, g.variable(HALF, [60_000, 64]), g.variable(HALF, [64, 64]), partials=HALF)
