@@ -7,7 +7,7 @@ Every edit keeps the use lists current.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -290,6 +290,15 @@ class Graph:
         """Those of its subgraphs, and then its own."""
         return [node for each in (*self.subgraphs(), self) for node in each._nodes]
 
+    def holders(self) -> dict[Graph, list[Node]]:
+        """For each of its subgraphs, the nodes that have it as a region."""
+        found: dict[Graph, list[Node]] = {}
+        for each in (*self.subgraphs(), self):
+            for node in each._region_nodes:
+                for region in node.op.regions():
+                    found.setdefault(region, []).append(node)
+        return found
+
     def with_kind(self, *kinds: Kind) -> list[Value]:
         return [value for value in self.values.values() if value.kind in kinds]
 
@@ -313,6 +322,10 @@ class Graph:
 
     def is_output(self, value: Value) -> bool:
         return value in self.outputs.values()
+
+    def returned(self, anchored: Iterable[str]) -> set[Value]:
+        """Its outputs, and those of the `anchored` names that it has values for."""
+        return {*self.outputs.values(), *(self.values[name] for name in anchored if name in self.values)}
 
     def add_value(self, name: str | Tag, type: Type, role: Role, data: Data | None = None) -> Value:
         """A name that is taken gets a suffix. A stored constant is an initialiser until it is renamed."""
@@ -368,12 +381,16 @@ class Graph:
         if old not in node.inputs:
             del old.consumers[node]
 
+    def redirect(self, readers: Iterable[Node], old: Value, new: Value) -> None:
+        """Have these nodes read `new` wherever they read `old`."""
+        for node in readers:
+            for index, x in enumerate(node.inputs):
+                if x is old:
+                    self.set_input(node, index, new)
+
     def replace(self, old: Value, new: Value) -> None:
         """Point every use of `old` at `new`, except that of the node which makes `new` from it."""
-        for node in list(old.consumers):
-            for index, x in enumerate(node.inputs):
-                if x is old and node is not new.producer:
-                    self.set_input(node, index, new)
+        self.redirect([node for node in old.consumers if node is not new.producer], old, new)
         self.outputs.update({name: new for name, y in self.outputs.items() if y is old})
 
     def erase(self, node: Node) -> None:

@@ -1,5 +1,6 @@
 """Where and when a node runs."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -36,3 +37,8 @@ class Settings(Record):
     recompute: bool | None = None  # run it again for the backward pass; False makes it a checkpoint
     backward: bool = False  # a gradient or an update; autodiff leaves it its forward node's IPU and stage
     scope: object = None  # the region that it belongs to, while that is opened
+
+    @property
+    def section(self) -> Hashable:
+        """Equal for the nodes that run one after another, on one micro-batch."""
+        return self.program, self.context, self.stage if self.context is Context.NORMAL else None

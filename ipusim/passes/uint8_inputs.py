@@ -27,10 +27,7 @@ def take_as_uint8(graph: Graph, names: Collection[str]) -> None:
                 .like(readers[0], f"{name}/cast")
                 .with_settings(scope=None)
             )
-            widened = b(ops.Cast(dtype), x)
-            for node in readers:
-                for index in [index for index, each in enumerate(node.inputs) if each is x]:
-                    graph.set_input(node, index, widened)
+            graph.redirect(readers, x, b(ops.Cast(dtype), x))
 
 
 def with_random_bytes(sampler: Sampler | None, graph: Graph, names: Collection[str]) -> Sampler:

@@ -50,7 +50,7 @@ def attentions_in(graph: Graph, anchored: Collection[str]) -> Iterator[Attention
     if not softmaxes:
         return
     places = {node: place for place, node in enumerate(graph.sorted())}
-    wanted = {*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)}
+    wanted = graph.returned(anchored)
     taken: set[Node] = set()
     for softmax in softmaxes:
         assert isinstance(softmax.op, ops.Softmax)

@@ -25,11 +25,7 @@ _WHOLE_VIEWS = (ops.Identity, ops.Reshape)
 
 def in_place(graph: Graph) -> None:
     _InPlacer(graph, kept=set(), is_called=False).run()
-    holders: dict[Graph, list[Node]] = {}
-    for node in graph.all_nodes() if graph.subgraphs() else ():
-        for region in node.op.regions():
-            holders.setdefault(region, []).append(node)
-    for region, nodes in holders.items():
+    for region, nodes in graph.holders().items():
         in_place_in_region(region, {x for node in nodes for x in aliases.borrowed(node, region)})
 
 

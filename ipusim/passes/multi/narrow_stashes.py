@@ -69,9 +69,7 @@ def _narrow_checkpoint(graph: Graph, x: Value, readers: list[Node], dtype: DType
     # At once, so that x can go as soon as the forward pass has done with it.
     early = b.but(position=x.producer.position if x.producer else 0)
     restored = code.widened(b, code.narrowed(early.with_settings(backward=False, priority=1.0), x))
-    for node in readers:
-        for index in [index for index, each in enumerate(node.inputs) if each is x]:
-            graph.set_input(node, index, restored)
+    graph.redirect(readers, x, restored)
 
 
 @dataclass(frozen=True)

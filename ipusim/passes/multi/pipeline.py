@@ -125,7 +125,7 @@ def _rebuild_in_later_stages(graph: Graph, order: list[Node], steady: set[Value]
                         outputs = [graph.temporary_name(each) for each in node.outputs]
                         twins[stage] = b.node(node.op, *node.inputs, outputs=outputs)
                         steady.update(twins[stage].outputs if y in steady else ())
-                    _redirect(graph, readers, y, twins[stage].outputs[index])
+                    graph.redirect(readers, y, twins[stage].outputs[index])
             if twins:
                 erase_dead(graph, [node])
 
@@ -138,16 +138,9 @@ def _stash(graph: Graph, x: Value, later: dict[int, list[Node]]) -> None:
     ring = b(ops.Stash(max(later) - stage + 1), x, output=tag)
     for count, readers in enumerate(later.values()):
         tag = Tag(Kind.RESTORED, x, suffix=f"_{count}" if count else "")
-        _redirect(graph, readers, x, _beside(graph, readers, tag.name)(ops.Restore(), ring, output=tag))
+        graph.redirect(readers, x, _beside(graph, readers, tag.name)(ops.Restore(), ring, output=tag))
 
 
 def _beside(graph: Graph, readers: list[Node], name: str) -> Builder:
     first = min(readers, key=lambda node: node.position)
     return Builder(graph, added_by=_PASS).like(first, name).with_settings(priority=0.0)
-
-
-def _redirect(graph: Graph, readers: list[Node], old: Value, new: Value) -> None:
-    for node in readers:
-        for index, x in enumerate(node.inputs):
-            if x is old:
-                graph.set_input(node, index, new)

@@ -13,8 +13,8 @@ from ipusim.ops.views import zeros
 from ipusim.passes.multi.stages import stage_of
 
 
-def accumulate_tied_gradients(graph: Graph, anchored: Collection[str] = ()) -> None:
-    returned = {*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)}
+def accumulate_tied_gradients(graph: Graph, anchored: Collection[str]) -> None:
+    returned = graph.returned(anchored)
     waiting = [node for node in graph if _adds_gradient(node)]
     while waiting:
         late = waiting.pop()

@@ -1,6 +1,5 @@
 """A graph as the planner sees it: one flat list of places where values meet, each with its ways."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -54,13 +53,13 @@ class Exit(Site):
 
 def sites_of(graph: Graph) -> list[Site]:
     """In an order that can run, with each loop's body in the loop's place."""
-    holders = Counter(region for node in graph.all_nodes() for region in node.op.regions())
+    holders = graph.holders()
     known: dict[Hashable, list[Way]] = {}  # layers repeat
 
     def inside(graph: Graph) -> Iterator[Site]:
         for node in graph.sorted():
             regions = node.op.regions()
-            if isinstance(node.op, ops.Loop | ops.If) and all(holders[each] == 1 for each in regions):
+            if isinstance(node.op, ops.Loop | ops.If) and all(len(holders[each]) == 1 for each in regions):
                 yield from _entries(graph, node)
                 for region in regions:
                     yield from inside(region)

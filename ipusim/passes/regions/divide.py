@@ -53,6 +53,4 @@ def _take_out(graph: Graph, end: Node, scopes: tuple[Scope, ...], part: list[Nod
                 nested.parent = scope_of(node)
         results.append([y if y.producer in own else zeros(inside, y.type) for y in leaving])
     for old, new in zip(leaving, choice.end(results[0], results[1]), strict=True):
-        for reader in readers[old]:
-            for index in [index for index, x in enumerate(reader.inputs) if x is old]:
-                graph.set_input(reader, index, new)
+        graph.redirect(readers[old], old, new)

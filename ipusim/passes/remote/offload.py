@@ -34,8 +34,7 @@ def offload_state(state: Iterable[Value], accumulates: bool, anchored: Collectio
 
 def offload_weights(graph: Graph, target: Target, anchored: Collection[str]) -> None:
     """With their accumulators. What goes to the host is sent from the tiles, and so stays there."""
-    returned = [*graph.outputs.values(), *(graph.values[name] for name in anchored if name in graph.values)]
-    staying = {x for y in returned for x in aliases.owners(y)}
+    staying = {x for y in graph.returned(anchored) for x in aliases.owners(y)}
     weights = [x for x in graph.values.values() if _is_weight(x) and x not in staying]
     if not weights:
         raise Error(
@@ -59,9 +58,7 @@ def offload_waiting_gradients(graph: Graph) -> None:
         remote = state_variable(b, Tag(Kind.WHOLE_GRADIENT, gradient.of, "Waiting___"), gradient.type)
         remote.is_remote = True
         stored = b.with_settings(priority=math.inf)(RemoteStore(), remote, gradient)
-        for node in [node for node in gradient.consumers if node in late]:
-            for index in [index for index, x in enumerate(node.inputs) if x is gradient]:
-                graph.set_input(node, index, stored)
+        graph.redirect([node for node in gradient.consumers if node in late], gradient, stored)
 
 
 def _is_weight(x: Value) -> bool:

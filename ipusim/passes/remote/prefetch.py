@@ -16,13 +16,12 @@ from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value
 from ipusim.ops.remote import RemoteLoad, RemotePrefetch
 from ipusim.passes.remote.room import Room
-from ipusim.passes.remote.transfers import section
 
 
 def prefetch_weights(graph: Graph, room: Room) -> None:
     for each in (*graph.subgraphs(), graph):
         # A region has the I/O tiles to itself.
-        runs = groupby(list(each), lambda node: (section(node), node.settings.ipu, node.op.regions()))
+        runs = groupby(list(each), lambda node: (node.settings.section, node.settings.ipu, node.op.regions()))
         each.arrange([node for _, nodes in runs for node in _with_prefetches(each, list(nodes), room)])
 
 

@@ -11,10 +11,7 @@ from ipusim.passes.remote.room import Room, remote_source
 
 def lend_to_regions(graph: Graph, room: Room) -> None:
     """Sets `is_remote` on the regions' parameters. Pruning makes new regions, so it may be called again."""
-    holders: dict[Graph, list[Node]] = {}
-    for node in graph.all_nodes():
-        for region in node.op.regions():
-            holders.setdefault(region, []).append(node)
+    holders = graph.holders()
     for region in reversed(graph.subgraphs()):
         lent = set.intersection(*(_lent(node, room) for node in holders[region]))
         for index, x in _captured(holders[region][0], region).items():

@@ -8,12 +8,12 @@ serves further nodes until its IPU turns to another weight, and never beyond its
 slice, or gathers some rows, loads those alone.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
 from ipusim import ops
-from ipusim.ir import Builder, Context, Graph, Node, Value
+from ipusim.ir import Builder, Graph, Node, Value
 from ipusim.ops.optimizer import TracedTerm
 from ipusim.ops.remote import RemoteGather, RemoteLoad, RemoteStore
 from ipusim.ops.state_location import GatherWeight, ReplicaShard, ScatterGradient
@@ -28,12 +28,6 @@ def add_transfers(graph: Graph, room: Room) -> None:
     lend_to_regions(graph, room)
     for each in (*graph.subgraphs(), graph):
         _Transfers(each).add()
-
-
-def section(node: Node) -> Hashable:
-    """Equal for the nodes that run one after another, on one micro-batch."""
-    settings = node.settings
-    return settings.program, settings.context, settings.stage if settings.context is Context.NORMAL else None
 
 
 @dataclass
@@ -55,7 +49,7 @@ class _Transfers:
 
     def add(self) -> None:
         graph, buckets = self._graph, self._graph.facts(Buckets).of
-        for _, nodes in groupby(list(graph), section):
+        for _, nodes in groupby(list(graph), lambda node: node.settings.section):
             for _, together in groupby(nodes, lambda node: buckets.get(node, node)):
                 self._visit([node for node in together if not self._waits_for_reader(node)])
             for ipu, copies in self._copies.items():

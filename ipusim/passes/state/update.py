@@ -65,7 +65,7 @@ def _snapshot_for_late_readers(graph: Graph, assign: Node) -> None:
         elif returned:
             graph.outputs |= dict.fromkeys(returned, _snapshot(graph, x, assign, "the old value is returned"))
         if late := [node for node in _readers([x], assign) if _is_late(node, assign)]:
-            _redirect(graph, late, x, _snapshot(graph, x, assign, f"{late[0].name} needs the old value"))
+            graph.redirect(late, x, _snapshot(graph, x, assign, f"{late[0].name} needs the old value"))
 
 
 def _readers(values: Iterable[Value], assign: Node) -> list[Node]:
@@ -121,7 +121,7 @@ def _update_by_copy(graph: Graph, assign: Node) -> None:
 
     if not _can_precede(rivals(), assign):  # as when two states change places
         readers = [node for node in _beside(assign, state.consumers) if node is not assign]
-        _redirect(graph, readers, state, _snapshot(graph, state, assign, "other state needs the old value"))
+        graph.redirect(readers, state, _snapshot(graph, state, assign, "other state needs the old value"))
     assign.overwrites = 0
     for node in rivals():
         graph.constrain(node, assign)
@@ -176,10 +176,3 @@ def _can_precede(readers: Iterable[Node], writer: Node) -> bool:
 def _snapshot(graph: Graph, x: Value, assign: Node, reason: str) -> Value:
     b = Builder(graph, added_by="Schedule").like(x.producer or assign)
     return b(ops.Snapshot(reason), x, output=f"{x.name}/old")
-
-
-def _redirect(graph: Graph, readers: Iterable[Node], old: Value, new: Value) -> None:
-    for node in readers:
-        for index, x in enumerate(node.inputs):
-            if x is old:
-                graph.set_input(node, index, new)

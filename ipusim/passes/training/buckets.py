@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from ipusim import ops
-from ipusim.ir import Context, Graph, Node
+from ipusim.ir import Graph, Node
 from ipusim.ops.state_location import GatherWeight, ScatterGradient
 from ipusim.target import Target
 
@@ -43,8 +43,7 @@ def merge_collectives(graph: Graph, target: Target) -> None:
 
 def _section(node: Node) -> Hashable:
     """A copy between IPUs has no IPU of its own, so nodes keep their side of it."""
-    context = node.settings.context
-    return context, node.settings.stage if context is Context.NORMAL else None, node.settings.ipu
+    return node.settings.section, node.settings.ipu
 
 
 def _key(node: Node) -> Hashable:
