@@ -129,3 +129,8 @@ def _spelt_out(e: Expr) -> Expr:
         case Expr(op="rsqrt", args=(x,)):
             return expr.apply("divide", 1, expr.apply("sqrt", x))
     return e
+
+
+def same_place(a: Node, b: Node) -> bool:
+    """Whether they are on one IPU, and in one stage."""
+    return (a.settings.ipu, a.settings.stage) == (b.settings.ipu, b.settings.stage)

@@ -18,8 +18,8 @@ from ipusim.ir import Builder, Graph, Node, Value
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.ops.views import reshaped, zeros
 from ipusim.passes.globs import matches_node
+from ipusim.passes.matching import same_place
 from ipusim.passes.prune import erase_dead
-from ipusim.passes.training.softmax_grad_direct import same_place
 
 
 def project_losses(graph: Graph, pieces: Mapping[str, int]) -> None:

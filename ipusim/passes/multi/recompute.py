@@ -14,12 +14,13 @@ import numpy as np
 from ipusim import ops
 from ipusim.errors import Error, unknown
 from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
+from ipusim.ir.walks import downstream
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.passes.globs import matches
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.multi.stages import last_forward_stage, stage_of
 from ipusim.passes.prune import erase_dead
-from ipusim.passes.training.ordering import downstream, order_updates
+from ipusim.passes.training.ordering import order_updates
 
 Mode: TypeAlias = Literal["standard", "norms", "all", "pipeline"]
 

@@ -14,11 +14,11 @@ import numpy as np
 from ipusim import ops
 from ipusim.dtypes import BFLOAT16, DOUBLE, FLOAT, HALF, LARGEST_HALF, SMALLEST_NORMAL_HALF, Array, DType
 from ipusim.ir import Graph, Node, Role, Value
+from ipusim.ir.walks import downstream
 from ipusim.kernels.expr import Expr
 from ipusim.ops.scopes import EndIf, EndLoop, Entry, Scope, enclosing, scope_of
 from ipusim.passes.inspection import contents
 from ipusim.passes.precision.spans import Span, exponent_of, function_span
-from ipusim.passes.training.ordering import downstream
 
 CONVERTED = (HALF, BFLOAT16, FLOAT, DOUBLE)  # FP8 is a quantisation that the model chose, and stays
 PERIODIC = ("sin", "cos", "tan")

@@ -12,9 +12,10 @@ from ipusim import ops
 from ipusim.dtypes import UINT32
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Node, Type, Value
+from ipusim.ir.walks import ancestors
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.scopes import End, EndIf, EndLoop, Scope, enclosing, home_of, scope_of
-from ipusim.passes.regions.copying import Copier, ancestors
+from ipusim.passes.regions.copying import Copier
 
 
 def close_regions(graph: Graph) -> None:

@@ -1,28 +1,10 @@
 """Copy a computation into another graph or scope."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ipusim.ir import Builder, Node, Role, Value
-
-
-def ancestors(wanted: Iterable[Value], is_given: Callable[[Value], bool]) -> list[Node]:
-    """The nodes that make these values from the given ones, in the model's order as far as that can run."""
-    found: set[Node] = set()
-    stack = list(wanted)
-    while stack:
-        if (node := (x := stack.pop()).producer) and node not in found and not is_given(x):
-            found.add(node)
-            stack += node.inputs
-    order: dict[Node, None] = {}
-    waiting = sorted(found, key=lambda node: (node.position, node.id), reverse=True)
-    while waiting:
-        makers = (x.producer for x in reversed(waiting[-1].inputs) if x.producer)
-        if missing := [node for node in makers if node in found and node not in order]:
-            waiting += missing
-        else:
-            order[waiting.pop()] = None
-    return list(order)
+from ipusim.ir.walks import ancestors
 
 
 class Copier:

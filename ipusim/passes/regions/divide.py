@@ -8,10 +8,10 @@ A loop cannot be divided so, since its first stage would wait for its last on ev
 from collections import defaultdict
 
 from ipusim.ir import Builder, Graph, Node
+from ipusim.ir.walks import ancestors
 from ipusim.ops.scopes import End, EndIf, EndLoop, OpenIf, Scope, enclosing, scope_of
 from ipusim.ops.views import zeros
 from ipusim.passes.multi.placement import put
-from ipusim.passes.regions.copying import ancestors
 
 
 def divide_branches(graph: Graph) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Collection
 
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ir.walks import ancestors
 from ipusim.ops.scopes import OpenIf, OpenLoop
-from ipusim.passes.regions.copying import Copier, ancestors
+from ipusim.passes.regions.copying import Copier
 
 
 def trim(graph: Graph, node: Node) -> None:
@@ -61,4 +62,4 @@ def _reopen_if(b: Builder, node: Node, read: list[int]) -> bool:
 
 
 def _used(results: Collection[Value]) -> set[Value]:
-    return {*results, *(x for node in ancestors(results, lambda x: False) for x in node.inputs)}
+    return {*results, *(x for node in ancestors(results) for x in node.inputs)}

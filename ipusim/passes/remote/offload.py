@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 from ipusim import ops
 from ipusim.errors import Error
 from ipusim.ir import Builder, Context, Graph, Kind, Role, Tag, Value, aliases
+from ipusim.ir.walks import downstream
 from ipusim.ops.projected_loss import ProjectedLoss
 from ipusim.ops.remote import RemoteStore
-from ipusim.passes.training.ordering import downstream
 from ipusim.passes.training.state import state_variable
 from ipusim.target import Target
 

@@ -3,6 +3,7 @@
 from ipusim import ops
 from ipusim.errors import Error
 from ipusim.ir import Graph, Node, Role
+from ipusim.ir.walks import ancestors
 from ipusim.passes.multi.placement import put
 from ipusim.passes.multi.stages import stage_of
 
@@ -41,16 +42,12 @@ def _gather_averages(assign: Node) -> None:
         node = node.inputs[0].producer
 
 
-def _makers_from_itself(assign: Node) -> set[Node]:
+def _makers_from_itself(assign: Node) -> list[Node]:
     """The nodes that make the next value, if they read only constants and the state."""
-    makers, stack = set(), [assign.inputs[1]]
-    while stack:
-        if (x := stack.pop()).producer and x.producer not in makers:
-            makers.add(x.producer)
-            stack += x.producer.inputs
-        elif not x.producer and x.role is not Role.CONSTANT and x is not assign.inputs[0]:
-            return set()
-    return makers
+    state, new = assign.inputs
+    makers = ancestors([new])
+    read = (x for node in makers for x in node.inputs if not x.producer)
+    return makers if all(x is state or x.role is Role.CONSTANT for x in read) else []
 
 
 def _first_reader(assign: Node) -> Node:

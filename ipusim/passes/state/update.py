@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ipusim import ops
 from ipusim.dtypes import Shape
 from ipusim.ir import Builder, Context, Graph, Node, Value, aliases
+from ipusim.ir.walks import downstream
 from ipusim.passes.inplace.variants import offered
 from ipusim.passes.state.parts import WHOLE_VIEWS, viewed, write_into_part
-from ipusim.passes.training.ordering import downstream
 
 
 class _Link(NamedTuple):

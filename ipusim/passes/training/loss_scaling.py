@@ -10,12 +10,12 @@ from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF, LARGEST_HALF
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Kind, Node, Tag, Type, Value
+from ipusim.ir.walks import downstream
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.rules import normal_range
 from ipusim.ops.state import Accumulation
 from ipusim.passes.training.clipping import coordinator, squared_norm, sum_across_places, sums_by_place
 from ipusim.passes.training.decompose import whole_gradients
-from ipusim.passes.training.ordering import downstream
 from ipusim.passes.training.state import counter_tag, state_variable
 
 _PASS = "AutomaticLossScale"

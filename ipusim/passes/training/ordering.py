@@ -1,9 +1,8 @@
 """Make whatever reads a variable run before the op that overwrites it."""
 
-from collections.abc import Iterable
-
 from ipusim import ops
-from ipusim.ir import RUN_ORDER, Builder, Graph, Kind, Node, aliases
+from ipusim.ir import RUN_ORDER, Builder, Graph, Kind, aliases
+from ipusim.ir.walks import downstream
 
 
 def order_updates(graph: Graph) -> None:
@@ -28,14 +27,3 @@ def snapshot_returned_weights(graph: Graph) -> None:
             beside = y.producer or min(y.consumers, key=lambda node: node.id)
             b = Builder(graph, added_by="UpdateOrdering").like(beside)
             graph.outputs[name] = b(ops.Snapshot("a weight is returned"), y, output=f"{y.name}/old")
-
-
-def downstream(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes, and all that must run after one of them."""
-    stack = list(nodes)
-    found = set(stack)
-    while stack:
-        new = [node for node in stack.pop().successors() if node not in found]
-        found.update(new)
-        stack += new
-    return found

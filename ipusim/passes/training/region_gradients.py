@@ -16,10 +16,11 @@ from typing import NamedTuple, TypeAlias
 from ipusim import ops
 from ipusim.dtypes import FLOAT, INT32, is_float
 from ipusim.ir import Builder, Graph, Node, Role, Value
+from ipusim.ir.walks import ancestors
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.scopes import OpenIf, OpenLoop, time_inside
 from ipusim.ops.views import zeros
-from ipusim.passes.regions.copying import Copier, ancestors
+from ipusim.passes.regions.copying import Copier
 from ipusim.passes.training.sums import add_part
 
 Choice: TypeAlias = Callable[[Node], bool]

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 from ipusim import ops
 from ipusim.ir import Builder, Graph, Node, Op, Value
-from ipusim.passes.training.ordering import downstream
+from ipusim.ir.walks import downstream
+from ipusim.passes.matching import same_place
 
 
 def softmax_grad_direct(graph: Graph) -> None:
@@ -55,10 +56,6 @@ def _loss_beside(gradient: Node, op: ops.SoftmaxGradDirect) -> Node | None:
 
 def _sweep(graph: Graph, pattern: str) -> list[Node]:
     return [node for node in graph if pattern not in node.settings.excluded_patterns]
-
-
-def same_place(a: Node, b: Node) -> bool:
-    return (a.settings.ipu, a.settings.stage) == (b.settings.ipu, b.settings.stage)
 
 
 def _fuse(graph: Graph, op: Op, kept: Node, other: Node, outputs: Sequence[Value]) -> None:
