@@ -1,7 +1,7 @@
 """The graph IR: SSA values with static shapes. It knows nothing of tiles or of ONNX."""
 
 from ipusim.ir import aliases
-from ipusim.ir.builder import Builder
+from ipusim.ir.builder import Builder, joint_sources
 from ipusim.ir.copying import copied
 from ipusim.ir.data import Data
 from ipusim.ir.graph import Graph, Node, Op, Span, Tag, Value
@@ -33,6 +33,7 @@ __all__ = [
     "Value",
     "aliases",
     "copied",
+    "joint_sources",
     "op",
     "registered_ops",
     "verify",

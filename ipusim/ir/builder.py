@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -95,3 +95,8 @@ class Builder(Record):
         if not is_float(dtype) and number % 1:
             raise ShapeError(f"node {self.name!r}: its operands are {dtype}, which cannot hold {number:g}")
         return self.constant(number, dtype)
+
+
+def joint_sources(nodes: Iterable[Node]) -> tuple[str, ...]:
+    """The sources of a node that takes the place of all these: theirs in order, each once."""
+    return tuple({name: None for node in nodes for name in node.origin.sources})

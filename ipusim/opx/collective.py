@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from ipusim import ops, tile
 from ipusim.errors import Error
-from ipusim.ir import Graph, Node
+from ipusim.ir import Graph, Node, joint_sources
 from ipusim.opx.collective_layout import quickest_layout, stacked
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.origin import Origin
@@ -167,9 +167,8 @@ def _grow_bucket(g: Lowering, nodes: Sequence[Node]) -> None:
         step = own.programs.pop()
         assert isinstance(step, Collective)
         steps.append(step)
-    sources = tuple(dict.fromkeys(source for node in nodes for source in node.origin.sources))
     name = f"{nodes[0].name} and {len(nodes) - 1} more"
-    origin = Origin(name, nodes[0].origin.type, sources, "MergeCollectives")
+    origin = Origin(name, nodes[0].origin.type, joint_sources(nodes), "MergeCollectives")
     merged = steps[0].on(
         (x for each in steps for x in each.wholes), (x for each in steps for x in each.shards)
     )

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 
 from ipusim import ops
-from ipusim.ir import Builder, Graph, Node, Role, Settings, Value, aliases
+from ipusim.ir import Builder, Graph, Node, Role, Settings, Value, aliases, joint_sources
 from ipusim.ops.few_rows import GatherWhereHeld, SideBySide
 from ipusim.ops.quantized import QuantizedMatMul
 
@@ -41,8 +41,7 @@ def _leave_layout_to(product: Node) -> None:
 
 
 def _join(graph: Graph, nodes: list[Node]) -> None:
-    sources = tuple({name: None for node in nodes for name in node.origin.sources})
-    b = Builder(graph).like(nodes[0]).but(sources=sources)
+    b = Builder(graph).like(nodes[0]).but(sources=joint_sources(nodes))
     op = SideBySide(tuple(node.op for node in nodes), tuple(len(node.inputs) - 1 for node in nodes))
     weights = (x for node in nodes for x in node.inputs[1:])
     b.node(op, nodes[0].inputs[0], *weights, outputs=[node.output for node in nodes])

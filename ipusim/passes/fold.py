@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ipusim import ops
 from ipusim.dtypes import Array
 from ipusim.errors import Error
-from ipusim.ir import Data, Graph, Node, Op, Role, Value
+from ipusim.ir import Data, Graph, Node, Op, Role, Value, aliases
 from ipusim.passes.prune import prune
 
 SMALL = 4096  # elements; a constant of this size is always cheaper than the step that would make it
@@ -42,9 +42,7 @@ def is_pure(node: Node) -> bool:
 
 
 def _is_overwritten(value: Value) -> bool:
-    return any(
-        node.overwrites is not None and node.inputs[node.overwrites] is value for node in value.consumers
-    )
+    return any(aliases.written(node) is value for node in value.consumers)
 
 
 class _Recipe(NamedTuple):

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from ipusim import ops
-from ipusim.ir import Builder, Graph, Node, Value, aliases
+from ipusim.ir import Builder, Graph, Node, Value, aliases, joint_sources
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
+from ipusim.passes.matching import expression_of
 
 MOST_OPERATIONS = 32  # in one expression, whose temporaries should stay in registers
 
@@ -25,7 +26,7 @@ def fuse_elementwise(graph: Graph) -> None:
             continue
         if node.settings.inplace_priorities:  # they name this op's variants, which a Map would not have
             continue
-        operations = sum(bool(each.args) for each in _expression(node).nodes())
+        operations = sum(bool(each.args) for each in expression_of(node).nodes())
         # Joining a group delays the node, which a constraint or an update of what it reads may forbid.
         movable = not (node.after or node.before or node.output in returned) and overwritten.isdisjoint(
             node.inputs
@@ -40,11 +41,6 @@ def fuse_elementwise(graph: Graph) -> None:
     for group in dict.fromkeys(groups.values()):
         if len(group.members) > 1:
             _merge(graph, group.members[::-1])
-
-
-def _expression(node: Node) -> Expr:
-    assert isinstance(node.op, ops.Elementwise)
-    return node.op.expression([x.dtype for x in node.inputs])
 
 
 def _group_of_readers(node: Node, groups: dict[Node, _Group]) -> _Group | None:
@@ -66,10 +62,9 @@ def _merge(graph: Graph, members: list[Node]) -> None:
             if x not in expressions:
                 expressions[x] = expr.placeholder(len(operands), x.dtype)
                 operands.append(x)
-        expressions[node.output] = _expression(node).substitute([expressions[x] for x in node.inputs])
+        expressions[node.output] = expression_of(node).substitute([expressions[x] for x in node.inputs])
     root = members[-1]
-    sources = tuple({name: None for node in members for name in node.origin.sources})
-    b = Builder(graph, added_by=root.origin.added_by).like(root).but(sources=sources)
+    b = Builder(graph, added_by=root.origin.added_by).like(root).but(sources=joint_sources(members))
     graph.move_constraints(root, b.node(ops.Map(expressions[root.output]), *operands, outputs=[root.output]))
     for node in reversed(members):
         graph.erase(node)

@@ -59,7 +59,7 @@ def operands_of(function: Callable[..., Any], y: Value) -> list[Value] | None:
     if not templates and not any(_traces(function, count, [FLOAT, BOOL, INT32])):
         trace(function, [y.dtype] * count)  # the function itself is at fault, so raise its error
     for template in templates:
-        for found in _matches(template, _expression(node), node, {}):
+        for found in _matches(template, expression_of(node), node, {}):
             if len(found) < count:
                 raise Error("a function to match must use each of its arguments")
             if broadcast(*(x.shape for x in found.values())) == y.shape:  # or a number has added axes
@@ -82,7 +82,8 @@ def _dtypes_upstream(root: Node) -> dict[DType, None]:
     return {x.dtype: None for node in nodes for x in node.inputs}
 
 
-def _expression(node: Node) -> Expr:
+def expression_of(node: Node) -> Expr:
+    """What an element-wise node computes."""
     assert isinstance(node.op, ops.Elementwise)
     return node.op.expression([x.dtype for x in node.inputs])
 
@@ -100,7 +101,7 @@ def _matches(wanted: Expr, found: Expr, node: Node, bound: Bindings) -> Iterator
             yield bound
     elif x:
         if inner := maker(x, ops.Elementwise, node):
-            yield from _matches(wanted, _expression(inner), inner, bound)
+            yield from _matches(wanted, expression_of(inner), inner, bound)
     elif (wanted := _spelt_out(wanted)).op == (found := _spelt_out(found)).op:
         yield from _all_match(wanted.args, found.args, node, bound)
         if found.op in _COMMUTATIVE:

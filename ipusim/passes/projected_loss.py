@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF
-from ipusim.ir import Builder, Graph, Node, Value
+from ipusim.ir import Builder, Graph, Node, Value, joint_sources
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.ops.views import reshaped, zeros
 from ipusim.passes.globs import matches_node
@@ -99,7 +99,7 @@ def _axis_before(view: Node, axis: int) -> int | None:
 def _join(graph: Graph, loss: Node, path: _Path, pieces: int) -> None:
     assert isinstance(loss.op, ops.Nll)
     projection = path.nodes[-1]
-    sources = tuple({name: None for node in (*reversed(path.nodes), loss) for name in node.origin.sources})
+    sources = joint_sources([*reversed(path.nodes), loss])
     b = Builder(graph, added_by="ProjectLosses").like(projection).but(sources=sources, position=loss.position)
     x, w = projection.inputs
     width, classes = w.shape[-2:]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ipusim.ir import Builder, Graph, Node, Op, Role, Value
+from ipusim.ir import Builder, Graph, Node, Op, Role, Value, joint_sources
 from ipusim.passes.prune import erase_dead
 
 Rewrite: TypeAlias = Callable[[Builder, Node], Value | Sequence[Value] | None]
@@ -60,7 +60,7 @@ def _substitute(graph: Graph, node: Node, result: Value | Sequence[Value], first
     if made:
         graph.move_constraints(node, made[-1])
     erased = erase_dead(graph, [node])
-    sources = tuple({name: None for gone in reversed(erased) for name in gone.origin.sources})
+    sources = joint_sources(reversed(erased))
     for each in made:
         each.origin = replace(each.origin, sources=sources or each.origin.sources)
     for old, new in zip(node.outputs, values, strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ipusim import ops
 from ipusim.dtypes import FLOAT, UINT32, Array, Shape
-from ipusim.ir import Builder, Graph, Node, Op, Settings, Type, Value
+from ipusim.ir import Builder, Graph, Node, Op, Settings, Type, Value, joint_sources
 from ipusim.kernels.trace import key_ahead
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.pieces import InPieces
@@ -51,8 +51,7 @@ class Loop:
         """`known` has the loops so far, by their structure."""
         graph, first, nodes = self._attention.graph, self._part.results[0].node, self._nodes
         name = self._attention.softmax.name + "_grad" * first.settings.backward
-        sources = tuple({source: None for node in nodes for source in node.origin.sources})
-        b = Builder(graph, added_by="AttentionInPieces").like(first, name).but(sources=sources)
+        b = Builder(graph, added_by="AttentionInPieces").like(first, name).but(sources=joint_sources(nodes))
         if (structure := self._structure()) not in known:
             known[structure] = self._finished()
         operands = (make(b) for make in (self._carried | self._scanned | self._captured).values())

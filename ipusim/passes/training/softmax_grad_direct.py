@@ -11,7 +11,7 @@ An Nll of logits holds its own softmax. Its gradient has LogSoftmaxGrad, and fus
 from collections.abc import Sequence
 
 from ipusim import ops
-from ipusim.ir import Builder, Graph, Node, Op, Value
+from ipusim.ir import Builder, Graph, Node, Op, Value, joint_sources
 from ipusim.ir.walks import downstream
 from ipusim.passes.matching import same_place
 
@@ -60,8 +60,7 @@ def _sweep(graph: Graph, pattern: str) -> list[Node]:
 
 def _fuse(graph: Graph, op: Op, kept: Node, other: Node, outputs: Sequence[Value]) -> None:
     """The new node has the inputs and settings of `kept`, and the constraints of both."""
-    sources = tuple(dict.fromkeys((*kept.origin.sources, *other.origin.sources)))
-    b = Builder(graph, added_by=op.type).like(kept).but(sources=sources)
+    b = Builder(graph, added_by=op.type).like(kept).but(sources=joint_sources([kept, other]))
     fused = b.node(op, *kept.inputs, outputs=outputs)
     for node in (other, kept):
         graph.move_constraints(node, fused)
