@@ -1,4 +1,9 @@
-"""The axes along which an op treats each index apart from the others."""
+"""The axes along which an op treats each index apart from the others.
+
+Two passes ask for more, and have rules of their own. Attention in pieces follows queries that share an axis
+with heads (passes/attention/axes.py), and tensor parallelism also divides the axes that an op sums or cuts
+(passes/parallel/ways.py).
+"""
 
 import math
 from collections.abc import Sequence

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from ipusim import ops
 from ipusim.dtypes import FLOAT, HALF
 from ipusim.ir import Builder, Graph, Node, Value, joint_sources
+from ipusim.ops.axes import carried_axes
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.ops.views import reshaped, zeros
 from ipusim.passes.globs import matches_node
@@ -83,17 +84,11 @@ def _path_to_projection(graph: Graph, loss: Node) -> _Path | None:
 
 def _axis_before(view: Node, axis: int) -> int | None:
     """The operand's axis that is this one of the result, whole and in order."""
-    shape = view.output.shape
-    match view.op:
-        case ops.Transpose(perm=perm):
-            return perm[axis]
-        case ops.Slice(ranges=ranges) if ranges[axis] == range(view.inputs[0].shape[axis]):
-            return axis
-        case ops.Identity() | ops.Reshape():
-            before = view.inputs[0].shape
-            alike = (i for i, extent in enumerate(before) if extent == shape[axis])
-            return next((i for i in alike if math.prod(before[i:]) == math.prod(shape[axis:])), None)
-    return None
+    if not isinstance(view.op, ops.Identity | ops.Reshape | ops.Slice | ops.Transpose):
+        return None
+    shape, extent = view.inputs[0].shape, view.output.shape[axis]
+    [carried] = carried_axes(view.op, [shape])
+    return next((old for old, new in carried.items() if new == axis and shape[old] == extent), None)
 
 
 def _join(graph: Graph, loss: Node, path: _Path, pieces: int) -> None:
