@@ -104,7 +104,11 @@ from ipusim.ops.views import (
 )
 from ipusim.ops.windows import AveragePool, AveragePoolGrad, Conv, MaxPool, MaxPoolGrad, Pool
 
+PRODUCTS = (MatMul, QuantizedMatMul, Conv)
+"""The ops that the convolution planner lays out."""
+
 __all__ = [
+    "PRODUCTS",
     "Abs",
     "Absorb",
     "Accumulate",

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipusim.dtypes import BOOL, INT32
 from ipusim.ir import Builder, ShapeError, Value
-from ipusim.ops.elementwise import Add, Cast, Mul, Tanh, Where, mapped
+from ipusim.ops.elementwise import Add, Mul, Tanh, Where, cast_to, mapped
 from ipusim.ops.linear import MatMul
 from ipusim.ops.normalize import Softmax
 from ipusim.ops.reduce import ReduceMax
@@ -40,8 +40,7 @@ def attention_scores(
 ) -> Value:
     """[..., heads, queries, keys]. The scale is 1 / sqrt(depth) by default. A softcap bounds them by tanh."""
     scale = (1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale) / (softcap or 1)
-    rank = key.type.rank
-    key = b(Transpose((*range(rank - 2), rank - 1, rank - 2)), key)
+    key = b(Transpose.last_two(key.type.rank), key)
     # Shrinking comes before the product and growing after it, so that halves stay in range.
     if abs(scale) > 1:
         scores = b(Mul(), grouped_matmul(b, query, key), scale)
@@ -71,7 +70,7 @@ def attention_weights(
     if allowed:
         scores = hidden(b, scores, allowed)
     for bias in biases:
-        scores = b(Add(), scores, bias if bias.dtype == scores.dtype else b(Cast(scores.dtype), bias))
+        scores = b(Add(), scores, cast_to(b, bias, scores.dtype))
     weights = b(Softmax(scores.type.rank - 1), scores)
     if biases and zero_empty_rows:  # the gradient of softmax, and half precision, know this remedy for NaN
         weights = b(Where(), mapped(b, np.isnan, weights), 0, weights)

@@ -90,6 +90,11 @@ class Cast(Elementwise):
         return expr.cast(operands[0], self.to)
 
 
+def cast_to(b: Builder, x: Value, dtype: DType) -> Value:
+    """x itself, if it has that dtype already."""
+    return x if x.dtype == dtype else b(Cast(dtype), x)
+
+
 @op
 class Where(Elementwise):
     def formula(self, *operands: Expr) -> Expr:

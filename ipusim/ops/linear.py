@@ -7,7 +7,7 @@ import numpy as np
 from ipusim.dtypes import Array, DType
 from ipusim.errors import Error
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
-from ipusim.ops.elementwise import Cast
+from ipusim.ops.elementwise import cast_to
 from ipusim.ops.rules import broadcast, check_one_dtype, widened
 from ipusim.ops.views import Transpose, reshaped
 
@@ -47,16 +47,12 @@ def as_operand(b: Builder, node: Node, dy: Value) -> Value:
     dtype = node.inputs[0].dtype
     if dtype.itemsize == 1:
         raise Error(f"{node.name}: cannot train through {node.op.type} of {node.inputs[0].type}; use half")
-    return dy if dy.dtype == dtype else b(Cast(dtype), dy)
-
-
-def _swap(rank: int) -> Transpose:
-    return Transpose((*range(rank - 2), rank - 1, rank - 2))
+    return cast_to(b, dy, dtype)
 
 
 def _is_transposed(x: Value) -> bool:
-    return x.producer is not None and x.producer.op == _swap(x.type.rank)
+    return x.producer is not None and x.producer.op == Transpose.last_two(x.type.rank)
 
 
 def _transposed(b: Builder, x: Value) -> Value:
-    return x.producer.inputs[0] if x.producer and _is_transposed(x) else b(_swap(x.type.rank), x)
+    return x.producer.inputs[0] if x.producer and _is_transposed(x) else b(Transpose.last_two(x.type.rank), x)

@@ -21,8 +21,7 @@ from ipusim.ops.elementwise import mapped
 from ipusim.ops.gather import Gather
 from ipusim.ops.linear import MatMul
 from ipusim.ops.rules import check_one_dtype, widened
-from ipusim.ops.views import Concat, Slice, reshaped
-from ipusim.ops.views import zeros as filled_with_zeros
+from ipusim.ops.views import Concat, Slice, margin, reshaped
 
 BITS = (2, 4, 8)
 PRODUCT_DTYPES = (HALF, BFLOAT16, FLOAT)
@@ -98,7 +97,8 @@ def padded(b: Builder, x: Value, extent: int) -> Value:
     """With zeros at the end of its last axis."""
     if not (missing := extent - x.shape[-1]):
         return x
-    return b(Concat(x.type.rank - 1), x, filled_with_zeros(b, x.type.with_shape((*x.shape[:-1], missing))))
+    last = x.type.rank - 1
+    return b(Concat(last), x, *margin(b, x, last, missing))
 
 
 def packed(b: Builder, codes: Value, bits: int) -> Value:

@@ -5,7 +5,7 @@ from ipusim.ir import Builder, Role, ShapeError, Type, Value
 from ipusim.kernels import expr
 from ipusim.kernels.trace import trace
 from ipusim.ops.assign import Assign
-from ipusim.ops.elementwise import Cast, Map
+from ipusim.ops.elementwise import Map, cast_to
 from ipusim.ops.loss import Nll, Reduction
 from ipusim.ops.normalize import BatchNormalization
 from ipusim.ops.random import Dropout, RandomKey
@@ -25,7 +25,7 @@ def batch_normalization(
 ) -> Value:
     """x is [batch, channels, ...] and the others [channels]. `momentum` weighs the old statistics."""
     per_channel = Reshape((*scale.shape, *[1] * (x.type.rank - 2)))
-    affine = [b(per_channel, v if v.dtype == x.dtype else b(Cast(x.dtype), v)) for v in (scale, bias)]
+    affine = [b(per_channel, cast_to(b, v, x.dtype)) for v in (scale, bias)]
     axes = (0, *range(2, x.type.rank))
     y, batch_mean, inverse_std = b.node(BatchNormalization(axes, epsilon), x, *affine).outputs
     if mean.role is Role.CONSTANT and variance.role is Role.CONSTANT:

@@ -83,6 +83,11 @@ class Reshape(View):
 class Transpose(View):
     perm: tuple[int, ...]
 
+    @staticmethod
+    def last_two(rank: int) -> "Transpose":
+        """Swaps the rows and the columns of each matrix in a stack."""
+        return Transpose((*range(rank - 2), rank - 1, rank - 2))
+
     def infer(self, x: Type) -> Type:
         if sorted(self.perm) != list(range(x.rank)):
             raise ShapeError(f"{list(self.perm)} is no permutation of the axes of {x}")
@@ -177,6 +182,12 @@ def zeros(b: Builder, type: Type) -> Value:
     return b(Broadcast(type.shape), b.constant(0, type.dtype))
 
 
+def margin(b: Builder, x: Value, axis: int, width: int) -> list[Value]:
+    """The zeros to join to x along an axis: one part of that width, or none if it is 0."""
+    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+    return [zeros(b, x.type.with_shape(shape))] if width else []
+
+
 def _spread(b: Builder, x: Value, axis: int, indices: range, extent: int) -> Value:
     """Zeros of `extent` along the axis, with x at `indices`."""
     before, count, after = x.shape[:axis], len(indices), x.shape[axis + 1 :]
@@ -190,8 +201,4 @@ def _spread(b: Builder, x: Value, axis: int, indices: range, extent: int) -> Val
 
 
 def _padded(b: Builder, x: Value, axis: int, low: int, high: int) -> Value:
-    def margin(width: int) -> list[Value]:
-        shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
-        return [zeros(b, x.type.with_shape(shape))] if width else []
-
-    return b(Concat(axis), *margin(low), x, *margin(high)) if low or high else x
+    return b(Concat(axis), *margin(b, x, axis, low), x, *margin(b, x, axis, high)) if low or high else x

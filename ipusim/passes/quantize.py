@@ -17,6 +17,7 @@ from ipusim import kernels, ops
 from ipusim.dtypes import DOUBLE, FLOAT, UINT8, Array, device_bytes
 from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Data, Graph, Node, Role, Stored, Type, Value
+from ipusim.ops.elementwise import cast_to
 from ipusim.ops.quantized import PRODUCT_DTYPES, looked_up, pack, padded
 from ipusim.ops.views import reshaped
 from ipusim.passes.fold import folded, identity, is_pure
@@ -115,7 +116,7 @@ class _Quantizer:
         if weights := self._weights(b, right, by_rows=False):
             return reshaped(b, self._multiplied(b, left, weights), node.output.shape)
         if weights := self._weights(b, left, by_rows=True):
-            swap = ops.Transpose((*range(right.type.rank - 2), right.type.rank - 1, right.type.rank - 2))
+            swap = ops.Transpose.last_two(right.type.rank)
             return reshaped(b, b(swap, self._multiplied(b, b(swap, right), weights)), node.output.shape)
         return None
 
@@ -128,15 +129,14 @@ class _Quantizer:
         if not (weights := self._stored.get((table, by_rows))):
             return None
         rows = looked_up(b, self._bits, weights, node.inputs[1], node.inputs[0].shape[1 - node.op.axis])
-        rows = rows if rows.dtype == table.dtype else b(ops.Cast(table.dtype), rows)
-        last = rows.type.rank - 1
+        rows, last = cast_to(b, rows, table.dtype), rows.type.rank - 1
         return b(ops.Transpose((last, *range(last))), rows) if node.op.axis else rows
 
     def _multiplied(self, b: Builder, x: Value, weights: list[Value]) -> Value:
         op, (codes, scales, _) = ops.QuantizedMatMul(self._bits), weights
-        operand = x if x.dtype == scales.dtype else b(ops.Cast(scales.dtype), x)
+        operand = cast_to(b, x, scales.dtype)
         y = b(op, padded(b, operand, codes.shape[1] * op.group_size(codes.type)), *weights)
-        return y if y.dtype == x.dtype else b(ops.Cast(x.dtype), y)
+        return cast_to(b, y, x.dtype)
 
     def _weights(self, b: Builder, w: Value, by_rows: bool) -> list[Value] | None:
         if math.prod(w.shape[:-2]) != 1 or w.dtype not in (*PRODUCT_DTYPES, DOUBLE):

@@ -97,7 +97,7 @@ def transpose_without_flattening(b: Builder, node: Node) -> Value | None:
     batch, matrix = x.shape[:-2], x.shape[-2:]
     if flatten.output.shape[1:] != matrix or node.output.shape != batch + matrix[::-1]:
         return None
-    return b(ops.Transpose((*range(len(batch)), len(batch) + 1, len(batch))), x)
+    return b(ops.Transpose.last_two(x.type.rank), x)
 
 
 @pattern(ops.Reshape, name="AddBiasAfterReshape")

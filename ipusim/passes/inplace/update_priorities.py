@@ -16,7 +16,6 @@ from ipusim.passes.inplace.variants import DEFAULT_PRIORITY, offered
 
 BONUS = 10.0
 
-_PRODUCTS = (ops.MatMul, ops.QuantizedMatMul, ops.Conv)
 _TRANSPARENT = (ops.Dropout, ops.Identity, ops.Reshape)
 _GROUP_NORMS = (ops.GroupNormalization, ops.LayerNormalization)  # one op in PopART, unlike the other norms
 
@@ -42,7 +41,7 @@ def _matmul_fed(graph: Graph) -> set[Value]:
     fed: set[Value] = set()
     for node in graph:
         is_transparent = isinstance(node.op, _TRANSPARENT) or type(node.op) in _GROUP_NORMS
-        if isinstance(node.op, _PRODUCTS) or (is_transparent and not fed.isdisjoint(node.inputs)):
+        if isinstance(node.op, ops.PRODUCTS) or (is_transparent and not fed.isdisjoint(node.inputs)):
             fed.update(node.outputs)
     return fed
 

@@ -7,7 +7,6 @@ and the rows that a loop keeps of each trip are stored as they are. A chip witho
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from ipusim import ops
@@ -15,6 +14,7 @@ from ipusim.dtypes import SMALLEST_NORMAL_HALF, DType, is_float
 from ipusim.errors import Error
 from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
 from ipusim.ops.elementwise import mapped
+from ipusim.ops.rules import normal_range
 from ipusim.passes.multi.placement import streamed_nodes
 from ipusim.passes.prune import erase_dead
 
@@ -81,12 +81,15 @@ class _Code:
 
     def narrowed(self, b: Builder, x: Value) -> list[Value]:
         """What is out of range saturates, as a mask's minus infinity must."""
-        most, dtype = _largest(self.narrow), self.narrow
+        most, dtype = normal_range(self.narrow)[1], self.narrow
         if dtype.itemsize > 1:
             return [mapped(b.named(f"{x.name}/narrow"), lambda x: np.clip(x, -most, most).astype(dtype), x)]
         b, axes = b.named(f"{x.name}/scale"), tuple(range(x.type.rank))
         low, high = (b(ops.Reshape(()), b(op(axes), x)) for op in (ops.ReduceMin, ops.ReduceMax))
-        limits = SMALLEST_NORMAL_HALF, _largest(self.wide) / 256  # times any FP8 number, it stays finite
+        limits = (
+            SMALLEST_NORMAL_HALF,
+            normal_range(self.wide)[1] / 256,
+        )  # times any FP8 number, it stays finite
         scale = mapped(b, lambda low, high: np.clip(np.maximum(-low, high) / most, *limits), low, high)
         inverse = mapped(b, np.reciprocal, scale)
         b = b.named(f"{x.name}/narrow")
@@ -95,7 +98,3 @@ class _Code:
     def widened(self, b: Builder, parts: list[Value]) -> Value:
         x = b(ops.Cast(self.wide), parts[0])
         return b(ops.Mul(), x, parts[1]) if parts[1:] else x
-
-
-def _largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from ipusim import ops
 from ipusim.ir import Role, Value
-from ipusim.passes.parallel.flow import PRODUCTS, Flow
+from ipusim.passes.parallel.flow import Flow
 from ipusim.passes.parallel.sites import Site
 from ipusim.passes.parallel.ways import Port, Way
 
@@ -86,7 +86,7 @@ class _Chooser:
             units = math.gcd(*(self._served.get(each) or self.choice.ways[each].extent for each in readers))
             is_plain = way.extent % units == 0 and all(port == Port(port.axis) for _, port in site.ports(way))
             larger = (x for x, _ in site.ports(way) if x.type.size > y.type.size)
-            if is_plain and (site.is_a(*PRODUCTS) or self._flow.versions.issuperset(larger)):
+            if is_plain and (site.is_a(*ops.PRODUCTS) or self._flow.versions.issuperset(larger)):
                 self._served[site] = units
                 self._adopt(site, way)
 

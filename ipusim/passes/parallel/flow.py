@@ -8,7 +8,6 @@ from ipusim import ops
 from ipusim.ir import Context, Kind, Op, Value, aliases
 from ipusim.passes.parallel.sites import Site
 
-PRODUCTS = (ops.MatMul, ops.QuantizedMatMul, ops.Conv)
 _LONGEST_FORM = 8  # sites between a stored value and a form of it
 
 
@@ -29,7 +28,7 @@ class Flow:
         for site in sites:
             self._enter(site)
 
-        products = (site for site in sites if site.is_a(*PRODUCTS))
+        products = (site for site in sites if site.is_a(*ops.PRODUCTS))
         self.weights = {site: found for site in products if (found := self._factors(site))}
         """For the products and look-ups that are worth dividing: the operands that make them so."""
         self.matrices = {self.sources[x] for found in self.weights.values() for x in found}
@@ -75,7 +74,7 @@ class Flow:
         if not site.operands or not all(x in self.sources for x in site.operands):
             return
         depth = 1 + max(self._depths[x] for x in site.operands)
-        if depth <= _LONGEST_FORM and not site.is_a(*PRODUCTS, ops.Gather) and not self.leader(site):
+        if depth <= _LONGEST_FORM and not site.is_a(*ops.PRODUCTS, ops.Gather) and not self.leader(site):
             self.forms.add(site)
             source = max((self.sources[x] for x in site.operands), key=lambda x: x.type.size)
             self.sources |= dict.fromkeys(site.results, source)

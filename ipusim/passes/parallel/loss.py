@@ -8,7 +8,7 @@ from ipusim import ops
 from ipusim.dtypes import DOUBLE, FLOAT, INT32, DType
 from ipusim.ir import Builder, Node, Value
 from ipusim.kernels.activations import widen
-from ipusim.ops.elementwise import mapped
+from ipusim.ops.elementwise import cast_to, mapped
 from ipusim.ops.loss import LabelledOp
 from ipusim.ops.rules import normal_range
 from ipusim.ops.views import reshaped
@@ -50,8 +50,7 @@ def cross_entropy(b: Builder, node: Node, division: Division) -> list[Value]:
         loss, picked = node.outputs[-1], b(ops.GatherInRows(), x, b(ops.Max(), places, 0))
         terms = mapped(b, term, picked, places, shares, *statistics)
         terms = b(ops.ReduceSum(tuple(range(terms.type.rank))), terms) if op.is_summed else terms
-        terms = terms if terms.dtype == loss.dtype else b(ops.Cast(loss.dtype), terms)
-        results.append(b(ops.Reshape(loss.shape), terms))
+        results.append(b(ops.Reshape(loss.shape), cast_to(b, terms, loss.dtype)))
     return results
 
 

@@ -17,7 +17,7 @@ from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Context, Graph, Kind, Role, Settings, Sharding, Value, aliases
 from ipusim.passes.parallel import conversions
 from ipusim.passes.parallel.division import Division
-from ipusim.passes.parallel.flow import PRODUCTS, Flow
+from ipusim.passes.parallel.flow import Flow
 from ipusim.passes.parallel.local import localize
 from ipusim.passes.parallel.plan import Plan, plan
 from ipusim.passes.parallel.sites import Entry, Exit, Site, Tie, sites_of
@@ -111,7 +111,7 @@ class _Rewriter:
         It stays finite in training, since the products of the backward pass give it no gradient.
         """
         divided = [index for index, port in enumerate(way.operands) if port]
-        if isinstance(site.node.op, PRODUCTS):
+        if isinstance(site.node.op, ops.PRODUCTS):
             finite = self._flow.plain_weights(site)
             others = [index for index in divided if site.operands[index] not in finite]
             if way.sums:

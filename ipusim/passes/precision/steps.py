@@ -37,7 +37,7 @@ _KINDS = (
     (ops.ReduceSum, "sum"),
     (ops.ReduceMax | ops.MaxPool | ops.TopK, "largest"),
     (ops.ReduceMin, "smallest"),
-    (ops.MatMul | ops.QuantizedMatMul | ops.Conv, "product"),
+    (ops.PRODUCTS, "product"),
     (ops.LayerNormalization, "normalize"),
     (ops.Softmax, "softmax"),
 )

@@ -11,9 +11,9 @@ from typing import Any
 from ipusim import ops
 from ipusim.dtypes import UINT32
 from ipusim.errors import Error
-from ipusim.ir import Builder, Graph, Node, Type, Value
+from ipusim.ir import Builder, Graph, Node, Value
 from ipusim.ir.walks import ancestors
-from ipusim.ops.elementwise import mapped
+from ipusim.ops.elementwise import cast_to, mapped
 from ipusim.ops.scopes import End, EndIf, EndLoop, Scope, enclosing, home_of, scope_of
 from ipusim.passes.regions.copying import Copier
 
@@ -69,7 +69,7 @@ class _Closing:
         for key in self._keys:
             self._graph.replace(key.output, mapped(inside, _key_of_trip, key.output, trip))
         results = form.split(self._end.inputs)[1]
-        nexts = [_cast(inside, y, x.type) for x, y in zip(carried, results, strict=False)]
+        nexts = [cast_to(inside, y, x.dtype) for x, y in zip(carried, results, strict=False)]
         entries = [x.producer for x in (trip, *carried, *parameters[form.carried :]) if x.producer]
         [body], captured = self._bodies([scope], entries, [[*nexts, *results[form.carried :]]])
         closed: ops.Loop
@@ -84,7 +84,7 @@ class _Closing:
         own, results = self._end.outputs, []
         for scope, given in zip(form.scopes, form.split(self._end.inputs), strict=True):
             inside = self._b.with_settings(scope=scope)
-            results.append([_cast(inside, x, y.type) for x, y in zip(given, own, strict=True)])
+            results.append([cast_to(inside, x, y.dtype) for x, y in zip(given, own, strict=True)])
         (then, otherwise), captured = self._bodies(form.scopes, [], results)
         return self._b.node(ops.If(then, otherwise), self._end.inputs[0], *captured, outputs=own)
 
@@ -109,10 +109,6 @@ class _Closing:
             b.graph.outputs = {f"result{index}": y for index, y in enumerate(copier.copy(own))}
             bodies.append(b.graph)
         return bodies, captured
-
-
-def _cast(b: Builder, x: Value, type: Type) -> Value:
-    return x if x.dtype == type.dtype else b(ops.Cast(type.dtype), x)
 
 
 def _key_of_trip(key: Any, trip: Any) -> Any:

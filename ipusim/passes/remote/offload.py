@@ -15,7 +15,7 @@ from ipusim.ops.remote import RemoteStore
 from ipusim.passes.training.state import state_variable
 from ipusim.target import Target
 
-_LAYERS = (ops.MatMul, ops.QuantizedMatMul, ops.Conv, ops.Gather, ProjectedLoss, ops.Loop, ops.If)
+_LAYERS = (*ops.PRODUCTS, ops.Gather, ProjectedLoss, ops.Loop, ops.If)
 _MOST_LOADS = 2  # of a constant that is no layer's weight. One with more readers is a mask or a table for all
 
 

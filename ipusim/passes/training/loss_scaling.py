@@ -11,7 +11,7 @@ from ipusim.dtypes import FLOAT, HALF, LARGEST_HALF
 from ipusim.errors import Error
 from ipusim.ir import Builder, Graph, Kind, Node, Tag, Type, Value
 from ipusim.ir.walks import downstream
-from ipusim.ops.elementwise import mapped
+from ipusim.ops.elementwise import cast_to, mapped
 from ipusim.ops.rules import normal_range
 from ipusim.ops.state import Accumulation
 from ipusim.passes.training.clipping import coordinator, squared_norm, sum_across_places, sums_by_place
@@ -126,7 +126,7 @@ def _guard(b: Builder, combos: Sequence[Node], finite: Value, scale: Value) -> N
         if power and key not in followers:
             assert x.tag
             there = b.like(node, _PASS)
-            factor = scale if scale.dtype == x.dtype else there(ops.Cast(x.dtype), scale)
+            factor = cast_to(there, scale, x.dtype)
             followers[key] = there(
                 ops.Mul() if power > 0 else ops.Div(), x, factor, output=x.tag._replace(suffix="")
             )

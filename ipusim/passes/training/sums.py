@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ipusim import ops
 from ipusim.ir import Builder, Node, Value
-from ipusim.ops.views import zeros
+from ipusim.ops.views import margin
 
 
 def add_part(b: Builder, total: Value, part: Value) -> Value:
@@ -27,17 +27,13 @@ def _overlay(b: Builder, like: Value, axis: int, concats: Iterable[Node]) -> Val
             placed += [] if _is_zeros(x) else [(start, x)]
             start += x.shape[axis]
 
-    def gap(width: int) -> list[Value]:
-        shape = (*like.shape[:axis], width, *like.shape[axis + 1 :])
-        return [zeros(b, like.type.with_shape(shape))] if width else []
-
     parts, end = [], 0
     for start, x in sorted(placed, key=lambda each: each[0]):
         if start < end:
             return None
-        parts += [*gap(start - end), x]
+        parts += [*margin(b, like, axis, start - end), x]
         end = start + x.shape[axis]
-    return b(ops.Concat(axis), *parts, *gap(like.shape[axis] - end))
+    return b(ops.Concat(axis), *parts, *margin(b, like, axis, like.shape[axis] - end))
 
 
 def _is_zeros(x: Value) -> bool:
