@@ -33,6 +33,15 @@ def is_float(dtype: DType) -> bool:
     return "float" in dtype.type.__name__
 
 
+def is_fp8(dtype: DType) -> bool:
+    return is_float(dtype) and dtype.itemsize == 1
+
+
+def wide_dtype(dtype: DType) -> DType:
+    """That of sums and statistics: float, unless the terms are double."""
+    return DOUBLE if dtype == DOUBLE else FLOAT
+
+
 def device_bytes(dtype: DType) -> int:
     """What an element takes on a tile. The IPU has no 64-bit types, so those are charged as 32-bit."""
     return min(dtype.itemsize, 4)

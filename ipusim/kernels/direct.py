@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import DOUBLE, F143, F152, FLOAT, Array, DType, describe
+from ipusim.dtypes import F143, F152, Array, DType, describe, wide_dtype
 from ipusim.errors import Error, unknown
 from ipusim.kernels import _native, expr
 from ipusim.kernels.elementwise import Scale, bind_map, bind_program, bind_scaled_add
@@ -133,7 +133,7 @@ def scaled_cast(x: Expr, dtype: DType, scale: int) -> Expr:
         raise Error(
             f"an FP8 scale is a whole number from {_FP8_SCALES[0]} to {_FP8_SCALES[-1]}, not {scale!r}"
         )
-    x = expr.cast(x, DOUBLE if x.dtype == DOUBLE else FLOAT)
+    x = expr.cast(x, wide_dtype(x.dtype))
     scaled = expr.apply("multiply", x, 2.0 ** (-scale if dtype in _FP8 else scale))
     if dtype in _FP8 and scale < 0:
         # Only an infinite input is exempt from saturation, so a finite one must stay finite.

@@ -9,7 +9,7 @@ from enum import Enum
 
 import numpy as np
 
-from ipusim.dtypes import DOUBLE, FLOAT, HALF, SMALLEST_NORMAL_HALF, Array, DType
+from ipusim.dtypes import HALF, SMALLEST_NORMAL_HALF, Array, DType, wide_dtype
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
 from ipusim.ops.elementwise import Mul
 from ipusim.ops.normalize import LogSoftmax, LogSoftmaxGrad, Softmax
@@ -49,7 +49,7 @@ class LabelledOp(Op):
             raise ShapeError(
                 f"the labels of {p} must be integers of shape {list(p.shape[:-1])}, not {labels}"
             )
-        dtype = FLOAT if self.logits and p.dtype != DOUBLE else p.dtype
+        dtype = wide_dtype(p.dtype) if self.logits else p.dtype
         return Type(dtype, labels.shape if self.reduction is Reduction.NONE else ())
 
     def _total(self, logs: Array, p: Array, labels: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ipusim.dtypes import DOUBLE, FLOAT, Array, Shape
+from ipusim.dtypes import Array, Shape, wide_dtype
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
 from ipusim.kernels.activations import widen
 from ipusim.kernels.trace import trace
@@ -125,7 +125,7 @@ class LayerNormalization(JointlyDifferentiated):
         check_one_dtype(x, scale, bias)
         if broadcast(x.shape, scale.shape, bias.shape) != x.shape:
             raise ShapeError(f"scale {scale} and bias {bias} must broadcast to {x}")
-        statistic = Type(DOUBLE if x.dtype == DOUBLE else FLOAT, reduced(x.shape, self.axes))
+        statistic = Type(wide_dtype(x.dtype), reduced(x.shape, self.axes))
         return x, statistic, statistic
 
     def reference(self, x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:

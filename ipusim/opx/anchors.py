@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any, Literal, TypeAlias
 
 from ipusim import tile, tilelib
-from ipusim.dtypes import INT32, is_float
+from ipusim.dtypes import INT32, is_float, wide_dtype
 from ipusim.ir import Value
 from ipusim.opx.lowering import Lowering
 from ipusim.opx.streams import store
 from ipusim.origin import Origin
 from ipusim.tile import Tensor
-from ipusim.tilelib.reduce import wide_dtype
 
 Returned: TypeAlias = Literal["all", "final", "sum"] | int
 

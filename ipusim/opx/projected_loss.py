@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ipusim import tile, tilelib
+from ipusim.dtypes import wide_dtype
 from ipusim.ir import Node
 from ipusim.ops import projected_loss as ops
 from ipusim.opx.lowering import Lowering, opx
@@ -14,7 +15,6 @@ from ipusim.opx.training.gradients import prepared_labels
 from ipusim.tile import Tensor
 from ipusim.tile.tensor import Fill
 from ipusim.tilelib import loss
-from ipusim.tilelib.reduce import wide_dtype
 
 
 @opx(ops.ProjectedNll)

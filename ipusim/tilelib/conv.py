@@ -10,7 +10,7 @@ from itertools import pairwise, product, starmap
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import DOUBLE, FLOAT, HALF, Array, DType, Ints, Shape, device_bytes, is_float
+from ipusim.dtypes import DOUBLE, FLOAT, HALF, Array, DType, Ints, Shape, device_bytes, is_float, is_fp8
 from ipusim.errors import Error
 from ipusim.kernels.linear import bind_conv, bind_matmul
 from ipusim.kernels.numerics import Launch, Position
@@ -228,11 +228,10 @@ def _dtypes(
         raise Error(f"{name}: {x} and {w} must have one dtype")
     if np.dtype(partials) not in (HALF, FLOAT):
         raise Error(f"{name}: the partials must be half or float (float32), not {np.dtype(partials)}")
-    is_fp8 = is_float(x.dtype) and x.dtype.itemsize == 1
-    result = np.dtype(result) if result is not None else HALF if is_fp8 else x.dtype
+    result = np.dtype(result) if result is not None else HALF if is_fp8(x.dtype) else x.dtype
     if not is_float(x.dtype) or x.dtype == DOUBLE:
         return x.dtype, result, result
-    return x.dtype, HALF if is_fp8 else np.dtype(partials) if x.dtype == HALF else FLOAT, result
+    return x.dtype, HALF if is_fp8(x.dtype) else np.dtype(partials) if x.dtype == HALF else FLOAT, result
 
 
 def _without_skipped_inputs(x: Tensor, window: Window, field: Sequence[int]) -> tuple[Tensor, Window]:

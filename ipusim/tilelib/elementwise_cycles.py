@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import BOOL, HALF, Array, DType, device_bytes, is_float
+from ipusim.dtypes import BOOL, HALF, Array, DType, device_bytes, is_float, is_fp8
 from ipusim.kernels.activations import gradient_at
 from ipusim.kernels.expr import PRIMITIVES, Expr
 from ipusim.target import Target
@@ -65,7 +65,7 @@ def _kind_of_vertex(expression: Expr, scalars: frozenset[int], in_place: bool) -
     if not operands or any(x.args for x in operands):
         return "binary"
     if expression.op == "cast":
-        return "fp8" if any(_is_fp8(x.dtype) for x in (expression, *operands)) else "cast"
+        return "fp8" if any(is_fp8(x.dtype) for x in (expression, *operands)) else "cast"
     if len(_operation(expression, scalars)[1]) == 1:
         return "unary"
     if any(_is_scalar(x, scalars) for x in operands):
@@ -119,14 +119,10 @@ def _loop(target: Target, name: str, node: Expr) -> Loop:
 
 def _kind_of_cast(source: DType, to: DType) -> str:
     if is_float(source) and is_float(to):
-        return "fp8" if _is_fp8(source) or _is_fp8(to) else "float"
+        return "fp8" if is_fp8(source) or is_fp8(to) else "float"
     if source == np.uint8 and to == HALF:
         return "uint8_to_half"
     return "half_to_byte" if source == HALF and to.itemsize == 1 else "other"
-
-
-def _is_fp8(dtype: DType) -> bool:
-    return is_float(dtype) and dtype.itemsize == 1
 
 
 def _is_scalar(x: Expr, scalars: frozenset[int]) -> bool:

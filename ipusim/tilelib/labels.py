@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipusim.dtypes import Array, Ints
+from ipusim.dtypes import Array, Ints, wide_dtype
 from ipusim.kernels.numerics import Launch
 from ipusim.target import Target
 from ipusim.tile.boxes import holdings, projected
@@ -12,7 +12,7 @@ from ipusim.tile.compute import Access, Codelet, Operand, Site, Workload
 from ipusim.tile.graph import Graph
 from ipusim.tile.tensor import Tensor, full
 from ipusim.tilelib.gather import lookup_cycles
-from ipusim.tilelib.reduce import partials_of, reduce_into, wide_dtype
+from ipusim.tilelib.reduce import partials_of, reduce_into
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ipusim.dtypes import HALF, INT64, LARGEST_HALF, DType
+from ipusim.dtypes import HALF, INT64, LARGEST_HALF, DType, wide_dtype
 from ipusim.tile.graph import Graph
 from ipusim.tile.program import Copy
 from ipusim.tile.tensor import Tensor, full
 from ipusim.tilelib.elementwise import cast, map
 from ipusim.tilelib.labels import read_at_labels, write_at_labels
 from ipusim.tilelib.normalize import exponentials, settle_for_softmax
-from ipusim.tilelib.reduce import reduce, wide_dtype
+from ipusim.tilelib.reduce import reduce
 from ipusim.tilelib.rowwise import result_for, sweep
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ipusim.dtypes import FLOAT, Shape
+from ipusim.dtypes import FLOAT, Shape, wide_dtype
 from ipusim.kernels.trace import call
 from ipusim.tile.graph import Graph
 from ipusim.tile.groups import Replicas
 from ipusim.tile.program import AllGather, AllReduce
 from ipusim.tile.tensor import Fill, Tensor, full
 from ipusim.tilelib.elementwise import map, map_in_place
-from ipusim.tilelib.reduce import axes_of, reduce, wide_dtype
+from ipusim.tilelib.reduce import axes_of, reduce
 from ipusim.tilelib.rowwise import Formula, Passes, beside, collected, result_for, settle, sweep
 
 

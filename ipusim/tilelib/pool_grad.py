@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ipusim.dtypes import Array, Shape
+from ipusim.dtypes import Array, Shape, wide_dtype
 from ipusim.kernels import expr
 from ipusim.kernels.elementwise import bind_map
 from ipusim.kernels.numerics import Launch
@@ -21,7 +21,6 @@ from ipusim.tile.layout import Layout
 from ipusim.tile.tensor import Tensor, full
 from ipusim.tilelib import elementwise
 from ipusim.tilelib.pool_plan import CHANNELS, Problem, beside, covers_whole, result_layout, window_cycles
-from ipusim.tilelib.reduce import wide_dtype
 from ipusim.tilelib.windows import input_span, local_window
 
 _Index: TypeAlias = tuple[slice, ...]

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ipusim.dtypes import DOUBLE, FLOAT, Array, DType, Shape, is_float
+from ipusim.dtypes import Array, DType, Shape, is_float
 from ipusim.errors import Error, unknown
 from ipusim.kernels.numerics import Launch
 from ipusim.kernels.reduce import OPS, accumulator, bind_reduce
@@ -82,11 +82,6 @@ def reduce(
     out = g.variable(x.dtype if dtype is None else dtype, shape, name)
     reduce_into(g, out, x, op, scale, name)
     return out
-
-
-def wide_dtype(dtype: DType) -> DType:
-    """That of sums and statistics: float, unless the terms are double."""
-    return DOUBLE if dtype == DOUBLE else FLOAT
 
 
 def axes_of(x: Tensor, axes: int | Sequence[int], name: str) -> list[int]:

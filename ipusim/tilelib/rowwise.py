@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ipusim.dtypes import Array, DType, device_bytes
+from ipusim.dtypes import Array, DType, device_bytes, wide_dtype
 from ipusim.kernels import expr
 from ipusim.kernels.expr import Expr
 from ipusim.kernels.numerics import Launch
@@ -29,7 +29,6 @@ from ipusim.tile.program import Copy
 from ipusim.tile.tensor import Fill, Tensor
 from ipusim.tilelib.elementwise import Map, execute_over
 from ipusim.tilelib.elementwise_cycles import map_cycles
-from ipusim.tilelib.reduce import wide_dtype
 from ipusim.tilelib.reduce_cycles import reduction_cycles
 from ipusim.tilelib.spread import Share, cheapest_layout, exchange_cycles
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT, INT32, DType
+from ipusim.dtypes import INT32, DType, wide_dtype
 from ipusim.ir import Builder, Node, Value
 from ipusim.kernels.activations import widen
 from ipusim.ops.elementwise import cast_to, mapped
@@ -28,10 +28,7 @@ def cross_entropy(b: Builder, node: Node, division: Division) -> list[Value]:
     (x, labels, *dloss), op = node.inputs, node.op
     assert isinstance(op, LabelledOp)
     labels = reshaped(b, labels, (*labels.shape, 1))
-    places, shares = (
-        own_places(b, labels, division),
-        _shares(b, op, labels, FLOAT if x.dtype != DOUBLE else DOUBLE),
-    )
+    places, shares = own_places(b, labels, division), _shares(b, op, labels, wide_dtype(x.dtype))
     has_softmax = op.logits and not isinstance(op, ops.NllGrad)
     statistics, results = _statistics(b, x, division) if has_softmax else (), []
 

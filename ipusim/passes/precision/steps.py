@@ -12,7 +12,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import BFLOAT16, DOUBLE, FLOAT, HALF, LARGEST_HALF, SMALLEST_NORMAL_HALF, Array, DType
+from ipusim.dtypes import (
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    HALF,
+    LARGEST_HALF,
+    SMALLEST_NORMAL_HALF,
+    Array,
+    DType,
+    wide_dtype,
+)
 from ipusim.ir import Graph, Node, Role, Value
 from ipusim.ir.walks import downstream
 from ipusim.kernels.expr import Expr
@@ -207,7 +217,7 @@ class Steps:
     def _stored(self, dtype: DType, elements: int, array: Array | None) -> Step:
         step = Step("stored", dtype, elements, constant=True)
         if array is not None and step.is_float:
-            numbers = array.astype(DOUBLE if dtype == DOUBLE else FLOAT).ravel()
+            numbers = array.astype(wide_dtype(dtype)).ravel()
             if (numbers := numbers[~np.isnan(numbers)]).size:
                 step.span = Span(float(numbers.min()), float(numbers.max()))
                 magnitudes = np.abs(numbers[numbers != 0])
