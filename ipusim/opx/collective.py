@@ -12,14 +12,14 @@ from typing import Literal, TypeAlias
 from ipusim import ops, tile
 from ipusim.errors import Error
 from ipusim.ir import Graph, Node, joint_sources
-from ipusim.opx.collective_layout import quickest_layout, stacked
+from ipusim.opx.collective_layout import quickest_layout
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.origin import Origin
 from ipusim.passes.training.buckets import Buckets
 from ipusim.tile import Layout, Tensor
 from ipusim.tile.collective_plan import Kind
 from ipusim.tile.groups import Group
-from ipusim.tile.mapping import shifted
+from ipusim.tile.mapping import shifted, stacked
 from ipusim.tile.program import Collective
 from ipusim.tilelib.shard_index import shard_index
 

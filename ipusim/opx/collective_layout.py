@@ -25,11 +25,6 @@ def quickest_layout(g: Graph, kind: Kind, given: Layout, dtype: DType) -> Layout
     return _quickest(kind, given, device_bytes(dtype), g.tiles, g.target, g.system)
 
 
-def stacked(layout: Layout, members: int) -> Layout:
-    """With a new first axis, along which each tile has the same part of every member's slice."""
-    return layout.reshape((1, *layout.shape)).broadcast((members, *layout.shape))
-
-
 @lru_cache(256)
 def _quickest(
     kind: Kind, given: Layout, item_bytes: int, tiles: range, target: Target, system: System
@@ -37,7 +32,7 @@ def _quickest(
     slices, grain = 1 if kind == "all-reduce" else system.shards, target.vector_bytes // item_bytes
 
     def cycles(layout: Layout) -> int:
-        phases = phases_for(kind, Shards(), stacked(layout, slices), item_bytes, target, system)
+        phases = phases_for(kind, Shards(), mapping.stacked(layout, slices), item_bytes, target, system)
         moved = () if layout is given else (fetch(given, holdings(layout), item_bytes, target),)
         there_and_back = 2 * step_cycles(Work(moved), target, system).total
         return sum(phase.cycles for phase in phases) + there_and_back

@@ -3,6 +3,7 @@
 import math
 
 from ipusim import ops, tile, tilelib
+from ipusim.dtypes import DType
 from ipusim.ir import Node
 from ipusim.kernels import expr
 from ipusim.opx.lowering import Lowering, opx
@@ -104,15 +105,13 @@ def normalize(g: Lowering, node: Node, op: ops.LayerNormalization, *operands: Te
 
 @opx(ops.MatMul)
 def matmul(g: Lowering, node: Node, op: ops.MatMul, a: Tensor, b: Tensor) -> Tensor:
-    return tilelib.matmul(
-        g,
-        a,
-        b,
-        dtype=node.output.dtype,
-        partials=g.partials(node),
-        memory_proportion=g.memory_proportion(node),
-        name=node.name,
-    )
+    return product(g, node, a, b, node.output.dtype)
+
+
+def product(g: Lowering, node: Node, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    """A matmul with the node's settings, which may be one piece of its work."""
+    partials, share = g.partials(node), g.memory_proportion(node)
+    return tilelib.matmul(g, a, b, dtype=dtype, partials=partials, memory_proportion=share, name=node.name)
 
 
 @opx(ops.Conv)

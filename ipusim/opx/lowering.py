@@ -60,9 +60,12 @@ class Defaults:
     partials: DType = FLOAT
     memory_proportion: float | tuple[float, ...] = 0.6  # or one for each IPU
 
-    def on_ipu(self, ipu: int) -> Defaults:
+    def proportion_on(self, ipu: int) -> float:
         share = self.memory_proportion
-        return replace(self, memory_proportion=share[ipu]) if isinstance(share, tuple) else self
+        return share[ipu] if isinstance(share, tuple) else share
+
+    def on_ipu(self, ipu: int) -> Defaults:
+        return replace(self, memory_proportion=self.proportion_on(ipu))
 
 
 class _Postponed(NamedTuple):
@@ -194,8 +197,7 @@ class Lowering(tile.Graph):
     def memory_proportion(self, node: Node) -> float:
         if (own := node.settings.memory_proportion) is not None:
             return own
-        default = self.defaults.memory_proportion
-        return default[node.settings.ipu or 0] if isinstance(default, tuple) else default
+        return self.defaults.proportion_on(node.settings.ipu or 0)
 
     def layout_for(self, state: Value) -> tile.Layout | None:
         """That of its weight, so that the step, in float, needs no exchange. None if that is too uneven."""

@@ -86,10 +86,9 @@ class _Stages:
 
     def copies(self) -> tile.Call:
         """All at once, in every cycle. What an idle stage sends is never read."""
-        sources, destinations = [x for x, _ in self._pairs], [y for _, y in self._pairs]
-        steps: list[tile.Program] = [tile.Copy(sources, destinations, "; ".join(self._reasons))]
+        steps: list[tile.Program] = [tile.Copy.of_pairs(self._pairs, "; ".join(self._reasons))]
         origin = Origin("stage copies", "IpuCopy", added_by="Pipeline")
-        return tile.Call(tile.Function(origin.name, tile.Sequence(steps * bool(sources), origin)))
+        return tile.Call(tile.Function(origin.name, tile.Sequence(steps * bool(self._pairs), origin)))
 
     def _send(self, node: Node) -> None:
         g, op, x = self._g, node.op, self._g.tensor(node.inputs[0])

@@ -1,6 +1,5 @@
 """The Opxs of a loss in pieces. Each piece of the logits is made, used in place, and dropped."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,12 +8,14 @@ from ipusim import tile, tilelib
 from ipusim.dtypes import wide_dtype
 from ipusim.ir import Node
 from ipusim.ops import projected_loss as ops
+from ipusim.opx.core import product
 from ipusim.opx.lowering import Lowering, opx
-from ipusim.opx.serial import product, spans, spread, summed
+from ipusim.opx.serial import spans, spread, summed
 from ipusim.opx.training.gradients import prepared_labels
 from ipusim.tile import Tensor
 from ipusim.tile.tensor import Fill
 from ipusim.tilelib import loss
+from ipusim.tilelib.rows import as_matrix
 
 
 @opx(ops.ProjectedNll)
@@ -22,7 +23,7 @@ def projected_nll(g: Lowering, node: Node, op: ops.ProjectedNll, *inputs: Tensor
     w, x, bias, labels = inputs
     prepared = prepared_labels(g, op, labels.flatten(), x.dtype)
     sums = loss.no_classes(prepared, x.dtype)
-    for (first, _), _, logits in _pieces(g, node, op, w, _as_matrix(x), bias):
+    for (first, _), _, logits in _pieces(g, node, op, w, as_matrix(x), bias):
         sums = loss.with_classes(g, sums, logits, prepared, first)
     results = loss.nll_of_logits(g, sums, prepared, op.is_summed), *sums
     return [each.reshape(y.shape) for each, y in zip(results, node.outputs, strict=True)]
@@ -32,7 +33,7 @@ def projected_nll(g: Lowering, node: Node, op: ops.ProjectedNll, *inputs: Tensor
 def projected_nll_grad(g: Lowering, node: Node, op: ops.ProjectedNllGrad, *inputs: Tensor) -> list[Tensor]:
     total = None if op.updates is None else inputs[0]
     w, x, bias, labels, dloss, *rows = inputs[total is not None :]
-    features, sums = _as_matrix(x), loss.Sums(*map(_as_matrix, rows))
+    features, sums = as_matrix(x), loss.Sums(*map(as_matrix, rows))
     prepared = prepared_labels(g, op, labels.flatten(), x.dtype)
     slopes = loss.logits_slopes(g, sums, prepared, dloss.flatten(), x.dtype)
     of_w, of_x, of_bias = op.wanted
@@ -69,7 +70,3 @@ def _pieces(
         if not (isinstance(bias.source, Fill) and bias.source.value == 0):
             tilelib.map_in_place(g, np.add, logits, bias.along(0, *span), name=f"{node.name}/bias")
         yield span, weights, logits
-
-
-def _as_matrix(x: Tensor) -> Tensor:
-    return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))

@@ -151,4 +151,4 @@ def _suggest_like(g: Lowering, x: Tensor, model: Tensor) -> None:
 def _copy(g: Lowering, pairs: Iterable[tuple[Tensor, Tensor]], reason: str) -> None:
     """All at once, so that two carried values may change places."""
     if needed := [(x, y) for x, y in pairs if y.size and x.key != y.key]:
-        g.append(tile.Copy([x for x, _ in needed], [y for _, y in needed], reason))
+        g.append(tile.Copy.of_pairs(needed, reason))

@@ -10,7 +10,7 @@ from ipusim import tile, tilelib
 from ipusim.dtypes import FLOAT, INT64, DType, is_float
 from ipusim.ir import Node
 from ipusim.ops import serial as ops
-from ipusim.opx.core import scatter_target
+from ipusim.opx.core import product, scatter_target
 from ipusim.opx.lowering import Lowering, opx
 from ipusim.tile import Tensor
 from ipusim.tile.layout import Layout, last_long_axis
@@ -107,11 +107,6 @@ def _products(
         left = a if axis == -1 else a.along(a.rank + (axis or -1), *span)
         right = b if axis == -2 else b.along(b.rank + (axis or -2), *span)
         yield span, product(g, node, left, right, dtype)
-
-
-def product(g: Lowering, node: Node, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
-    partials, share = g.partials(node), g.memory_proportion(node)
-    return tilelib.matmul(g, a, b, dtype=dtype, partials=partials, memory_proportion=share, name=node.name)
 
 
 def summed(g: Lowering, total: Tensor | None, term: Tensor, name: str) -> Tensor:

@@ -17,7 +17,7 @@ def ipu_copy(g: Lowering, node: Node, op: ops.IpuCopy, *tensors: Tensor) -> list
     routes = zip(tensors, node.outputs, op.sources, strict=True)
     landed = [landing(g, x, y.name, source, op.destination) for x, y, source in routes]
     if pairs := [pair for _, needed in landed for pair in needed]:
-        g.append(tile.Copy([x for x, _ in pairs], [y for _, y in pairs], op.reason))
+        g.append(tile.Copy.of_pairs(pairs, op.reason))
     return [y for y, _ in landed]
 
 
@@ -72,7 +72,7 @@ def call(g: Lowering, node: Node, op: ops.Call, *arguments: Tensor) -> list[Tens
     for x, copy in copies:
         g.suggest(x, partial(g.layout, copy))
     if copies:
-        g.append(tile.Copy([x for x, _ in copies], [y for _, y in copies], f"the arguments of {callee.name}"))
+        g.append(tile.Copy.of_pairs(copies, f"the arguments of {callee.name}"))
     g.append(calling)
     return _apart(g, [g.tensor(inner) for inner in callee.outputs.values()], node)
 

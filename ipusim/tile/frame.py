@@ -104,8 +104,8 @@ class _CallFrame(Frame):
             case Execute(ComputeSet(name, families)):
                 return Execute(ComputeSet(self.name(name), [self._family(each) for each in families]))
             case Copy(pairs=pairs, reason=reason):
-                sources, destinations = ([self._tensor(pair[side]) for pair in pairs] for side in (0, 1))
-                return type(program)(sources, destinations, self.name(reason))
+                own = [(self._tensor(x), self._tensor(y)) for x, y in pairs]
+                return program.of_pairs(own, self.name(reason))
             case Collective():
                 return program.on(map(self._tensor, program.wholes), map(self._tensor, program.shards))
             case _:

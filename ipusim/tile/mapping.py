@@ -194,6 +194,11 @@ def shifted(layout: Layout, tiles: int) -> Layout:
     return moved
 
 
+def stacked(layout: Layout, members: int) -> Layout:
+    """With a new first axis, along which each tile has the same part of every member's slice."""
+    return layout.reshape((1, *layout.shape)).broadcast((members, *layout.shape))
+
+
 def unmapped(shape: Shape) -> Layout:
     return Layout.uniform(shape, UNMAPPED)
 

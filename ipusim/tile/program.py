@@ -59,6 +59,11 @@ class Copy:
         for pair in self.pairs:
             _check_copy(*pair)
 
+    @classmethod
+    def of_pairs(cls, pairs: abc.Sequence[tuple[Tensor, Tensor]], reason: str) -> Self:
+        """Each pair is a source and its destination."""
+        return cls([x for x, _ in pairs], [y for _, y in pairs], reason)
+
 
 class CopyArguments(Copy):
     """Bring a call's weights to where its function reads them. Neither side changes before it returns."""

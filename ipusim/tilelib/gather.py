@@ -243,7 +243,7 @@ def _plan(
     """The split with the fewest cycles for a gather. A scatter takes the like, and so the table's layout."""
     outer, count, width = shape
     item_bytes = device_bytes(dtype)
-    grain = max(2, 4 // item_bytes)
+    grain = mapping.finest_grain(dtype)
     extents = count, outer, lookups if share_rows else 1, mapping.ceil_div(width, grain)
     options = mapping.all_splits(extents, len(tiles))
     v, a, n, d = np.ceil(np.array([count, outer, lookups, extents[3]]) / options).T

@@ -11,6 +11,7 @@ from ipusim.dtypes import FLOAT, Shape, wide_dtype
 from ipusim.kernels.trace import call
 from ipusim.tile.graph import Graph
 from ipusim.tile.groups import Replicas
+from ipusim.tile.mapping import stacked
 from ipusim.tile.program import AllGather, AllReduce
 from ipusim.tile.tensor import Fill, Tensor, full
 from ipusim.tilelib.elementwise import map, map_in_place
@@ -167,8 +168,8 @@ def normalize(
 def _pooled(g: Graph, mean: Tensor, variance: Tensor, replicas: int, name: str) -> tuple[Tensor, Tensor]:
     """Those of a group's tensors together. Each member gets all the others', so one collective is enough."""
     own = [beside(g, mean, variance, name), variance]
-    stacked = g.layout(variance).reshape((1, *mean.shape)).broadcast((replicas, *mean.shape))
-    means, variances = (g.variable(mean.dtype, stacked.shape, name, layout=stacked) for _ in own)
+    layout = stacked(g.layout(variance), replicas)
+    means, variances = (g.variable(mean.dtype, layout.shape, name, layout=layout) for _ in own)
     g.append(AllGather(own, [means, variances], Replicas(replicas)))
     mean = reduce(g, means, 0, scale=1 / replicas, name=f"{name}/mean")
     map_in_place(

@@ -93,7 +93,7 @@ def _prime_factors(number: int) -> list[int]:
 
 def gather_in_rows(g: Graph, table: Tensor, indices: Tensor, name: str = "gatherInRows") -> Tensor:
     """np.take_along_axis, on the last axis. With few rows, several tiles get a copy of each."""
-    table, asked = _as_matrix(table), _as_matrix(indices)
+    table, asked = as_matrix(table), as_matrix(indices)
     out = g.variable(table.dtype, asked.shape, name)
     if out.size:
         rows, lookups = asked.shape
@@ -123,7 +123,7 @@ def scatter_in_rows(
     """
     if not updates.size:
         return
-    table, indices, updates = map(_as_matrix, (table, indices, updates))
+    table, indices, updates = map(as_matrix, (table, indices, updates))
     if stays:  # a long row is divided, so that every tile holds its share
         pieces = min(max(len(g.tiles) // table.shape[0], 1), table.shape[1])
         g.suggest(table, partial(_in_rows, g, table.shape, pieces, pieces))
@@ -146,7 +146,8 @@ def fft(g: Graph, x: Tensor, inverse: bool = False, name: str = "fft") -> Tensor
     return (out if wide is x else cast(g, out, x.dtype, name)).reshape(x.shape)
 
 
-def _as_matrix(x: Tensor) -> Tensor:
+def as_matrix(x: Tensor) -> Tensor:
+    """With all its axes but the last joined into one."""
     return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
