@@ -15,7 +15,7 @@ from ipusim.dtypes import Array
 from ipusim.ir import Graph, Node, Role, Value, aliases
 from ipusim.ops.scopes import EndLoop, Entry, Scope, enclosing, scope_of
 from ipusim.passes.fold import SMALL
-from ipusim.passes.multi.placement import Placement, computes, streamed_nodes
+from ipusim.passes.multi.placement import Placement, computes, crossing_bytes, streamed_nodes
 
 _MOST_CUTS = 400  # the search's tables are the square of this
 
@@ -42,7 +42,7 @@ class Chain:
     ) -> None:
         """With a `split`, its stages are the pieces."""
         self.graph, self.streamed = graph, (nodes := streamed_nodes(graph))
-        crossing = _crossing_bytes(nodes)
+        crossing = crossing_bytes(nodes)
         if split:
             reached = np.maximum.accumulate([0, *(node.position for node in nodes)])[1:]
             starts = np.searchsorted(reached, [positions[name] for name in split]).tolist()
@@ -80,17 +80,6 @@ class Chain:
 
     def placement(self, split: Split) -> Placement:
         return Placement(tuple(self.names[cut - 1] for cut in split.cuts[1:-1]), split.stage_ipus)
-
-
-def _crossing_bytes(nodes: Sequence[Node]) -> Array:
-    """What is made before each node, and read by it or a later one."""
-    place = {node: index for index, node in enumerate(nodes)}
-    changes = np.zeros(len(nodes) + 1)
-    for index, node in enumerate(nodes):
-        for y in node.outputs:
-            changes[index + 1] += y.type.bytes
-            changes[max((place[reader] for reader in y.consumers), default=index) + 1] -= y.type.bytes
-    return changes.cumsum()
 
 
 def _cut_places(

@@ -1,11 +1,14 @@
 """Give every node of a forward graph its IPU and its stage."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from ipusim import ops
+from ipusim.dtypes import Array
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Graph, Node, Value, aliases
 
@@ -48,6 +51,19 @@ def streamed_nodes(graph: Graph) -> list[Node]:
 def _is_count(state: Value) -> bool:
     """One token of one prompt is a single number too, but has the axes of a batch."""
     return state.shape in ((), (1,))
+
+
+def crossing_bytes(nodes: Sequence[Node]) -> Array:
+    """Before each node and after the last: the bytes that earlier nodes have made for later ones."""
+    place = {node: index for index, node in enumerate(nodes)}
+    changes = np.zeros(len(nodes) + 1)
+    for index, node in enumerate(nodes):
+        for y in node.outputs:
+            changes[index + 1] += y.type.bytes
+            changes[max((place.get(reader, index) for reader in y.consumers), default=index) + 1] -= (
+                y.type.bytes
+            )
+    return changes.cumsum()
 
 
 def clear_placement(graph: Graph) -> None:

@@ -9,15 +9,13 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from ipusim import ops
 from ipusim.errors import Error, unknown
 from ipusim.ir import Builder, Context, Graph, Kind, Node, Tag, Value
 from ipusim.ir.walks import downstream
 from ipusim.ops.projected_loss import ProjectedNll
 from ipusim.passes.globs import matches
-from ipusim.passes.multi.placement import streamed_nodes
+from ipusim.passes.multi.placement import crossing_bytes, streamed_nodes
 from ipusim.passes.multi.stages import last_forward_stage, stage_of
 from ipusim.passes.prune import erase_dead
 from ipusim.passes.training.ordering import order_updates
@@ -94,7 +92,10 @@ def _pipeline(graph: Graph, forward: list[Node]) -> list[Node]:
 
 
 def _standard(graph: Graph, forward: list[Node]) -> list[Node]:
-    """Each interval keeps its smallest live set. They shorten as the checkpoints pile up."""
+    """Cut the forward pass once in each interval, where the fewest bytes are live, and keep what crosses.
+
+    The intervals shorten towards the end, since more of the earlier cuts are held by then.
+    """
     streamed = set(streamed_nodes(graph))
     nodes = [node for node in forward if node in streamed]
     place = {node: index for index, node in enumerate(nodes)}
@@ -103,11 +104,7 @@ def _standard(graph: Graph, forward: list[Node]) -> list[Node]:
         for index, node in enumerate(nodes)
         for y in node.outputs
     ]
-    changes = np.zeros(len(nodes) + 1, np.int64)
-    for start, stop, y in lives:
-        changes[start] += y.type.bytes
-        changes[stop] -= y.type.bytes
-    live_after = changes.cumsum()
+    live_after = crossing_bytes(nodes)[1:]
     steps = [index for index, node in enumerate(nodes) if not node.op.is_view]
     cuts = [min(reversed(interval), key=lambda index: live_after[index]) for interval in _intervals(steps)]
     kept = {y.producer for start, stop, y in lives if any(start <= cut < stop for cut in cuts)}

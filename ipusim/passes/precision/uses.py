@@ -42,7 +42,7 @@ def find_uses(steps: Steps) -> dict[Step, Use]:
         for index, x in enumerate(step.operands):
             if x.is_float:
                 own, of_result = own_use(step, index, uses[step]), uses[step]
-                use = own | (of_result & _passed_on(step, index))
+                use = own | (of_result & _passed_on(step))
                 uses[x] |= use | _guarding(step, own, of_result) | _angle(step, x, use, of_result)
     return uses
 
@@ -104,8 +104,8 @@ def _rescaling(step: Step, index: int) -> Use:
     return Use.RESCALED | Use.AMPLIFIED if amplifies else Use.RESCALED
 
 
-def _passed_on(step: Step, index: int) -> Use:
-    """The uses of the result that are the operand's too."""
+def _passed_on(step: Step) -> Use:
+    """The uses of the result that are its operands' too."""
     kind = step.kind
     if (exponent := step.exponent) is not None:
         return Use.PHASE | Use.ROUNDED | Use.RESCALED | (Use.STEEP if exponent < 1 else Use.NONE)
