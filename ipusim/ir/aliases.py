@@ -34,7 +34,7 @@ def owners(x: Value) -> list[Value]:
 
 
 def owner(x: Value) -> Value:
-    """The same, except that a concatenation of several stands for itself."""
+    """The one value that its storage was allocated for. A concatenation of several stands for itself."""
     while len(shared := _shared(x)) == 1:
         x = shared[0]
     return x

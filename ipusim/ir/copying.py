@@ -11,7 +11,7 @@ _fields_of = attrgetter(*(field.name for field in fields(Value)))
 
 
 def copied(graph: Graph) -> Graph:
-    """Of a graph that no pass has run on. It shares the contents of its constants."""
+    """Copy a graph that no pass has run on. The copy shares the contents of its constants."""
     memo: dict[int, Any] = {}  # for `deepcopy`, so that what ops share, a region or a scope, stays shared
     for each in (*graph.subgraphs(), graph):
         memo[id(each)] = copy = _copy(each, memo)

@@ -125,7 +125,7 @@ class Value:
 
     @property
     def host_shape(self) -> Shape:
-        """That of the whole, of which shards or replicas may each hold a part."""
+        """The shape that the host sees. Shards or replicas may each hold only a part of it."""
         return self.sharding.whole if self.sharding else self.whole_shape or self.shape
 
     @property
@@ -315,7 +315,7 @@ class Graph:
         return self.values[name]
 
     def program_of(self, x: Value) -> str:
-        """That of a result, or of an input. For a value that no node touches, the first."""
+        """The program that makes x, or else first reads it. If no node touches x, the first program."""
         node = x.producer or next(iter(x.consumers), None)
         return node.settings.program if node else self.programs[0]
 

@@ -30,7 +30,10 @@ def attention(
     zero_empty_rows: bool = False,
     dropout: Callable[[Value], Value] = lambda weights: weights,
 ) -> Value:
-    """Of [..., heads, queries, depth], and [..., groups, keys, depth] twice. The parts say the rest."""
+    """The query is [..., heads, queries, depth], and the key and the value are [..., groups, keys, depth].
+
+    The other arguments are those of `attention_scores` and `attention_weights`.
+    """
     scores = attention_scores(b, query, key, scale, softcap)
     return grouped_matmul(b, dropout(attention_weights(b, scores, masks, zero_empty_rows)), value)
 
@@ -72,7 +75,7 @@ def attention_weights(
     for bias in biases:
         scores = b(Add(), scores, cast_to(b, bias, scores.dtype))
     weights = b(Softmax(scores.type.rank - 1), scores)
-    if biases and zero_empty_rows:  # the gradient of softmax, and half precision, know this remedy for NaN
+    if biases and zero_empty_rows:  # Softmax.grad and narrow_masks look for exactly this form
         weights = b(Where(), mapped(b, np.isnan, weights), 0, weights)
     return b(Where(), attends, weights, 0) if attends else weights
 

@@ -53,6 +53,6 @@ def carried_axes(op: Op, shapes: Sequence[Shape]) -> list[dict[int, int]]:
 
 
 def leading_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
-    """That of the reshaped tensor which starts where this one does, in row-major order."""
+    """The axis of `reshaped` with as many elements before it as `axis` has in `shape`, if there is one."""
     before = math.prod(shape[:axis])
     return next((i for i, n in enumerate(reshaped) if n > 1 and math.prod(reshaped[:i]) == before), None)

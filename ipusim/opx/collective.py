@@ -113,7 +113,7 @@ class _Members:
         return stacked(layout, self._size)
 
     def quickest(self, kind: Kind, layout: Layout) -> Layout:
-        """A layer waits for its shards. Other groups' tensors go in buckets, or stay where they were put."""
+        """Only a collective over shards, which every layer waits for, is worth moving to fewer tiles."""
         if not isinstance(self.group, tile.Shards):
             return layout
         return quickest_layout(self._g, kind, layout, self._dtype)

@@ -200,7 +200,7 @@ class Lowering(tile.Graph):
         return self.defaults.proportion_on(node.settings.ipu or 0)
 
     def layout_for(self, state: Value) -> tile.Layout | None:
-        """That of its weight, so that the step, in float, needs no exchange. None if that is too uneven."""
+        """Optimiser state takes its weight's layout, to update without exchange, unless that is uneven."""
         if (weight := state.mapped_like) is None or weight.shape != state.shape:
             return None
         layout = self.layout(self.tensor(weight))

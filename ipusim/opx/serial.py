@@ -71,13 +71,13 @@ def serial_scatter_add(
 
 
 def spread(g: Lowering, part: Tensor) -> Tensor:
-    """Evenly, since what each piece's plan left uneven would add up on the same tiles."""
+    """Map an unmapped part evenly. What each piece's plan left uneven would add up on the same tiles."""
     g.suggest(part, lambda: _squarest(g, part))
     return part
 
 
 def _squarest(g: Lowering, part: Tensor) -> Layout:
-    """Of the even grids. A look-up reads columns and a product rows, and each cut is a message."""
+    """The even grid with the fewest cuts along any axis: look-ups read columns, and products read rows."""
     even, inner, grain = g.balanced(part.shape, part.dtype), last_long_axis(part.shape), g.grain(part.dtype)
     if not part.size:
         return even

@@ -65,7 +65,7 @@ def _only_arranges(view: Node) -> bool:
 
 
 def is_weight(x: Value) -> bool:
-    """Or anything quantised. Its scale is part of the form in which it is stored."""
+    """Whether x is a weight or is quantised. The scale of such a tensor is part of its stored form."""
     while x.producer and (isinstance(x.producer.op, ops.Cast | ops.Sub) or _only_arranges(x.producer)):
         x = x.producer.inputs[0]
     return x.role is Role.CONSTANT or x.is_trained or x.dtype.itemsize == 1

@@ -87,7 +87,7 @@ class _Memory:
 
     def shrinks(self, node: Node) -> bool:
         """A view of a weight takes nothing, but gains nothing either, so it waits for its reader."""
-        if node in self._loading:  # unless it frees something, it waits for the others that share its load
+        if node in self._loading:  # it updates a remote tensor, so waits for others that share the load
             return self._freed[node] > self.taken[node]
         return (
             bool(self._reads[node] or node.overwrites is not None) and self._freed[node] >= self.taken[node]

@@ -102,7 +102,7 @@ def _first_reads(
 
 
 def _is_worth_copying(x: Variable, target: Target) -> bool:
-    """Small ones are cheaper to point at."""
+    """A small weight is cheaper to pass by address, and a copy of a large one would crowd the tile."""
     size = x.layout.elements.max() * device_bytes(x.dtype) if x.layout.is_complete else 0
     return LEAST_BYTES < size <= _LARGEST_COPY * target.tile_bytes
 

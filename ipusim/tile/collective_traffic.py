@@ -55,7 +55,7 @@ def collective_traffic(step: Collective, target: Target, system: System) -> Coll
 def phases_for(
     kind: Kind, group: Replicas | Shards, whole: Layout, item_bytes: int, target: Target, system: System
 ) -> list[Phase]:
-    """Of a step that is yet to be made."""
+    """The phases that a collective would take on this layout, before there is a step for it."""
     members, _ = _members(group, (whole,), target, system)
     return plan(kind, Shares([whole], item_bytes), members, system.size, target)
 
@@ -103,7 +103,7 @@ def _traffic(
 def _members(
     group: Group, wholes: tuple[Layout, ...], target: Target, system: System
 ) -> tuple[Members, list[int]]:
-    """Also the tiles from the first member to each that is in its replica.
+    """The real IPUs of each group, and the shift in tiles from its first member to each in one replica.
 
     Every replica and shard runs the same program, so its group is on the links at the same time. A replica's
     IPUs work side by side, so each is taken to be in a like group of replicas or of shards.
@@ -113,9 +113,8 @@ def _members(
         teams = product(group.groups(system.replicas), ipus, shards)
         return tuple(tuple(system.real(ipu, x, shard) for x in each) for each, ipu, shard in teams), [0]
     if isinstance(group, Shards):
-        return tuple(tuple(system.real(ipu, x, each) for each in shards) for x in replicas for ipu in ipus), [
-            0
-        ]
+        places = product(replicas, ipus)
+        return tuple(tuple(system.real(ipu, x, each) for each in shards) for x, ipu in places), [0]
     runs = [wholes[first : first + group.size] for first in range(0, len(wholes), group.size)]
     if not (runs := [run for run in runs if run[0].elements]):
         return (tuple(range(group.size)),), [0] * group.size

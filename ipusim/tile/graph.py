@@ -278,7 +278,7 @@ class Graph:
         return self.on_tiles(range(ipu * self.target.tiles, (ipu + 1) * self.target.tiles - self.io_tiles))
 
     def on_io_tiles(self) -> AbstractContextManager[None]:
-        """Those of the IPU that is current."""
+        """As `on_tiles`, with the I/O tiles of the current IPU."""
         return self.on_tiles(range(self.tiles.stop, self.tiles.stop + self.io_tiles))
 
     def _complete(self, variable: Variable) -> None:

@@ -22,7 +22,7 @@ from ipusim.tile.pertile import PerTile
 
 
 def share(held: PerTile, member: int, members: int) -> PerTile:
-    """Of the elements that each tile holds."""
+    """How many of the elements that each tile holds are in this member's share."""
     return PerTile(held.first, np.diff(-((member - held.counts.cumsum()) // members), prepend=0))
 
 

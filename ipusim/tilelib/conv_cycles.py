@@ -72,7 +72,10 @@ def span_of(window: Window, field: Array, kernel: Array) -> Array:
 def block_of(
     window: Window, channels: Sequence[Array], field: Array, seen: Array, kernel: Array, sharers: Array | int
 ) -> Block:
-    """`channels` is the first four fields. The `field` and the inputs `seen` start with the batch."""
+    """`channels` has the groups, inputs, last inputs and outputs.
+
+    The `field` and the inputs `seen` start with the batch.
+    """
     reached = np.minimum(np.ceil(field / (1, *window.input_dilations)), seen)
     return Block(
         channels[0],

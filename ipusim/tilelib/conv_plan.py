@@ -273,7 +273,8 @@ class Candidates:
             np.minimum(np.ceil(count / split) * step, extent)
             for count, split, step, extent in zip(in_slice, pieces, grain, extents, strict=True)
         ]
-        channels.insert(2, channels[1] - -problem.inputs % grain.inputs * (channels[1] < problem.inputs))
+        shortfall = -problem.inputs % grain.inputs  # of the last block of input channels, if they are cut
+        channels.insert(2, channels[1] - shortfall * (channels[1] < problem.inputs))
         self.block = block_of(window, channels, field, seen, taps, self.outputs)
         self.methods = self.arithmetic.methods(*extents, window)
         self.cycles, self.temporary_bytes = self._costs()
@@ -311,9 +312,8 @@ class Candidates:
         cycles = np.array([around + x.compute + x.rearranging + setup * (x.rearranging > 0) for x in costs])
 
         partial_bytes = block.sums * device_bytes(problem.partials)
-        running_bytes = (
-            2 * results * device_bytes(problem.partials) * (self.serial[0] > 1)
-        )  # a sum, and a term
+        # Serial slices of the input channels need a running sum, and the term to add to it.
+        running_bytes = 2 * results * device_bytes(problem.partials) * (self.serial[0] > 1)
         operand_bytes = np.array([input_bytes + weight_bytes + panel_bytes + x.scratch_bytes for x in costs])
         needed = partial_bytes + running_bytes + np.maximum(operand_bytes, partial_bytes * (depth > 1))
         if interleaved := Regions.of(self.target).interleaved_bytes:

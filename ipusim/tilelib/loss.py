@@ -72,7 +72,7 @@ def softmax_terms(g: Graph, logits: Tensor, labels: Labels, in_place: bool) -> t
 
 
 def no_classes(labels: Labels, dtype: DType) -> Sums:
-    """Their largest is finite, so that a piece of classes that are all masked adds nothing."""
+    """The sums to start from. Their largest is finite, so that a wholly masked piece adds nothing."""
     shape, wide = labels.wanted.shape, wide_dtype(dtype)
     lowest = -LARGEST_HALF if dtype == HALF else -1e38
     return Sums(full(shape, 0, wide), full(shape, lowest, dtype), full(shape, 0, wide))
@@ -109,7 +109,7 @@ def logits_slopes(g: Graph, sums: Sums, labels: Labels, dloss: Tensor, dtype: DT
 
 
 def logits_grad(g: Graph, powers: Tensor, sums: Sums, labels: Labels, dloss: Tensor) -> Tensor:
-    """It takes the place of the powers."""
+    """The gradient of the logits, which overwrites the powers."""
     shares, at_labels = logits_slopes(g, sums, labels, dloss, powers.dtype)
     sweep(g, np.multiply, powers, powers, shares, name="softmaxGradDirect")
     write_at_labels(g, powers, labels.wanted, at_labels)

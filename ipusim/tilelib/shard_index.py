@@ -25,7 +25,7 @@ class ShardIndex(Codelet):
 
 
 def shard_index(g: Graph, name: str = "shardIndex") -> Tensor:
-    """An int32."""
+    """The number of the shard that runs the program, as an int32 scalar."""
     out = g.variable(INT32, (), name)
     g.execute(name, ShardIndex(), Operand(out, holdings(g.layout(out)), Access.OUTPUT))
     return out

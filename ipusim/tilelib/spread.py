@@ -146,7 +146,7 @@ def _cheapest(
 
 
 def _offset(source: Layout, count: int, tiles: range) -> int:
-    """Of `count` tiles round one that holds the source, so that small grids do not all meet on the first."""
+    """Where a grid of `count` tiles starts: near its source, so that small grids do not pile up."""
     middle = int(source.tiles.flat[source.tiles.size // 2]) - tiles.start
     return max(min(middle - count // 2, len(tiles) - count), 0) // 2 * 2  # tiles take messages in pairs
 

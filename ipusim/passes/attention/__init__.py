@@ -21,7 +21,7 @@ from ipusim.passes.prune import prune
 
 
 def attention_in_pieces(graph: Graph, pieces: int | None, memory: Memory, anchored: Collection[str]) -> None:
-    """Without a number of `pieces`, as memory needs."""
+    """Divide each attention into so many `pieces`, or if that is None, only those that lack the memory."""
     found = [x for each in (*graph.subgraphs(), graph) for x in attentions_in(each, anchored)]
     if pieces is None:
         chosen = rows_that_fit(graph, found, memory) if found else {}
@@ -41,6 +41,6 @@ def attention_in_pieces(graph: Graph, pieces: int | None, memory: Memory, anchor
 
 
 def pieces_by_node(graph: Graph) -> dict[str, int]:
-    """Of the forward pass."""
+    """For each loop of the forward pass, by its name, the number of its pieces."""
     nodes = (node for node in graph.all_nodes() if not node.settings.backward)
     return {node.name: node.op.loop.length for node in nodes if isinstance(node.op, InPieces)}

@@ -15,7 +15,7 @@ Axes: TypeAlias = list[int | None]
 
 
 def operand_axes(node: Node, axis: int, queries: int) -> Axes | None:
-    """If a piece of the result along this axis can be made from pieces of the operands."""
+    """The axis along which to cut each operand, to make a piece of the result. None if no cuts do that."""
     if len(node.outputs) != 1 or node.after or node.before or node.output.shape[axis] % queries:
         return None
     y, dtypes = node.output, [x.dtype for x in node.inputs]
@@ -51,7 +51,7 @@ def operand_axes(node: Node, axis: int, queries: int) -> Axes | None:
 
 
 def result_axis(node: Node, x: Value, axis: int, queries: int) -> int | None:
-    """That along which the result has the queries that x has along `axis`."""
+    """The axis along which the result has the queries that the operand x has along `axis`."""
     index = node.inputs.index(x)
     for candidate in range(node.output.type.rank if node.outputs else 0):
         if (axes := operand_axes(node, candidate, queries)) and axes[index] == axis:
@@ -60,7 +60,7 @@ def result_axis(node: Node, x: Value, axis: int, queries: int) -> int | None:
 
 
 def summed_axes(node: Node, x: Value, axis: int) -> Axes | None:
-    """If the node adds up over this axis of x."""
+    """If the node sums over this axis of x, the summed axis of each operand."""
     if isinstance(node.op, ops.MatMul):
         axes: Axes = [node.inputs[0].type.rank - 1, node.inputs[1].type.rank - 2]
     elif isinstance(node.op, ops.ReduceSum) and axis in node.op.axes:

@@ -127,7 +127,7 @@ class _Search:
         verdicts: dict[tuple[Value, int], bool] = {}
 
         def is_made_inside(x: Value, axis: int, distance: int = 0) -> bool:
-            """Whatever is as wide as the scores is, and so is what would otherwise need that whole."""
+            """The loop makes each tensor that is as wide as the scores, and each that derives from one."""
             if (x, axis) not in verdicts:
                 node = x.producer
                 axes = node and distance < _FARTHEST and operand_axes(node, axis, self._queries)
@@ -148,7 +148,8 @@ class _Search:
             for x, axis in zip(node.inputs, axes, strict=True):
                 if axis is not None and (x, axis) in part.inside:
                     continue
-                # A product's factors are narrow. Past their transposes, two that read q share its stack.
+                # A product's factors, such as q, come from outside. Only their transposes are made inside,
+                # so that two products which read q share one stack of its pieces.
                 is_narrow = is_factor and x not in self._axes
                 if axis is None or not (maker := x.producer):
                     part.operands[x] = None

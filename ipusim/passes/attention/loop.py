@@ -123,7 +123,7 @@ class Loop:
         return self._like(node)(op, *operands)
 
     def _key(self, key: Value, shape: Shape, axis: int) -> Value:
-        """With which a piece of this shape draws the numbers that its elements have in the whole."""
+        """The key with which a piece draws the random numbers that its elements have in the whole."""
         if key.producer and isinstance(key.producer.op, ops.Broadcast):
             return self._b(ops.Broadcast(shape), self._key(key.producer.inputs[0], shape, axis))
         rows, stride = self._rows, math.prod(shape[axis + 1 :])
@@ -160,7 +160,7 @@ class Loop:
         return (*x.shape[:axis], x.shape[axis] // self._queries * self._rows, *x.shape[axis + 1 :])
 
     def _stack(self, b: Builder, x: Value, axis: int) -> Value:
-        """[trips, *a piece]."""
+        """x cut into its pieces, with a new first axis for the trips."""
         inner = math.prod(x.shape[axis + 1 :])
         outer = x.type.size // self._queries // inner
         rows = reshaped(b, x, (outer, self._queries, inner))
@@ -171,7 +171,7 @@ class Loop:
         return reshaped(b, rows, (self._trips, *self._shape(x, axis)))
 
     def _joined(self, b: Builder, stack: Value, axis: int) -> Value:
-        """[outer, queries, inner]."""
+        """The inverse of `_stack`. The axes before and after the queries each become one."""
         inner = math.prod(stack.shape[axis + 2 :])
         outer = stack.type.size // (self._trips * self._rows * inner)
         rows = b(ops.Transpose((1, 0, 2, 3)), reshaped(b, stack, (self._trips, outer, self._rows, inner)))

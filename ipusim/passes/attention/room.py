@@ -53,7 +53,7 @@ def _working_bytes(attention: Attention) -> int:
 
 
 def _operand_bytes(attention: Attention) -> int:
-    """They are live throughout, with their copies in the plans' layouts."""
+    """The loop's operands are live throughout, and so is a copy of each in its matmul's layout."""
     return 2 * max(_bytes(x for x in part.operands if x.role is Role.RESULT) for part in attention.parts)
 
 
@@ -84,7 +84,7 @@ def _kept_bytes(graph: Graph, is_stashed: bool) -> defaultdict[int, dict[Value, 
 
 
 def _even_rows(queries: int, most: int) -> int:
-    """For at least two pieces. A divisor is best, if there is one of over half as many."""
+    """The rows in each of two or more pieces: a divisor of `queries` above half of `most`, if any."""
     most = max(min(most, -(-queries // 2)), 1)
     divisors = (rows for rows in range(most, most // 2, -1) if queries % rows == 0)
     return next(divisors, -(-queries // -(-queries // most)))

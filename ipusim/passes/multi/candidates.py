@@ -39,7 +39,7 @@ class Candidates:
             self._found[order] = cuts, self._predict(order, cuts)
 
     def best(self, saved: float = 0, tried: Collection[Split] = ()) -> Candidate | None:
-        """Were each tile `saved` bytes emptier."""
+        """The best split that has not been `tried`, supposing that each tile needs `saved` bytes less."""
         leaders = []
         for order, (cuts, prediction) in self._found.items():
             scores, overflow = self._scores(prediction, saved), self._overflow(prediction, saved)

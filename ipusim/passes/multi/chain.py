@@ -85,7 +85,10 @@ class Chain:
 def _cut_places(
     graph: Graph, nodes: Sequence[Node], positions: Mapping[str, int], crossing: Array, barred: Container[int]
 ) -> list[int]:
-    """Before nodes that a name can point at. An Nll stays with its softmax, so that their gradients fuse."""
+    """The indices of the nodes at which a stage may start. The option `split` must be able to name each.
+
+    An Nll stays with its softmax, so that their gradients fuse.
+    """
     places, computed = [], False
     loops = {scope for node in graph if isinstance(node.op, EndLoop) for scope in node.op.scopes}
     unended: set[Scope] = set()  # loops stay whole

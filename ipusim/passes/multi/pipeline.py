@@ -41,7 +41,7 @@ def stage_count(graph: Graph) -> int:
 
 
 def first_stage(x: Value) -> int:
-    """That in which its IPU has it."""
+    """The first stage in which x is there to be read. A copy arrives a stage after it is sent."""
     if x.producer:
         return stage_of(x.producer) + isinstance(x.producer.op, ops.IpuCopy)
     return min(map(stage_of, _in_loop(x.consumers)), default=0)

@@ -49,7 +49,7 @@ def streamed_nodes(graph: Graph) -> list[Node]:
 
 
 def _is_count(state: Value) -> bool:
-    """One token of one prompt is a single number too, but has the axes of a batch."""
+    """Whether it is a counter. One token of one prompt is a single number too, but has a batch's axes."""
     return state.shape in ((), (1,))
 
 
@@ -117,7 +117,7 @@ def assign_where_read(graph: Graph) -> None:
 
 
 def _only_pads(x: Value) -> bool:
-    """So less is copied if it is done on its reader's IPU."""
+    """Whether x only enlarges its operands, so that making it on its reader's IPU copies less."""
     return (
         bool(x.producer and isinstance(x.producer.op, ops.Concat | ops.Broadcast)) and len(x.consumers) == 1
     )

@@ -125,7 +125,7 @@ class _Chooser:
         )
 
     def _pays(self, site: Site, way: Way, leading: list[Value]) -> bool:
-        """It may be cheaper to gather now than later. Another program may need state whole."""
+        """Whether to stay divided. Gathering now may move less, or another reader may need state whole."""
         if any(x not in self._axes and self._is_read_whole(x, axis) for x, axis in self._states(site, way)):
             return False
         return self._debt(site, way) <= sum(x.type.bytes for x in leading)
@@ -217,6 +217,6 @@ class _Chooser:
 
 
 def _takes_statistics(site: Site, way: Way) -> bool:
-    """As a norm that is spelt out does. A sum to one number is a loss."""
+    """Whether the way sums a statistic of each row, as in a norm that is spelt out, and not a loss."""
     is_forward = not site.node.settings.backward
     return is_forward and way.sums and site.is_a(ops.Reduce) and site.results[0].type.size > 1

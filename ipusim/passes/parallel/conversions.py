@@ -27,7 +27,7 @@ def gathered(b: Builder, part: Value, division: Division) -> Value:
 
 
 def own_part(b: Builder, whole: Value, division: Division) -> Value:
-    """Nothing crosses a link."""
+    """This shard's part of a value that every shard has whole. Nothing crosses a link."""
 
     def pick(x: Value, axis: int, copies: int) -> Value:
         if copies > 1:
@@ -47,14 +47,14 @@ def own_part(b: Builder, whole: Value, division: Division) -> Value:
 
 
 def without_padding(b: Builder, part: Value, division: Division, neutral: float = 0) -> Value:
-    """With a number in its place that adds nothing to a sum, or to a maximum."""
+    """The part, with its padding set to a number that changes no sum or maximum."""
     holders = division.holders().reshape(-1, *[1] * (part.type.rank - 1 - division.axis))
     is_real = b(ops.Less(), b(ops.ShardIndex()), b.constant(holders, INT32))
     return b(ops.Where(), is_real, part, neutral)
 
 
 def as_term(b: Builder, whole: Value) -> Value:
-    """A partial sum that adds up to it."""
+    """The value on the first shard and zeros on the others, so that their sum is the value."""
     return mapped(b, lambda x, shard: np.where(shard == 0, x, 0), whole, b(ops.ShardIndex()))
 
 

@@ -42,7 +42,7 @@ class Flow:
                 self.matrices.add(self.sources[table])
 
     def plain_weights(self, site: Site) -> list[Value]:
-        """Those whose padding is finite. It may decay to zero, of which a weight norm would make NaN."""
+        """The site's weights whose padding stays finite. A weight norm would make NaN of padding at zero."""
         return [x for x in self.weights.get(site, []) if self.sources[x] not in self._reworked]
 
     def leader(self, site: Site) -> Value | None:

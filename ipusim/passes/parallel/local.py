@@ -21,7 +21,7 @@ from ipusim.passes.parallel.loss import cross_entropy, log_softmax
 
 
 def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Division | None) -> None:
-    """Given how its first operand and its first result are divided."""
+    """The divisions are those of the node's first operand and of its first result."""
     division = of_result or of_operand
     assert division
     axis, shape = division.axis, node.output.shape
@@ -58,7 +58,7 @@ def localize(b: Builder, node: Node, of_operand: Division | None, of_result: Div
 
 
 def _own_key(b: Builder, key: Value, shape: Shape, division: Division) -> Value:
-    """With which a part of this shape draws the random numbers that its elements have in the whole."""
+    """The key with which a shard's part draws the random numbers that its elements have in the whole."""
     axis, whole = division.axis, sum(division.segments)
     lengths = np.array([division.local(length) for length in division.segments])
     starts = np.cumsum(division.segments) - division.segments - (np.cumsum(lengths) - lengths)
@@ -85,7 +85,7 @@ def _own_rows(b: Builder, indices: Value, division: Division, table: Value) -> t
 
 
 def _replace(b: Builder, node: Node, *results: Value) -> None:
-    """By the nodes that have just made these results, which nothing reads yet."""
+    """Replace the node by those that have just made these results, which nothing reads yet."""
     for old, new in zip(node.outputs, results, strict=True):
         maker = new.producer
         assert maker

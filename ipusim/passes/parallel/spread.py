@@ -33,7 +33,7 @@ class _UncuttableError(Exception):
 
 
 def spread(family: Family, dealt: Dealt, flow: Flow, shards: int) -> Dealt:
-    """Among the largest teams that serve."""
+    """Deal the family out again, to the largest teams that suit it. If none do, it stays as `dealt`."""
     teams, ways = range(shards // family.units, 1, -1), family.ways
     if teams and any(way.sums for way in ways.values()) and all(map(_allows_teams, ways, ways.values())):
         for team in teams:
@@ -77,7 +77,7 @@ class _Spreader:
         return cuts
 
     def _along_own_way(self, site: Site, way: Way) -> list[Cuts] | None:
-        """If its units are made of smaller ones, as a group is of heads."""
+        """Cut the axis that is divided already, if its units are made of smaller ones, as of heads."""
         pieces = self._family.pieces
         cut = set(pieces(site, Port(0)) if way.sums else ())
         for y, port in zip(site.results, way.results, strict=True):
@@ -91,7 +91,7 @@ class _Spreader:
         return [[p.axis if each in cut else None for each in pieces(site, p)] if p else [] for p in way.ports]
 
     def _along_another_way(self, site: Site) -> list[Cuts]:
-        """As where the heads of a group become the rows of one product."""
+        """Cut a second axis, as where the heads of a group have become the rows of one product."""
         divisions, axis = self._dealt[site], self._wanted.get((site.results[0], 0))
         if axis is None or site.results[1:] or site.is_a(ops.Slice, ops.Gather):
             raise _UncuttableError

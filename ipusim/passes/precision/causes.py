@@ -161,7 +161,7 @@ class FloatNeeds:
             yield Cause.POSITION
 
     def _is_square_of_a_norm(self, step: Step) -> bool:
-        """Or a dot product of vectors that have norms, as in a cosine, which is as large."""
+        """A dot product of two vectors that are also normed, as in a cosine, is as large, and counts too."""
         uses = self._uses[step]
         if step.exponent is not None:
             return step.exponent > 1 and bool(uses & (Use.SUMMED | Use.STEEP))

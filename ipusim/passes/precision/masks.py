@@ -114,7 +114,7 @@ class _Region:
         return bool(self._masks)
 
     def _absorb(self, b: Builder, add: Node, masks: list[Value], made: dict[object, Value]) -> Value:
-        """Large scores that are masked already skip their own test, since one mask at most is ever added."""
+        """Have each mask swallow the sum where it hides. Masked scores need no such test of their own."""
         result = add.output
         if all(x.role is Role.CONSTANT for x in add.inputs if x not in masks) and len(masks) == 1:
             return result

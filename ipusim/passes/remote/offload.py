@@ -33,7 +33,7 @@ def offload_state(state: Iterable[Value], accumulates: bool, anchored: Collectio
 
 
 def offload_weights(graph: Graph, target: Target, anchored: Collection[str]) -> None:
-    """With their accumulators. What goes to the host is sent from the tiles, and so stays there."""
+    """Their accumulators go too. A weight that is returned stays, since the tiles must send it."""
     staying = {x for y in graph.returned(anchored) for x in aliases.owners(y)}
     weights = [x for x in graph.values.values() if _is_weight(x) and x not in staying]
     if not weights:

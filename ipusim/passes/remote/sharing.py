@@ -19,7 +19,7 @@ _WORTHWHILE = 0.8  # of the time alone; sharing also takes code, and memory on t
 
 
 def share_loads(graph: Graph, target: Target, system: System) -> None:
-    """Not in updates, where the IPUs work side by side."""
+    """Give helpers to the loads that gain by them. An update gets none, since all the IPUs are busy."""
 
     @cache
     def helpers(ipu: int, size: int) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def share_loads(graph: Graph, target: Target, system: System) -> None:
 
 
 def _in_same_machine(target: Target, system: System, ipu: int) -> tuple[int, ...]:
-    """The other IPUs for which that holds in every replica and shard."""
+    """The other IPUs that share a machine with this one, in every replica and shard."""
 
     def machines(each: int) -> list[int]:
         return [real // target.machine_ipus for real in system.all_real(each)]

@@ -29,7 +29,7 @@ class _Write(NamedTuple):
 
 
 def write_into_part(graph: Graph, node: Node, states: Container[Value]) -> Value | None:
-    """If the node gives one of the `states` with some elements changed. Returns that new value."""
+    """If the node changes some elements of one of the `states`, rewrite it and return the new value."""
     if not (outer := _as_write(node)) or outer.whole not in states:
         return None
     if node.output.type.size != outer.whole.type.size:

@@ -9,7 +9,7 @@ from ipusim.passes.multi.stages import stage_of
 
 
 def assign_in_first_reading_stage(graph: Graph) -> None:
-    """That stage has the next micro-batch in the next cycle, so no later one can make the value in time.
+    """The first stage to read a state needs its next value a cycle later, so it must also make it.
 
     Later stages get the old value as they would an input.
     """

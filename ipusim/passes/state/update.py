@@ -38,7 +38,7 @@ def update_state(graph: Graph) -> None:
 
 
 def _write_into_parts(graph: Graph, assigns: list[Node]) -> None:
-    """Wherever that happens on the way from an old value to a new one."""
+    """Apply `write_into_part` to each node on the way from a state's old value to its new one."""
     order, on_the_way = graph.sorted(), {node.inputs[1] for node in assigns}
     for node in reversed(order):
         if (node.op.is_view or _passes_on(node)) and node.output in on_the_way:
@@ -54,7 +54,7 @@ def _write_into_parts(graph: Graph, assigns: list[Node]) -> None:
 
 
 def _snapshot_for_late_readers(graph: Graph, assign: Node) -> None:
-    """Of the old value, for the host and for the nodes that no constraint can put first."""
+    """Copy the old value for the host, and for the readers that cannot run before it changes."""
     state, new = assign.inputs
     for x in aliases.views(state):
         if x.producer and not _beside(assign, [x.producer]):

@@ -118,7 +118,7 @@ def _is_mask(x: Value) -> bool:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    """As opposed to gathering the new weight, for an anchor."""
+    """Whether the node is part of the update, and does not just gather the new weight for an anchor."""
     return not (node.op.is_view or isinstance(node.op, ops.AcrossShards))
 
 
