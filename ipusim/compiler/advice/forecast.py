@@ -25,7 +25,9 @@ from ipusim.profile.records import (
 )
 from ipusim.tile.allocator import Regions
 
-_OVER = 1.1  # of what is allowed; the planner gives an op more only if it has no smaller plan
+# An op that takes this many times what it is allowed has no smaller plan. Slices cut only channels, so that
+# comes sooner for an op with few weights.
+_OVER, _NARROW_OVER, _FEW_WEIGHTS = 2, 1.1, 2**13
 _THINNEST = 0.25  # of what an op has now; there may be no plan with much less
 _NEGLIGIBLE, _BRIEF = 0.01, 8  # of the peak, and steps: most variables are both, and are left out
 _EXTENTS = re.compile(r"(?<=[\[,])\d+")
@@ -97,6 +99,8 @@ class Tile:
 
     def for_proportion(self, allowed_bytes: float, factor: float) -> Scale:
         """The planner keeps an op's exchange buffer and partial sums within what is allowed, if it can."""
+        weights = [x for x in self.variables if x.category == WEIGHTS and len(extents(x)) > 1]
+        narrow = {name for x in weights if _elements(x) < _FEW_WEIGHTS for name in x.origin.sources}
         largest: Counter[tuple[Origin, str]] = Counter()
         for x, size in self.held():
             if is_planned(x):
@@ -106,7 +110,8 @@ class Tile:
             if not is_planned(x):
                 return 1
             planned = largest[x.origin, EXCHANGE_BUFFERS] + largest[x.origin, TEMPORARIES]
-            is_at_its_least = planned > _OVER * allowed_bytes
+            over = _OVER if narrow.isdisjoint(x.origin.sources) else _NARROW_OVER
+            is_at_its_least = planned > over * allowed_bytes
             return 1 if is_at_its_least else min(max(factor * allowed_bytes / planned, _THINNEST), 1)
 
         return scale
@@ -171,5 +176,9 @@ def is_update(origin: Origin) -> bool:
     return (origin.added_by or "").endswith("Decompose")
 
 
+def extents(x: Variable) -> list[int]:
+    return list(map(int, _EXTENTS.findall(x.type)))
+
+
 def _elements(x: Variable) -> int:
-    return math.prod(map(int, _EXTENTS.findall(x.type)))
+    return math.prod(extents(x))

@@ -288,10 +288,10 @@ def _shorter_texts(job: Job) -> Iterator[Remedy]:
 
 
 def _shorter_prompts(job: Job) -> Iterator[Remedy]:
-    """Only the prompt's program needs less, which shows as the peak if it has the larger tensors."""
+    """With `max_length`, whose default follows the prompt's."""
     if (prompt := job.options.prompt_length or 0) > 1:
         changes = {"max_length": job.options.max_length, "prompt_length": prompt // 2}
-        scale = scaling(lambda x: forecast.is_passing(x) and not forecast.is_planned(x), 0.6)
+        scale = scaling(lambda x: x.category == TEMPORARIES and prompt in forecast.extents(x), 0.6)
         yield Remedy(changes, slowdown=1.5, caveat="takes shorter prompts", scale=scale)
 
 

@@ -19,11 +19,13 @@ from ipusim.profile.records import LOADED_WEIGHTS, OPTIMIZER_STATE, WEIGHTS
 from ipusim.target.links import host_seconds
 
 _WORTHWHILE = 0.02  # of the run; a forecast of less is within its own error
-_SPARE = 0.08  # of a tile, which a forecast must leave free
+_SPARE = 0.02  # of a tile, which a forecast must leave free
+_SPARE_IF_SCALED = 0.08  # other sizes get other plans, so such a forecast is rougher
 _ROUNDS = 8  # micro-batches for each stage of a pipeline, so that it is full for most of a run
 _LONGER = 4  # times the micro-batches
 _OVERLAPPED = 16  # micro-batches in a run, of which one's transfers stay exposed
 _IO_SHARES = (1 / 92, 1 / 46, 1 / 23, 2 / 23, 4 / 23)  # of the tiles: 16, 32, ... of 1,472
+_STEP_CYCLES = 1000  # that a step takes however little it does, with the casts that it may gain
 _FEW_ROWS = 0.25  # of peak; a matmul below it mostly waits for its weights
 _LARGER_UPDATE = "takes more samples for each update"
 
@@ -53,7 +55,7 @@ def by_hand(job: Job, finding: Finding) -> str:
         case "pipeline balance" | "links" if job.partition.by_attributes:
             return finding.remedy
         case "pipeline balance" if not for_finding(job, finding):
-            return f"No other split is likely to be faster, unless the model changes. {finding.remedy}"
+            return f"No faster split is likely to fit, so the model itself must change. {finding.remedy}"
     return ""
 
 
@@ -92,7 +94,7 @@ def _has_room(job: Job, remedy: Remedy) -> bool:
     """It should fit afterwards, or at least need no more than it does."""
     if not remedy.scale and not remedy.saved_bytes:
         return True
-    room = (1 - _SPARE) * job.profile.target.tile_bytes
+    room = (1 - (_SPARE_IF_SCALED if remedy.scale else _SPARE)) * job.profile.target.tile_bytes
     return job.tile().peak(remedy) <= max(room, job.tile().memory.peak_bytes)
 
 
@@ -149,7 +151,7 @@ def _half(job: Job, finding: Finding) -> Iterator[Remedy]:
             continue
         if is_update(step.origin):  # which stays in float
             continue
-        fixed = step.cycles.sync + (start if step.cycles.host else 2 * target.launch_cycles)
+        fixed = start if step.cycles.host else _STEP_CYCLES
         saved += step.critical_executions * max(step.cycles.total - fixed, 0) * 0.4
     return (_saving(job, each, saved) for each in islice(memory.half(job), 1))
 
@@ -325,7 +327,7 @@ def _shards_for_stages(job: Job, finding: Finding) -> Iterator[Remedy]:
     profile, target = job.profile, job.profile.target
     products = [step for step in profile.steps if step.plan and step.origin.type.endswith("MatMul")]
     meeting = 4 * target.external_sync_cycles + target.cycles(4 * profile.ipus * target.link_latency_seconds)
-    divided = sum(x.critical_executions * (x.cycles.total - 2 * target.launch_cycles) for x in products)
+    divided = sum(x.critical_executions * (max(x.cycles.total - _STEP_CYCLES, 0)) for x in products)
     divided += _cycles(step for step in profile.steps if step.is_remote)
     meetings = sum(step.critical_executions for step in products) / 3
     if job.is_decoder and not job.partition.by_attributes:

@@ -79,12 +79,19 @@ class Advice:
 
 
 def best_first(advice: Iterable[Advice]) -> list[Advice]:
-    """Those that fit, by speed; those that do not, by memory; and in their own order those not simulated."""
+    """Those that fit, by speed; those that do not, by memory; and in their own order those not simulated.
+
+    More IPUs are nearly always faster, so advice for speed that takes them comes after the rest that fits.
+    """
+    advice = list(advice)
+    fewest_ipus = min((each.outcome.ipus for each in advice if each.outcome), default=0)
 
     def rank(each: Advice) -> tuple[int, int]:
-        if not each.outcome:
-            return 2, 0
-        return (0, each.outcome.cycles) if each.outcome.fits else (1, each.outcome.peak_bytes)
+        if not (outcome := each.outcome):
+            return 3, 0
+        if not outcome.fits:
+            return 2, outcome.peak_bytes
+        return each.promise == "speed" and outcome.ipus > fewest_ipus, outcome.cycles
 
     distinct: dict[str, Advice] = {}
     for each in sorted(advice, key=rank):
