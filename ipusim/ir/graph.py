@@ -19,12 +19,13 @@ from ipusim.errors import Error, listed, unknown
 from ipusim.ir.data import Data
 from ipusim.ir.kinds import PREFIXES, Kind, Role, Stored
 from ipusim.ir.settings import MAIN, Settings
-from ipusim.ir.text import graph_lines
+from ipusim.ir.text import attribute, changed_fields
 from ipusim.ir.types import Type
 from ipusim.origin import Origin, Place
 from ipusim.sharding import Sharding
 
 FactsT = TypeVar("FactsT")
+_LARGEST_SHOWN = 8  # elements of a constant
 
 
 class Op:
@@ -260,7 +261,7 @@ class Graph:
 
     def __str__(self) -> str:
         """The IR as text, in execution order. Equal graphs print alike."""
-        return "\n".join(line for each in (self, *self.subgraphs()) for line in graph_lines(each))
+        return "\n".join(line for each in (self, *self.subgraphs()) for line in _lines(each))
 
     def __repr__(self) -> str:
         return self.name
@@ -498,3 +499,41 @@ def _lacking(node: Node, done: Container[Node]) -> Node | None:
         if x.producer and x.producer not in done:
             return x.producer
     return None
+
+
+def _lines(graph: Graph) -> list[str]:
+    lines = [f"graph {graph.name}({', '.join(map(repr, graph.inputs))}):"]
+    stored = (value for value in graph.values.values() if value.role in (Role.VARIABLE, Role.CONSTANT))
+    lines += [f"  {value} = {value.role.value}{_contents(value)}" for value in stored if not _inline(value)]
+    lines += [f"  {_line(node)}" for node in graph.sorted()]
+    outputs = (_use(y) if y.name == name else f"{_use(y)} as {name}" for name, y in graph.outputs.items())
+    lines.append(f"  return {', '.join(outputs)}".rstrip())
+    return lines
+
+
+def _line(node: Node) -> str:
+    arguments = [*map(_use, node.inputs), *changed_fields(node.op)]
+    notes = changed_fields(node.settings)
+    if node.overwrites is not None and node.op.updates is None:
+        notes.append(f"overwrites={_use(node.inputs[node.overwrites])}")
+    if node.after:
+        notes.append(f"after={attribute(tuple(earlier.name for earlier in node.after))}")
+    if node.spans:
+        notes.append(f"call={'/'.join(span.function for span in node.spans)}")
+    if node.name != node.op.type:
+        notes.insert(0, node.name)
+    comment = f"  # {' '.join(notes)}" if notes else ""
+    return f"{', '.join(map(repr, node.outputs))} = {node.type}({', '.join(arguments)}){comment}"
+
+
+def _inline(value: Value) -> bool:
+    return not value.shape and value.scalar() is not None
+
+
+def _use(value: Value) -> str:
+    return attribute(value.scalar()) if _inline(value) else f"%{value.name}"
+
+
+def _contents(value: Value) -> str:
+    array = value.known() if value.type.size <= _LARGEST_SHOWN else None
+    return "" if array is None else attribute(array.ravel().tolist())
