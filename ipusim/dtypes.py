@@ -54,5 +54,10 @@ def short_name(dtype: DType) -> str:
     return f"{dtype.kind}{8 * dtype.itemsize}" if issubclass(dtype.type, np.number) else dtype.name
 
 
+def resized(shape: Shape, axis: int, extent: int) -> Shape:
+    """The shape with another extent along one axis, which counts from the front."""
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
 def describe(dtype: DType, shape: Shape) -> str:
     return f"{short_name(dtype)}[{','.join(map(str, shape))}]"

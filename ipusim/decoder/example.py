@@ -10,7 +10,7 @@ from ipusim import ops
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.decoder.source import GENERATED, LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource, Sizes
-from ipusim.dtypes import INT32, Shape
+from ipusim.dtypes import INT32, resized
 from ipusim.errors import Error
 from ipusim.examples import language_model
 from ipusim.examples.layers import Layers
@@ -62,7 +62,7 @@ class _CachedText(Text):
         """The new contents of each."""
 
     def _cache(self, net: Layers, x: Value, axis: int) -> Value:
-        type = x.type.with_shape(_resized(x.shape, axis, self.length))
+        type = x.type.with_shape(resized(x.shape, axis, self.length))
         zeros = Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape), deferred=True)
         return net.graph.add_value((net / "cache").path, type, Role.CONSTANT, zeros)
 
@@ -72,7 +72,7 @@ class _Prompt(_CachedText):
 
     def with_earlier(self, net: Layers, x: Value, axis: int) -> Value:
         cache, net = self._cache(net, x, axis), net / "store"
-        unused = ops.Broadcast(_resized(x.shape, axis, self.length - x.shape[axis]))
+        unused = ops.Broadcast(resized(x.shape, axis, self.length - x.shape[axis]))
         self.caches[cache.name] = net(ops.Concat(axis), x, net(unused, net.builder.constant(0, x.dtype)))
         return x
 
@@ -108,7 +108,3 @@ class _NextToken(_CachedText):
 
     def predicting(self, net: Layers, x: Value) -> Value:
         return x
-
-
-def _resized(shape: Shape, axis: int, extent: int) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])

@@ -18,7 +18,7 @@ from ipusim.compiler.sources import open_model
 from ipusim.decoder import onnx_file_signature as names
 from ipusim.decoder.onnx_file_rows import only_at, run_on_batch
 from ipusim.decoder.source import GENERATED, LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource, Sizes
-from ipusim.dtypes import INT32, INT64, Array
+from ipusim.dtypes import INT32, INT64, Array, resized
 from ipusim.engine.arrays import as_dtype
 from ipusim.errors import Error
 from ipusim.ir import Data, Graph, Role, Type, Value
@@ -40,9 +40,7 @@ class _Cache(NamedTuple):
     """That of the positions."""
 
     def of_length(self, length: int) -> Type:
-        return self.type.with_shape(
-            (*self.type.shape[: self.axis], length, *self.type.shape[self.axis + 1 :])
-        )
+        return self.type.with_shape(resized(self.type.shape, self.axis, length))
 
 
 class OnnxDecoder(DecoderSource):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ipusim import ops
+from ipusim.dtypes import resized
 from ipusim.errors import Error
 from ipusim.ir import Graph, Node, Op, Value
 from ipusim.onnx_io.registry import OnnxBuilder
@@ -48,7 +49,7 @@ def only_at(graph: Graph, y: Value, axis: int, index: Value) -> Value:
 def _with_one_index(op: Op, axis: int) -> Op:
     match op:
         case ops.Reshape(shape) | ops.Broadcast(shape):
-            return replace(op, shape=(*shape[:axis], 1, *shape[axis + 1 :]))
+            return replace(op, shape=resized(shape, axis, 1))
         case ops.Slice(ranges):
             return ops.Slice((*ranges[:axis], range(1), *ranges[axis + 1 :]))
     return op

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT, is_float
+from ipusim.dtypes import FLOAT, is_float, resized
 from ipusim.ir import Value
 from ipusim.onnx_io.registry import OnnxBuilder, Operand, converts
 
@@ -27,7 +27,7 @@ def _running(
     extent = x.shape[along]
 
     def shifted(y: Value, by: int) -> Value:
-        margin = b.full((*x.shape[:along], by, *x.shape[along + 1 :]), neutral, y.dtype)
+        margin = b.full(resized(x.shape, along, by), neutral, y.dtype)
         kept = b.slice(y, along, range(by, extent) if reverse else range(extent - by))
         return b(ops.Concat(along), *((kept, margin) if reverse else (margin, kept)))
 

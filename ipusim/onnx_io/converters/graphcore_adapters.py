@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import INT32, is_float
+from ipusim.dtypes import INT32, is_float, resized
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.kernels.reduce import identity
@@ -99,7 +99,7 @@ def scatter_reduce(
             indices, [indices.type.size if i == axis else 1 for i in range(updates.type.rank)]
         )
     indices = b.broadcast(indices, updates.shape)
-    shape = (*updates.shape[:axis], axis_size, *updates.shape[axis + 1 :])
+    shape = resized(updates.shape, axis, axis_size)
 
     def into(table: Value, updates: Value, reduction: str) -> Value:
         return scatters.scatter_elements(b, table, indices, updates, axis=axis, reduction=reduction)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import BOOL, INT64, Array, Shape
+from ipusim.dtypes import BOOL, INT64, Array, Shape, resized
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.kernels.indexing import checked_indices
@@ -193,7 +193,7 @@ def one_hot(b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, axis
     check_shape(values, (2,))
     [axis], classes = b.axes(axis, indices.type.rank + 1), int(classes)
     shape = (*indices.shape[:axis], classes, *indices.shape[axis:])
-    wanted = b.reshape(b.cast(indices, INT64), (*shape[:axis], 1, *shape[axis + 1 :]))
+    wanted = b.reshape(b.cast(indices, INT64), resized(shape, axis, 1))
     if b.opset >= 11:
         wanted = b.map(lambda index: np.where(index < 0, index + classes, index), wanted)
     hot = b(ops.Equal(), wanted, b.positions(shape, axis))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import INT64
+from ipusim.dtypes import INT64, resized
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.converters.linear import matmul
@@ -175,7 +175,7 @@ def _lengthened(b: OnnxBuilder, x: Value, axis: int, length: int) -> Value:
     check_rank(x, 4)
     if x.shape[axis] >= length:
         return x
-    zeros = b.full((*x.shape[:axis], length - x.shape[axis], *x.shape[axis + 1 :]), 0, x.dtype)
+    zeros = b.full(resized(x.shape, axis, length - x.shape[axis]), 0, x.dtype)
     return b(ops.Concat(axis), x, zeros)
 
 

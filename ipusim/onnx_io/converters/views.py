@@ -4,6 +4,7 @@ import math
 from itertools import accumulate, pairwise
 
 from ipusim import ops
+from ipusim.dtypes import resized
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.registry import Item, OnnxBuilder, Operand, check_choice, converts
@@ -153,7 +154,7 @@ def pad(
 
 def _margin(b: OnnxBuilder, x: Value, axis: int, outside: range, mode: str, filler: Value) -> Value:
     """What padding puts at the positions `outside`, all on one side of x."""
-    extent, shape = x.shape[axis], (*x.shape[:axis], len(outside), *x.shape[axis + 1 :])
+    extent, shape = x.shape[axis], resized(x.shape, axis, len(outside))
     if mode == "constant":
         return b.broadcast(filler, shape)
     if mode == "edge" or extent <= 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import INT64, Array, is_float
+from ipusim.dtypes import INT64, Array, is_float, resized
 from ipusim.errors import Error
 from ipusim.ir import Node, Op, Tag, Value
 from ipusim.onnx_io.registry import OnnxBuilder, Operand
@@ -112,7 +112,7 @@ class VaryingBuilder(OnnxBuilder):
         """With more padding, if it has less room than this."""
         if x.shape[axis] >= room:
             return x
-        zeros = self.full((*x.shape[:axis], room - x.shape[axis], *x.shape[axis + 1 :]), 0, x.dtype)
+        zeros = self.full(resized(x.shape, axis, room - x.shape[axis]), 0, x.dtype)
         extents = {axis: self.lengths.shape(x)[:, axis]} | self.extents(x)
         zeroed = self.lengths.zeroed.get(x, set()) | ({axis} - self.extents(x).keys())
         return self.mark(self(ops.Concat(axis), self.bare(x), zeros), extents, zeroed)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ipusim import ops
-from ipusim.dtypes import BOOL, INT64, is_float
+from ipusim.dtypes import BOOL, INT64, is_float, resized
 from ipusim.errors import Error
 from ipusim.ir import Builder, Value
 from ipusim.kernels.expr import integer_range
@@ -207,7 +207,7 @@ def slice_scatter(
         heads = b.reshape(b.slice(new, axis, range(len(written) - 1)), [abs(n) for n in runs])
         woven = b(ops.Concat(axis + 1), heads, b.slice(old, axis + 1, range(1, step)))
         middle = [
-            b.reshape(woven, (*x.shape[:axis], last - first, *x.shape[axis + 1 :])),
+            b.reshape(woven, resized(x.shape, axis, last - first)),
             b.slice(new, axis, range(len(written))[-1:]),
         ]
     else:
@@ -225,5 +225,5 @@ def select_scatter(b: TorchBuilder, x: Value, new: Value, dim: int, index: int |
     if isinstance(index, Value):
         return index_put(b, x, [*[None] * axis, index], new, False)
     index %= x.shape[axis]
-    row = b.reshape(new, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    row = b.reshape(new, resized(x.shape, axis, 1))
     return slice_scatter(b, x, row, axis, index, index + 1, 1)
