@@ -5,8 +5,6 @@ except that running statistics are rounded as weights are. Anchoring an input th
 value, whereas anchoring its output or a buffer gives the new one.
 """
 
-import numpy as np
-
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.training import frozen_names
@@ -42,13 +40,8 @@ def _zeroed_inputs(graph: Graph, options: Options) -> list[Value]:
         if name not in inputs:
             raise unknown("input for state", name, inputs)
         x = inputs[name]
-        x.role, x.data = Role.VARIABLE, _zeros(x)
+        x.role, x.data = Role.VARIABLE, Data.zeros(x.type)
     return [inputs[name] for name in options.state]
-
-
-def _zeros(x: Value) -> Data:
-    type = x.type
-    return Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape), deferred=True)
 
 
 def _next_value(graph: Graph, x: Value, output: str) -> Value:

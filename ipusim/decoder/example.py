@@ -63,8 +63,7 @@ class _CachedText(Text):
 
     def _cache(self, net: Layers, x: Value, axis: int) -> Value:
         type = x.type.with_shape(resized(x.shape, axis, self.length))
-        zeros = Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape), deferred=True)
-        return net.graph.add_value((net / "cache").path, type, Role.CONSTANT, zeros)
+        return net.graph.add_value((net / "cache").path, type, Role.CONSTANT, Data.zeros(type))
 
 
 class _Prompt(_CachedText):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from ipusim.compiler.families import HUGGING_FACE, concerning, pretrained_named, require_transformers
 from ipusim.compiler.model import Model
@@ -77,7 +74,7 @@ class HuggingFaceDecoder(DecoderSource):
         for name, output in state.items():
             new = graph.outputs[output] = graph.outputs.pop(name)
             old = graph.values.get(name) or graph.add_value(name, new.type, Role.CONSTANT)
-            old.data = Data(partial(np.zeros, new.shape, new.dtype), deferred=True)
+            old.data = Data.zeros(new.type)
             old.role, old.initializer, old.stored_as = Role.CONSTANT, True, Stored.BUFFER
         return Model(
             graph,

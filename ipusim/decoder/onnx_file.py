@@ -109,7 +109,7 @@ class OnnxDecoder(DecoderSource):
         store_filled_weights(graph)
         for name, output in state.items():
             x = graph.values.get(name) or graph.add_value(name, graph.outputs[output].type, Role.INPUT)
-            x.role, x.data, x.initializer = Role.CONSTANT, _zeros(x.type), True
+            x.role, x.data, x.initializer = Role.CONSTANT, Data.zeros(x.type), True
         return Model(graph, buffers=list(state), state=state, name=self.name)
 
     @contextmanager
@@ -235,7 +235,3 @@ class _Step:
 def _room(length: int) -> int:
     """At least two, so that the axis of the positions shows itself by varying."""
     return max(length, 2)
-
-
-def _zeros(type: Type) -> Data:
-    return Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape), deferred=True)

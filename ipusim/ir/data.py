@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ipusim.dtypes import Array
+from ipusim.ir.types import Type
 
 
 class Data:
@@ -34,6 +35,11 @@ class Data:
         data = Data(lambda: array)
         data.stored = True
         return data
+
+    @staticmethod
+    def zeros(type: Type) -> Data:
+        """The first contents of state. They take no memory on the host until a run copies them."""
+        return Data(lambda: np.broadcast_to(np.zeros((), type.dtype), type.shape), deferred=True)
 
     def origins(self) -> set[Data]:
         """Itself, and all that it is computed from."""
