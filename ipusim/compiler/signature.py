@@ -18,8 +18,11 @@ from ipusim.ir import Context, Graph, Op, Role, Type, Value
 from ipusim.kernels.expr import integer_range
 from ipusim.kernels.indexing import checked_labels
 from ipusim.ops.loss import LabelledOp
+from ipusim.ops.views import source_of
 from ipusim.passes.narrowing import warn_if_too_wide
 from ipusim.passes.uint8_inputs import with_random_bytes
+
+_PASSING_ON = ops.Identity | ops.Reshape | ops.Transpose | ops.Cast
 
 
 @dataclass
@@ -51,7 +54,8 @@ def add_anchors(graph: Graph, anchors: Collection[str], dropped: Collection[str]
     declared.labels = [
         (x.name, node.inputs[0].shape[-1], node.op.ignore_index)
         for node in graph
-        if isinstance(node.op, LabelledOp) and (x := _before_rearranging(node.inputs[1])).role is Role.INPUT
+        if isinstance(node.op, LabelledOp)
+        and (x := source_of(node.inputs[1], _PASSING_ON)).role is Role.INPUT
     ]
 
 
@@ -166,12 +170,6 @@ def checked_array(name: str, contents: ArrayLike, dtype: DType) -> Array:
 
 def _without_ones(*factors: int) -> Shape:
     return tuple(factor for factor in factors if factor > 1)
-
-
-def _before_rearranging(x: Value) -> Value:
-    while x.producer and isinstance(x.producer.op, ops.Identity | ops.Reshape | ops.Transpose | ops.Cast):
-        x = x.producer.inputs[0]
-    return x
 
 
 def random_input(random: np.random.Generator, type: Type, value: Value) -> Array:

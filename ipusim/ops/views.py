@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import field
 from itertools import accumulate, pairwise
+from types import UnionType
 
 import numpy as np
 
@@ -176,6 +177,13 @@ class Concat(View):
 
 def reshaped(b: Builder, x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else b(Reshape(shape), x)
+
+
+def source_of(x: Value, through: type[Op] | UnionType) -> Value:
+    """The value that x comes from, going back through any ops of these kinds to their first input."""
+    while x.producer and isinstance(x.producer.op, through):
+        x = x.producer.inputs[0]
+    return x
 
 
 def zeros(b: Builder, type: Type) -> Value:
