@@ -24,6 +24,17 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
 
 
 @contextmanager
+def concerning(name: str | None) -> Iterator[None]:
+    """Puts the name of a file or a model, if there is one, in front of a refusal that lacks it."""
+    try:
+        yield
+    except Error as error:
+        if name and not str(error).startswith(f"{name}: "):
+            error.args = (f"{name}: {error}",)
+        raise
+
+
+@contextmanager
 def within_memory() -> Iterator[None]:
     """Turns a failed allocation on the host into a refusal."""
     try:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -16,7 +15,7 @@ import numpy as np
 from ipusim.compiler.model import Model
 from ipusim.compiler.modules import from_module
 from ipusim.compiler.options import Options
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.examples import bound_dims, build_example, default_dims
 
 if TYPE_CHECKING:
@@ -134,12 +133,3 @@ def pretrained_named(name: str) -> Pretrained:
 
     with concerning(name):
         return Pretrained(name.removeprefix(HUGGING_FACE))
-
-
-@contextmanager
-def concerning(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        error.args = (f"{name}: {error}",)
-        raise

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ipusim.compiler.families import HUGGING_FACE, concerning, pretrained_named, require_transformers
+from ipusim.compiler.families import HUGGING_FACE, pretrained_named, require_transformers
 from ipusim.compiler.model import Model
 from ipusim.compiler.modules import Module
 from ipusim.compiler.options import Options
 from ipusim.decoder.source import LOGITS, DecoderSource, Sizes
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.ir import Data, Role, Stored
 
 if TYPE_CHECKING:

@@ -4,8 +4,7 @@ The file is imported for one prompt, with its true lengths as numbers that a run
 and that graph is then spread over the batch. So each row gets just what the file gives for its prompt alone.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from ipusim.decoder.onnx_file_rows import only_at, run_on_batch
 from ipusim.decoder.source import GENERATED, LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource, Sizes
 from ipusim.dtypes import INT32, INT64, Array, resized
 from ipusim.engine.arrays import as_dtype
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.ir import Data, Graph, Role, Type, Value
 from ipusim.onnx_io.fills import store_filled_weights
 from ipusim.onnx_io.inputs import input_dtype
@@ -51,14 +50,14 @@ class OnnxDecoder(DecoderSource):
             raise Error('a decoder is "hf:NAME", a Hugging Face module, an ONNX file or "example:llama2-7b"')
         self.file, self.name = file, Path(file.path or "").name or file.proto.graph.name
         self.files = [each.path for each in file.storage.files]
-        with self._in_file():
+        with concerning(self.file.path):
             self._signature = names.signature_of(file.proto.graph)
         self._weight_names: dict[bytes, str] = {}
         self._caches: dict[str, _Cache] = {}
         """As prefill finds them, since a file may leave their widths open."""
 
     def prefill(self, sizes: Sizes, options: Options) -> Model:
-        with self._in_file():
+        with concerning(self.file.path):
             step = self._step(options, sizes.prompt_length)
             room = _room(sizes.prompt_length)
             b = step.start(step.prompt_length, range(1, room + 1), past=False)
@@ -75,7 +74,7 @@ class OnnxDecoder(DecoderSource):
     def decode(self, sizes: Sizes, options: Options) -> Model:
         if not self._caches:
             self.prefill(sizes, options)
-        with self._in_file():
+        with concerning(self.file.path):
             step = self._step(options, 1)
             plain = OnnxBuilder(step.graph, "position")
             held = plain(ops.Add(), step.prompt_length, plain.input(GENERATED, Type(INT32, ())))
@@ -111,15 +110,6 @@ class OnnxDecoder(DecoderSource):
             x = graph.values.get(name) or graph.add_value(name, graph.outputs[output].type, Role.INPUT)
             x.role, x.data, x.initializer = Role.CONSTANT, Data.zeros(x.type), True
         return Model(graph, buffers=list(state), state=state, name=self.name)
-
-    @contextmanager
-    def _in_file(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            if (path := self.file.path) and not str(error).startswith(path):
-                error.args = (f"{path}: {error}",)
-            raise
 
 
 class _Step:

@@ -8,7 +8,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.ir import Graph
 
 if TYPE_CHECKING:
@@ -68,9 +68,5 @@ def load_model(
     from ipusim.onnx_io.importer import import_model
 
     source = opened(model)
-    try:
+    with concerning(source.path):
         return import_model(source.proto, source.storage, dims, shapes, fixed or {}, state or {}, training)
-    except Error as error:
-        if source.path:
-            error.args = (f"{source.path}: {error}",)
-        raise

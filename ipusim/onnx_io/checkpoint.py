@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from ipusim.dtypes import Array
-from ipusim.errors import Error
+from ipusim.errors import concerning
 from ipusim.files import replacing
 from ipusim.ir import Data, Type
 from ipusim.onnx_io import Source, opened
@@ -66,11 +66,9 @@ def save_checkpoint(
 def whole_model(source: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
     """With the contents of every tensor, wherever they are stored."""
     model = opened(source)
-    try:
+    with concerning(model.path or "the model"):
         for tensor in filter(_is_external, stored_tensors(model.proto)):
             refill(tensor, numpy_helper.from_array(_load(tensor, model.storage)))
-    except Error as error:
-        raise Error(f"{model.path or 'the model'}: {error}") from None
     return model.proto
 
 

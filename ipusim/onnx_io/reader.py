@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.onnx_io.nodes import stored_tensors
 from ipusim.onnx_io.storage import MODEL_FILE, Storage, WeightFile
 
@@ -84,12 +84,10 @@ class _Wire(NamedTuple):
 def read_model(path: str | os.PathLike[str]) -> OnnxModel:
     try:
         file = WeightFile(Path(path).absolute())
-        with file.opened() as descriptor:
+        with concerning(os.fspath(path)), file.opened() as descriptor:
             model = _read_model(_Wire(descriptor), file.size)
     except OSError as error:
         raise Error(f"{os.fspath(path)}: cannot read the model: {error.strerror}") from None
-    except Error as error:
-        raise Error(f"{os.fspath(path)}: {error}") from None
     return OnnxModel(model, os.fspath(path), file)
 
 

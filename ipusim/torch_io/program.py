@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.ir import Graph, Stored, Value
 from ipusim.origin import Place
 from ipusim.torch_io.calls import Call
@@ -108,15 +108,10 @@ class _Nodes:
         place = self._places[name] = Place(path, line_of(node))
         notes = node.meta.get("custom", {})
         settings = {key.removeprefix(SETTING): x for key, x in notes.items() if key.startswith(SETTING)}
-        own, first_new = (
-            b.but(name=name, sources=(name,), notes=notes).with_settings(**settings),
-            b.graph.next_id,
-        )
-        try:
+        own = b.but(name=name, sources=(name,), notes=notes).with_settings(**settings)
+        first_new = b.graph.next_id
+        with concerning(f"{name} ({place.line})" if place.line else name):
             results = self._operators.translate(own, node, call)
-        except Error as error:
-            error.args = (f"{name}{place.line and f' ({place.line})'}: {error}",)
-            raise
         for index, y in enumerate(results if isinstance(results, list) else [results]):
             if y and y.producer and y.producer.id >= first_new:
                 b.graph.rename(y, f"{name}:{index}" if index else name)

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ipusim.dtypes import Array, is_float
-from ipusim.errors import Error
+from ipusim.errors import Error, concerning
 from ipusim.ir import Data, Graph, Role, Stored, Value
 from ipusim.onnx_io.reader import LARGE_BYTES
 from ipusim.origin import Place
@@ -82,10 +82,8 @@ class Weights:
 
     def _add(self, path: str, tensor: torch.Tensor, kind: Stored) -> Value:
         if id(tensor) not in self._by_identity:
-            try:
+            with concerning(f"the module's {path!r}"):
                 type = type_of(tensor)
-            except Error as error:
-                raise Error(f"the module's {path!r}: {error}") from None
             role = Role.CONSTANT if kind is Stored.LITERAL else Role.VARIABLE
             x = self._by_identity[id(tensor)] = self._graph.add_value(
                 path, type, role, self._data(path, tensor)

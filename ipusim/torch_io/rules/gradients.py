@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from ipusim import ops
 from ipusim.dtypes import is_float
-from ipusim.errors import Error
+from ipusim.errors import concerning
 from ipusim.ir import Builder, Type, Value
 from ipusim.torch_io.autograd import BACKWARD, Backward
 from ipusim.torch_io.calls import Call
@@ -70,11 +70,9 @@ def _gradients(
     assert module
     b = TorchBuilder(**vars(outside), opset=opset, wanted=(True,))
     inputs, saved = others[: backward.inputs], others[backward.inputs :]
-    try:
+    with concerning(what):
         operands = (b.cast(x, type.dtype) for x, type in zip((dy, *saved), types, strict=True))
         parts = Body(Operators(), module)(b, *operands)
-    except Error as error:
-        raise Error(f"{what}: {error}") from None
     return [
         *(part and b.cast(part, x.dtype) for x, part in zip(inputs, parts, strict=True)),
         *[None] * len(saved),
