@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from ipusim import kernels, ops
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
-from ipusim.dtypes import BOOL, HALF, Array, DType, Shape, is_float
+from ipusim.compiler.random_inputs import random_input
+from ipusim.dtypes import HALF, Array, DType, Shape
 from ipusim.engine.arrays import as_dtype
 from ipusim.errors import Error, listed, unknown
-from ipusim.ir import Context, Graph, Op, Role, Type, Value
-from ipusim.kernels.expr import integer_range
+from ipusim.ir import Context, Graph, Role, Type, Value
 from ipusim.kernels.indexing import checked_labels
 from ipusim.ops.loss import LabelledOp
 from ipusim.ops.views import source_of
@@ -170,38 +170,3 @@ def checked_array(name: str, contents: ArrayLike, dtype: DType) -> Array:
 
 def _without_ones(*factors: int) -> Shape:
     return tuple(factor for factor in factors if factor > 1)
-
-
-def random_input(random: np.random.Generator, type: Type, value: Value) -> Array:
-    """Integers are indices in range if something is looked up by them, and else ones, as suits a mask."""
-    if is_float(type.dtype):
-        return np.asarray(random.standard_normal(type.shape), type.dtype)
-    if type.dtype != BOOL and (bound := _index_bound(value)):
-        return np.asarray(
-            random.integers(min(bound, integer_range(type.dtype)[1]), size=type.shape), type.dtype
-        )
-    return np.ones(type.shape, type.dtype)
-
-
-def _index_bound(value: Value) -> int | None:
-    bounds, stack = [], [value]
-    while stack:
-        x = stack.pop()
-        for node in x.consumers:
-            if isinstance(node.op, ops.CheckIndices):
-                bounds.append(node.op.extent)
-            elif (axis := _indexed_axis(node.op)) is not None and node.inputs[1] is x:
-                bounds.append(node.inputs[0].shape[axis])
-            elif isinstance(node.op, ops.View | ops.Cast):
-                stack.append(node.output)
-    return min(bounds, default=None)
-
-
-def _indexed_axis(op: Op) -> int | None:
-    """The axis of the op's first input that its second indexes."""
-    match op:
-        case ops.Gather(axis) | ops.ScatterAdd(axis):
-            return axis
-        case ops.GatherInRows() | ops.ScatterInRows() | LabelledOp():
-            return -1
-    return 0 if isinstance(op, ops.Scatter) else None

@@ -11,7 +11,7 @@ import onnx
 
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
-from ipusim.compiler.signature import random_input
+from ipusim.compiler.random_inputs import random_input
 from ipusim.dtypes import is_float
 from ipusim.errors import Error, listed, unknown
 from ipusim.ir import Data, Graph, Role

@@ -12,13 +12,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from ipusim.compiler import compile
-from ipusim.compiler.signature import random_input
 from ipusim.dtypes import DOUBLE, FLOAT, INT32, INT64, Array
 from ipusim.errors import Error, listed, unknown
-from ipusim.ir import PREFIXES, Data, Graph, Kind, Role
+from ipusim.ir import PREFIXES, Kind
 from ipusim.opx.anchors import Returned
 from ipusim.passes.multi.pipeline import stage_count
 from ipusim.passes.multi.placement import computes
+from ipusim.popart.enums import SyntheticDataMode
+from ipusim.popart.translation import synthesize_inputs
 from ipusim.poptorch import structures
 from ipusim.poptorch.arguments import Call
 from ipusim.poptorch.enums import OutputMode
@@ -55,7 +56,7 @@ class Program:
         self.model = model = translation.model
         self._check_buffers()
         if options.synthetic_data:
-            _synthesize_inputs(model.graph)
+            synthesize_inputs(model.graph, SyntheticDataMode.RandomNormal)
         keywords = self._keywords()
         if optimizer:
             assert model.module
@@ -213,9 +214,3 @@ def _check_batches(tensors: Mapping[str, Tensor], options: Options) -> None:
                 f"divide into {options.device_iterations} iterations x {options.replication_factor} replicas "
                 f"x {options.Training.gradient_accumulation} accumulated"
             )
-
-
-def _synthesize_inputs(graph: Graph) -> None:
-    random = np.random.default_rng(0)
-    for x in graph.inputs:
-        x.role, x.data = Role.VARIABLE, Data.of(random_input(random, x.type, x))
