@@ -57,8 +57,14 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _reduce(
-    reduction: Reduction,
+def reduced_axes(b: OnnxBuilder, x: Value, axes: Operand | None, noop_with_empty_axes: int) -> Axes:
+    """No axes mean all of them, unless the node says that they mean none."""
+    along = () if axes is None else tuple(sorted(b.axes(axes, x.type.rank)))
+    return along if along or noop_with_empty_axes else tuple(range(x.type.rank))
+
+
+def reduce_over(
+    operator: str,
     b: OnnxBuilder,
     x: Value,
     axes: Operand | None = None,
@@ -66,15 +72,13 @@ def _reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Value:
-    along = () if axes is None else tuple(sorted(b.axes(axes, x.type.rank)))
-    if not along and not noop_with_empty_axes:
-        along = tuple(range(x.type.rank))
-    result = reduction(b, x, along)
+    along = reduced_axes(b, x, axes, noop_with_empty_axes)
+    result = _REDUCTIONS[operator](b, x, along)
     return result if keepdims else _without(b, result, along)
 
 
 def _arg_extreme(
-    extreme: Reduction,
+    extreme: type[ops.ReduceMax | ops.ReduceMin],
     b: OnnxBuilder,
     x: Value,
     *,
@@ -86,8 +90,8 @@ def _arg_extreme(
     axis = b.axis(axis, x)
     if not x.shape[axis]:
         raise Error(f"axis {axis} of {x.type} is empty")
-    best = extreme(b, x, (axis,))
-    misses = b(ops.Less() if extreme is _REDUCTIONS["ReduceMax"] else ops.Greater(), x, best)
+    best = b(extreme((axis,)), x)
+    misses = b(ops.Less() if extreme is ops.ReduceMax else ops.Greater(), x, best)
     pick, never = (ops.ReduceMax, 0) if select_last_index else (ops.ReduceMin, x.shape[axis] - 1)
     result = b(pick((axis,)), b(ops.Where(), misses, never, b.positions(x.shape, axis)))
     return result if keepdims else _without(b, result, (axis,))
@@ -97,10 +101,10 @@ def _without(b: OnnxBuilder, x: Value, axes: Axes) -> Value:
     return b.reshape(x, (extent for axis, extent in enumerate(x.shape) if axis not in axes))
 
 
-for _name, _reduction in _REDUCTIONS.items():
-    converts(_name)(partial(_reduce, _reduction))
-arg_max = converts("ArgMax")(partial(_arg_extreme, _REDUCTIONS["ReduceMax"]))
-converts("ArgMin")(partial(_arg_extreme, _REDUCTIONS["ReduceMin"]))
+for _name in _REDUCTIONS:
+    converts(_name)(partial(reduce_over, _name))
+arg_max = converts("ArgMax")(partial(_arg_extreme, ops.ReduceMax))
+converts("ArgMin")(partial(_arg_extreme, ops.ReduceMin))
 
 
 @converts("GlobalAveragePool")

@@ -1,7 +1,9 @@
 """Operators that rearrange, cut, repeat and pad. All become views."""
 
 import math
+from collections.abc import Collection, Iterator
 from itertools import accumulate, pairwise
+from typing import Any
 
 from ipusim import ops
 from ipusim.dtypes import resized
@@ -84,17 +86,28 @@ def slice_(
     axes: Operand | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, lasts = b.ints(starts), b.ints(ends)
-    along = b.axes(range(len(firsts)) if axes is None else axes, x.type.rank)
-    strides = [1] * len(firsts) if steps is None else b.ints(steps)
-    if not len(firsts) == len(lasts) == len(along) == len(strides) or 0 in strides:
-        raise Error("it needs a start, an end and a step other than 0 for each axis")
     ranges = [range(extent) for extent in x.shape]
-    for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
+    for axis, first, last, step in slices_by_axis(b, x, b.ints(starts), b.ints(ends), axes, steps):
         first = max(first, -x.shape[axis])  # unlike Python, ONNX steps backwards from 0 for a start too low
         kept = ranges[axis][first:last:step]
         ranges[axis] = kept if len(kept) > 1 else range(kept[0], kept[0] + 1) if kept else range(0)
     return b(ops.Slice(tuple(ranges)), x)
+
+
+def slices_by_axis(
+    b: OnnxBuilder,
+    x: Value,
+    firsts: Collection[Any],
+    lasts: Collection[Any],
+    axes: Operand | None,
+    steps: Value | None,
+) -> Iterator[tuple[int, Any, Any, int]]:
+    """The axis, start, end and step of each cut that a Slice makes."""
+    along = b.axes(range(len(firsts)) if axes is None else axes, x.type.rank)
+    strides = [1] * len(firsts) if steps is None else b.ints(steps)
+    if not len(firsts) == len(lasts) == len(along) == len(strides) or 0 in strides:
+        raise Error("it needs a start, an end and a step other than 0 for each axis")
+    return zip(along, firsts, lasts, strides, strict=True)
 
 
 @converts("Expand")

@@ -244,15 +244,13 @@ def _least(x: Value) -> float:
     return 0 if x.dtype.kind == "b" else max(np.iinfo(x.dtype).min, -(2**31))
 
 
+def _greatest(x: Value) -> float:
+    if is_float(x.dtype):
+        return normal_range(x.dtype)[1]
+    return 1 if x.dtype.kind == "b" else min(np.iinfo(x.dtype).max, 2**31 - 1)
+
+
 def _neutral(op: ops.Reduce, x: Value) -> float:
     if isinstance(op, ops.ReduceMax):
         return _least(x)
-    if isinstance(op, ops.ReduceMin):
-        return (
-            -_least(x)
-            if is_float(x.dtype)
-            else 1
-            if x.dtype.kind == "b"
-            else min(np.iinfo(x.dtype).max, 2**31 - 1)
-        )
-    return int(isinstance(op, ops.ReduceProd))
+    return _greatest(x) if isinstance(op, ops.ReduceMin) else int(isinstance(op, ops.ReduceProd))

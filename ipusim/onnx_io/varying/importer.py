@@ -41,9 +41,8 @@ class VaryingImporter(Importer):
     def _converter(
         self, domain: str, operator: str, opset: int, inputs: Sequence[Item | None]
     ) -> Conversion | None:
-        may_vary = operator == "If" or any(
-            map(self._lengths.varies, inputs)
-        )  # a branch reads more than these
+        # The branches of an If also read tensors that are not among its inputs.
+        may_vary = operator == "If" or any(map(self._lengths.varies, inputs))
         override = OVERRIDES.get((domain, operator)) if may_vary else None
         return override or super()._converter(domain, operator, opset, inputs)
 

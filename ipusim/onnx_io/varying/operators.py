@@ -11,7 +11,7 @@ from ipusim import ops
 from ipusim.dtypes import FLOAT, INT32, INT64, Array, is_float
 from ipusim.errors import Error
 from ipusim.ir import Type, Value
-from ipusim.onnx_io.converters import constants, cumulative, indexing, scatters, views
+from ipusim.onnx_io.converters import constants, cumulative, indexing, reductions, scatters, views
 from ipusim.onnx_io.limits import check_table
 from ipusim.onnx_io.registry import (
     CONVERTERS,
@@ -169,11 +169,7 @@ def slice_(
     steps: Value | None = None,
 ) -> Value:
     firsts, lasts = (b.table_of(each).astype(INT64).clip(-_FAR, _FAR).T for each in (starts, ends))
-    along = b.axes(range(len(firsts)) if axes is None else axes, x.type.rank)
-    strides = [1] * len(firsts) if steps is None else b.ints(steps)
-    if not len(firsts) == len(lasts) == len(along) == len(strides) or 0 in strides:
-        raise Error("it needs a start, an end and a step other than 0 for each axis")
-    for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
+    for axis, first, last, step in views.slices_by_axis(b, x, firsts, lasts, axes, steps):
         extent, back = b.lengths.shape(x)[:, axis], int(step < 0)
         first = np.where(first < 0, first + extent, first).clip(0, extent - back)
         last = np.where(last < 0, last + extent, last).clip(-back, extent - back)
@@ -272,15 +268,12 @@ def mean(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Value:
-    attributes: dict[str, Any] = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
-    attributes |= {} if axes is None else {"axes": b.ints(axes)}
-    along = b.axes([] if axes is None else axes, x.type.rank) or range(
-        0 if noop_with_empty_axes else x.type.rank
-    )
+    along = reductions.reduced_axes(b, x, axes, noop_with_empty_axes)
+    reduced = partial(reductions.reduce_over, axes=along, keepdims=keepdims, noop_with_empty_axes=1)
     if b.extents(x).keys().isdisjoint(along):
-        return as_tensor(CONVERTERS["", "ReduceMean"][0](b, [x], attributes)[0])
+        return reduced("ReduceMean", b, x)
     terms = b.widened(x) if is_float(x.dtype) else x
-    total = as_tensor(CONVERTERS["", "ReduceSum"][0](b, [terms], attributes)[0])
+    total = reduced("ReduceSum", b, terms)
     count = reduce(partial(b, ops.Mul()), (b.extent(x, axis) for axis in along))
     return b.cast(b(ops.Div(), total, b.cast(count, total.dtype)), x.dtype)
 
