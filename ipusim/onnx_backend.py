@@ -71,9 +71,7 @@ class BackendRep(base.BackendRep):
         }
         arrays = {name: checked_array(name, x, input_dtype(declared[name])) for name, x in inputs.items()}
         shapes = {name: x.shape for name, x in arrays.items()}
-        input_types(
-            [declared[name] for name in arrays], {}, shapes, {}
-        )  # it refuses those that the model does
+        input_types([declared[name] for name in arrays], {}, shapes, {})  # refuses a shape that does not suit
         return arrays
 
     def _suits(self, arrays: Mapping[str, Array]) -> bool:

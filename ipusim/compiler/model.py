@@ -91,7 +91,7 @@ class Model:
         """With the weights and the optimiser's state that `save` wrote."""
         from ipusim.onnx_io.checkpoint import read_tensors
 
-        model, (_, tensors) = self.copy(), read_tensors(checkpoint)
+        model, tensors = self.copy(), read_tensors(checkpoint)
         for name, (type, data) in tensors.items():
             weight = model.graph.values.get(name)
             if weight and weight.initializer and weight.type == type:

@@ -79,11 +79,10 @@ def empty_model(name: str, producer: str) -> onnx.ModelProto:
     return onnx.helper.make_model(graph, producer_name=producer, ir_version=8, opset_imports=opsets)
 
 
-def read_tensors(source: Source) -> tuple[str, dict[str, tuple[Type, Data]]]:
-    """The graph's name and its initialisers."""
+def read_tensors(source: Source) -> dict[str, tuple[Type, Data]]:
+    """The initialisers, by name."""
     model = opened(source)
-    graph = model.proto.graph
-    return graph.name, {each.name: read_tensor(each, model.storage) for each in graph.initializer}
+    return {each.name: read_tensor(each, model.storage) for each in model.proto.graph.initializer}
 
 
 def _is_external(tensor: onnx.TensorProto) -> bool:

@@ -101,6 +101,11 @@ class Evaluator:
         return results[value]
 
 
+def may_be_trained(x: Value) -> bool:
+    """Whether it is a floating-point parameter, which a model that trains cannot take for a constant."""
+    return x.initializer and x.stored_as is Stored.PARAMETER and is_float(x.dtype)
+
+
 def _run(node: Node, operands: list[Array | _Obstacle]) -> list[Array | _Obstacle]:
     obstacles = [each for each in operands if isinstance(each, _Obstacle)]
     obstacles += [_too_large(y) for y in node.outputs if y.type.size > _MOST_ELEMENTS]
@@ -119,8 +124,7 @@ def _stored(value: Value, access: _Access) -> Array | _Obstacle:
         return _Obstacle(f"the values of {value.role.value} {value.name!r}", value.name)
     if value.type.size > _MOST_ELEMENTS:
         return _too_large(value)
-    is_parameter = value.initializer and value.stored_as is Stored.PARAMETER and is_float(value.dtype)
-    if is_parameter and not access.trainable:
+    if may_be_trained(value) and not access.trainable:
         return _Obstacle(f"{value.name!r}, which training may change")
     return value.data.load() if access.deferred or not value.data.deferred else _UNREAD
 

@@ -14,6 +14,7 @@ from ipusim.dtypes import INT32, UINT8, DType, is_float
 from ipusim.ir import Role, Stored, Value
 from ipusim.kernels.expr import integer_range
 from ipusim.onnx_io.converters.views import repeat
+from ipusim.onnx_io.evaluate import may_be_trained
 from ipusim.onnx_io.registry import OnnxBuilder
 from ipusim.onnx_io.tensors import bits as bits_of
 from ipusim.ops.quantized import BITS, PRODUCT_DTYPES, looked_up, packed, padded, sources
@@ -145,11 +146,7 @@ def _stored(b: OnnxBuilder, matrix: QuantizedMatrix, dtype: DType) -> tuple[int,
 
 def _is_fixed(b: OnnxBuilder, x: Value) -> bool:
     return all(
-        each.role is Role.CONSTANT
-        and not (
-            b.training and each.initializer and each.stored_as is Stored.PARAMETER and is_float(each.dtype)
-        )
-        for each in sources(x)
+        each.role is Role.CONSTANT and not (b.training and may_be_trained(each)) for each in sources(x)
     )
 
 

@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from ipusim import ops
-from ipusim.dtypes import Array, DType, is_float
+from ipusim.dtypes import UINT8, Array, DType, is_float
 from ipusim.errors import Error, SimulationWarning
 from ipusim.ir import Builder, Data, Role, Type, Value
 from ipusim.kernels.program import DTYPES
@@ -19,7 +19,6 @@ from ipusim.onnx_io.reader import LARGE_BYTES, external_entries
 from ipusim.onnx_io.storage import MODEL_FILE, Storage, WeightFile
 from ipusim.ops.elementwise import mapped
 
-_BYTE: DType = np.dtype(np.uint8)
 _PER_BYTE = {"int2": 4, "uint2": 4, "int4": 2, "uint4": 2, "float4_e2m1fn": 2}
 
 
@@ -52,7 +51,7 @@ def add_tensor(b: Builder, name: str, tensor: TensorProto, storage: Storage) -> 
         code = (byte >> shift) & (2 ** (8 // count) - 1)
         return code if is_float(type.dtype) else code.astype(type.dtype)
 
-    codes = mapped(b, unpack, packed, b.constant(range(0, 8, 8 // count), _BYTE))
+    codes = mapped(b, unpack, packed, b.constant(range(0, 8, 8 // count), UINT8))
     codes = b(ops.Bitcast(type.dtype), codes) if is_float(type.dtype) else codes
     if not by_rows:
         codes = b(ops.Slice((range(type.size),)), b(ops.Reshape((codes.type.size,)), codes))
@@ -84,7 +83,7 @@ def raw_bytes(array: Array) -> memoryview:
     """As ONNX stores them: elements of less than a byte are packed."""
     if array.dtype.name in _PER_BYTE:
         return memoryview(numpy_helper.from_array(array).raw_data)
-    return np.ascontiguousarray(array).reshape(-1).view(_BYTE).data
+    return np.ascontiguousarray(array).reshape(-1).view(UINT8).data
 
 
 def refill(tensor: TensorProto, contents: TensorProto) -> None:
@@ -103,7 +102,7 @@ def _type_of(tensor: TensorProto) -> Type:
 
 
 def _read_packed(tensor: TensorProto, type: Type, storage: Storage) -> tuple[Type, Data]:
-    stored, as_bytes = Type(_BYTE, (-(-type.size // _PER_BYTE[type.dtype.name]),)), TensorProto()
+    stored, as_bytes = Type(UINT8, (-(-type.size // _PER_BYTE[type.dtype.name]),)), TensorProto()
     as_bytes.CopyFrom(tensor)
     as_bytes.data_type, as_bytes.dims[:] = TensorProto.UINT8, stored.shape
     return stored, _read(as_bytes, stored, storage)

@@ -143,7 +143,7 @@ class Session:
     ) -> None:
         if self._options.constantWeights and not self._job.options.optimizer:
             raise Error("the weights are compiled in as constants; turn constantWeights off to change them")
-        _, tensors = read_tensors(open_model(modelProtoOrFilename))
+        tensors = read_tensors(open_model(modelProtoOrFilename))
         if ignoreWeightsInModelWithoutCorrespondingHostWeight:
             tensors = {name: tensors[name] for name in self._host.names if name in tensors}
         self._host.reset(tensors)

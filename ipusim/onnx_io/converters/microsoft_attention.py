@@ -4,6 +4,7 @@ Each converter refuses, by name, the inputs and attributes that it does not impl
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -337,14 +338,13 @@ def _rotated(b: OnnxBuilder, x: Value, places: Value, cos: Value, sin: Value, in
 
 
 def _counting_from(b: OnnxBuilder, first: Value, count: int) -> Value:
-    """[1, count]"""
+    """The row first, first + 1, ..., of shape [1, count]."""
     return b(ops.Add(), b.cast(b.reshape(first, ()), INT64), b.positions((1, count), 1))
 
 
 def _cut(b: OnnxBuilder, x: Value, widths: Sequence[int]) -> list[Value]:
     """Along the last axis."""
-    starts = np.cumsum([0, *widths]).tolist()
-    return [b.slice(x, x.type.rank - 1, range(starts[i], starts[i + 1])) for i in range(len(widths))]
+    return [b.slice(x, x.type.rank - 1, range(*ends)) for ends in pairwise(accumulate(widths, initial=0))]
 
 
 def _split(b: OnnxBuilder, x: Value, heads: int) -> Value:

@@ -8,15 +8,14 @@ from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io import quantized_weights
 from ipusim.onnx_io.converters.indexing import take
+from ipusim.onnx_io.converters.microsoft_layers import microsoft
 from ipusim.onnx_io.converters.quantization import dequantize
-from ipusim.onnx_io.registry import OnnxBuilder, check_shape, converts
+from ipusim.onnx_io.registry import OnnxBuilder, check_shape
 from ipusim.onnx_io.tensors import bits as bits_of
 from ipusim.ops.quantized import BITS, PRODUCT_DTYPES, packed, padded, unpacked
 
-_DOMAIN = "com.microsoft"
 
-
-@converts("MatMulNBits", domain=_DOMAIN)
+@microsoft("MatMulNBits")
 def matmul_n_bits(
     b: OnnxBuilder,
     x: Value,
@@ -70,7 +69,7 @@ def _in_order_of_groups(
     return take(b, x, x.type.rank - 1, order), packed(b, moved, bits)
 
 
-@converts("GatherBlockQuantized", domain=_DOMAIN)
+@microsoft("GatherBlockQuantized")
 def gather_block_quantized(
     b: OnnxBuilder,
     table: Value,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT, HALF, INT32, DType, is_float
+from ipusim.dtypes import FLOAT, HALF, INT32, UINT8, DType, is_float
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.kernels.expr import integer_range
@@ -72,7 +72,7 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else np.dtype(np.uint8)
+    dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else UINT8
     working = element_type(precision) if precision else scale.dtype if is_float(scale.dtype) else FLOAT
     scale = b.cast(_aligned(b, x, scale, axis, block_size), working)
     ratio = b(ops.Div(), b.cast(_in_blocks(b, x, axis, block_size), working), scale)
@@ -117,7 +117,7 @@ def _in_pieces(
     b: OnnxBuilder, depth: int, most: int, product: Callable[[OnnxBuilder, range], Value]
 ) -> Value:
     """The sum of the products over pieces of the contracted axis."""
-    exact = replace(b, settings=replace(b.settings, partials=FLOAT))
+    exact = b.with_settings(partials=FLOAT)
     pieces = (range(start, min(start + most, depth)) for start in range(0, max(depth, 1), most))
     return reduce(partial(b, ops.Add()), (b.cast(product(exact, piece), INT32) for piece in pieces))
 
