@@ -51,11 +51,8 @@ class Operators:
         placeholders = module.graph.find_nodes(op="placeholder")
         known: dict[fx.Node, Any] = dict(zip(placeholders, arguments, strict=True))
         for node in _live(module.graph):
-            args: Any
-            args, kwargs = (
-                fx.map_arg(node.args, known.__getitem__),
-                fx.map_arg(node.kwargs, known.__getitem__),
-            )
+            args: Any = fx.map_arg(node.args, known.__getitem__)
+            kwargs = fx.map_arg(node.kwargs, known.__getitem__)
             if node.op == "output":
                 return args[0]
             if node.op == "get_attr":
@@ -100,9 +97,9 @@ class Operators:
         """By a decomposition or through ONNX."""
         if not isinstance(call.operator, OpOverload):
             raise Error(f"{getattr(call.operator, '__name__', call.operator)} is not supported")
-        # A decomposition may lead back to the same call, which then gets the next account.
+        # A decomposition may lead back to the same call, which then gets the next recipe.
         if (key := (call.key, self._unfolding.count(call.key))) not in self._recipes:
-            self._recipes[key] = next(islice(_accounts(call), key[1], None))
+            self._recipes[key] = next(islice(_recipes_for(call), key[1], None))
         if isinstance(recipe := self._recipes[key], Fragment):
             return recipe.inline(b, *call.operands)
         self._unfolding.append(call.key)
@@ -124,11 +121,11 @@ class Body:
         return pytree.tree_leaves(self.operators.run(b, self.module, arguments, self.step))
 
 
-def _accounts(call: Call) -> Iterator[fx.GraphModule | Fragment]:
+def _recipes_for(call: Call) -> Iterator[fx.GraphModule | Fragment]:
+    """The ways to write the call in other operators, best first."""
     functions = [(DECOMPOSITIONS.get(call.operator), call.in_full())]
-    if not (
-        (call.operator in KEPT_WHOLE or torch.Tag.core in call.operator.tags) and has_onnx(call.operator)
-    ):
+    stays_whole = call.operator in KEPT_WHOLE or torch.Tag.core in call.operator.tags
+    if not (stays_whole and has_onnx(call.operator)):
         functions += [(call.operator.decompose, call), (decomposition_table.get(call.operator), call)]
     for function, form in functions:
         if function and (module := _traced_call(function, form)):

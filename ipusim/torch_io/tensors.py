@@ -1,7 +1,6 @@
 """PyTorch's tensors as types and arrays, and back."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -71,6 +70,6 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def as_fake(x: Any) -> Any:
-    """A tensor for a type, under a `FakeTensorMode`."""
-    return torch.empty(x.shape, dtype=torch_dtype(x.dtype)) if isinstance(x, Type) else x
+def empty_tensor(type: Type, device: str | None = None) -> torch.Tensor:
+    """It takes no memory on the meta device, or under a `FakeTensorMode`."""
+    return torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=device)

@@ -21,7 +21,7 @@ from ipusim.errors import Error
 from ipusim.onnx_io.fragments import Fragment
 from ipusim.torch_io.calls import Call
 from ipusim.torch_io.registry import Operator
-from ipusim.torch_io.tensors import as_fake, dtype_of
+from ipusim.torch_io.tensors import dtype_of, empty_tensor
 from ipusim.torch_io.tracing import first_line, quietly
 
 _OPSET: Any = onnxscript.opset20  # the exporter's default
@@ -74,7 +74,7 @@ def _promoted(call: Call, symbolic: Call) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = list(symbolic.args), dict(symbolic.kwargs)
     if rule := _PROMOTIONS.get_rule(call.operator.overloadpacket):
         with FakeTensorMode():
-            fake = call.taking([as_fake(x.type) for x in call.operands])
+            fake = call.taking([empty_tensor(x.type) for x in call.operands])
             wanted = rule.preview_type_promotion(tuple(fake.args), dict(fake.kwargs))
         for index, dtype in wanted.args_dtypes.items():
             args[index] = _cast(args[index], dtype)

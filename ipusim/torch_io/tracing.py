@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ipusim.errors import Error
 from ipusim.ir import Type
-from ipusim.torch_io.tensors import as_fake
+from ipusim.torch_io.tensors import empty_tensor
 
 # Decompositions end in "prims", which PyTorch runs by calling the ATen operators that they stand for.
 _PRIMS_IN_ATEN = {x: x.impl_aten for x in vars(torch._prims).values() if hasattr(x, "impl_aten")}
@@ -34,7 +34,7 @@ def traced(function: Callable[..., Any], types: Sequence[Type], what: str) -> fx
 
     try:
         with quietly(), FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
-            fakes = list(map(as_fake, types))
+            fakes = list(map(empty_tensor, types))
             module = make_fx(accepted, _PRIMS_IN_ATEN)(*fakes)
             if any(map(_writes, module.graph.nodes)):
                 module = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*fakes)

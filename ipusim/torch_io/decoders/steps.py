@@ -21,7 +21,7 @@ from ipusim.torch_io.decoders.language_model import LanguageModel, counts_by_cac
 from ipusim.torch_io.decoders.repeats import Repeats
 from ipusim.torch_io.hugging_face import silenced
 from ipusim.torch_io.program import Translated, translated
-from ipusim.torch_io.tensors import torch_dtype
+from ipusim.torch_io.tensors import empty_tensor
 
 _PARTS = ("keys", "values")
 _TRACER = "tracer"
@@ -61,9 +61,7 @@ def decode(model: LanguageModel, batch: int, max_length: int, cache: Mapping[str
 
     inputs = {"tokens": _integers(batch, 1), "prompt_lengths": _integers(batch), "generated": _integers()}
     inputs[_TRACER] = _integers()
-    inputs |= {
-        name: torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="meta") for name, x in cache.items()
-    }
+    inputs |= {name: empty_tensor(x, "meta") for name, x in cache.items()}
     program = _captured(model, forward, inputs)
     if program.graph.values.pop(_TRACER).consumers:
         raise counts_by_cache()

@@ -1,6 +1,6 @@
 """Our own accounts of operators, where PyTorch's are missing, unfaithful, or break up an IPU's routine."""
 
-from ipusim.torch_io.rules import (
+from ipusim.torch_io.rules import (  # noqa: F401  (importing them registers them)
     activations,
     arithmetic,
     attention,
@@ -23,27 +23,3 @@ from ipusim.torch_io.rules import (
     special,
     views,
 )
-
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "control",
-    "ctc",
-    "embeddings",
-    "factories",
-    "gradients",
-    "indexing",
-    "layers",
-    "linear_algebra",
-    "losses",
-    "norms",
-    "ordering",
-    "pools",
-    "random",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "special",
-    "views",
-]

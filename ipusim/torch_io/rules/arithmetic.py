@@ -168,14 +168,12 @@ def sign(b: TorchBuilder, x: Value) -> Value:
     return x if x.dtype == BOOL else b.map(lambda x: np.where(x == x, np.sign(x), 0), x)
 
 
-@translates(aten.isnan)
-def isnan(b: TorchBuilder, x: Value) -> Value:
-    return b.apply("isnan", x) if is_float(x.dtype) else b.full(x.shape, False, BOOL)
+def _tested(primitive: str, b: TorchBuilder, x: Value) -> Value:
+    """Only a float can be NaN or infinite."""
+    return b.apply(primitive, x) if is_float(x.dtype) else b.full(x.shape, False, BOOL)
 
 
-@translates(aten.isinf)
-def isinf(b: TorchBuilder, x: Value) -> Value:
-    return b.apply("isinf", x) if is_float(x.dtype) else b.full(x.shape, False, BOOL)
+_register(_tested, {"isnan": (aten.isnan,), "isinf": (aten.isinf,)})
 
 
 @decomposes(aten.signbit)

@@ -13,6 +13,7 @@ from ipusim.ir import Value
 from ipusim.onnx_io.converters import views, windows
 from ipusim.ops import training_forms
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, keep_whole, translates
+from ipusim.torch_io.rules.operands import Operand, as_value
 
 keep_whole(aten.linear.default, aten.matmul.default)
 
@@ -57,10 +58,12 @@ def fold(columns: Tensor, *window: list[int]) -> Any:
     return aten.col2im(columns.unsqueeze(0), *window).squeeze(0) if columns.dim() == 2 else NotImplemented
 
 
-def _padded(mode: str, b: TorchBuilder, x: Value, amounts: Sequence[int]) -> Value:
-    """They are pairs, from the last axis on."""
+def _padded(
+    mode: str, b: TorchBuilder, x: Value, amounts: Sequence[int], filler: Value | None = None
+) -> Value:
+    """PyTorch's amounts are a pair for each axis, starting with the last axis."""
     axes = [-1 - index for index in range(len(amounts) // 2)]
-    return views.pad(b, x, [*amounts[::2], *amounts[1::2]], axes=axes, mode=mode)
+    return views.pad(b, x, [*amounts[::2], *amounts[1::2]], filler, axes, mode=mode)
 
 
 def _padded_then_cropped(mode: str, b: TorchBuilder, x: Value, amounts: Sequence[int]) -> Value:
@@ -71,6 +74,11 @@ def _padded_then_cropped(mode: str, b: TorchBuilder, x: Value, amounts: Sequence
 for _rank in (1, 2, 3):
     translates(getattr(aten, f"reflection_pad{_rank}d"))(partial(_padded_then_cropped, "reflect"))
     translates(getattr(aten, f"replication_pad{_rank}d"))(partial(_padded_then_cropped, "edge"))
+
+
+@translates(aten.constant_pad_nd)
+def constant_pad(b: TorchBuilder, x: Value, amounts: list[int], number: Operand) -> Value:
+    return _padded("constant", b, x, amounts, as_value(b, number))
 
 
 @translates(aten.pad)

@@ -11,7 +11,7 @@ from ipusim.dtypes import DType, is_float
 from ipusim.ir import Builder, Value
 from ipusim.ops.elementwise import mapped
 from ipusim.torch_io.registry import TorchBuilder
-from ipusim.torch_io.tensors import dtype_of, torch_dtype
+from ipusim.torch_io.tensors import dtype_of, empty_tensor
 
 Operand: TypeAlias = Value | float
 """A number that `item()` gave is a `Value`, wherever the schema has a number."""
@@ -29,7 +29,7 @@ def as_value(b: TorchBuilder, x: Operand, dtype: DType | None = None) -> Value:
 
 def common_dtype(x: Operand, y: Operand) -> DType:
     def example(x: Operand) -> torch.Tensor | float:
-        return torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="meta") if isinstance(x, Value) else x
+        return empty_tensor(x.type, "meta") if isinstance(x, Value) else x
 
     return dtype_of(torch.result_type(example(x), example(y)))
 

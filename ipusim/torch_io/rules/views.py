@@ -6,9 +6,8 @@ from torch import Tensor
 from ipusim import ops
 from ipusim.errors import Error
 from ipusim.ir import Value
-from ipusim.onnx_io.converters import views
 from ipusim.torch_io.registry import TorchBuilder, aten, decomposes, keep_whole, translates
-from ipusim.torch_io.rules.operands import Operand, as_value, axes_of, with_an_axis
+from ipusim.torch_io.rules.operands import as_value, axes_of, with_an_axis
 
 keep_whole(aten.transpose.int, aten.t, aten.split, aten.unbind.int)
 
@@ -66,12 +65,6 @@ def flip(b: TorchBuilder, x: Value, dims: list[int]) -> Value:
     for axis in axes_of(x, dims) if dims else ():
         x = b.slice(x, axis, range(x.shape[axis])[::-1])
     return x
-
-
-@translates(aten.constant_pad_nd)
-def pad(b: TorchBuilder, x: Value, amounts: list[int], number: Operand) -> Value:
-    axes = [-1 - pair for pair in range(len(amounts) // 2)]
-    return views.pad(b, x, [*amounts[::2], *amounts[1::2]], as_value(b, number), axes)
 
 
 @decomposes(aten.diagonal)
