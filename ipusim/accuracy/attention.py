@@ -30,10 +30,8 @@ def decode_attention(w: Workload) -> Outcome:
         _streamed(g, w, product, query)
     elif place.startswith("tile memory"):
         held = _linear if "linear" in place else lambda g, w, name, shape: operand(g, name, w.dtype(), shape)
-        keys, values = (
-            held(g, w, "keys", (groups, sequence, depth)),
-            held(g, w, "values", (groups, depth, sequence)),
-        )
+        keys = held(g, w, "keys", (groups, sequence, depth))
+        values = held(g, w, "values", (groups, depth, sequence))
         weights = _weights(g, product(query, _transposed(keys)), depth)
         product(weights, _transposed(values))
     else:
@@ -46,11 +44,8 @@ def decode_attention(w: Workload) -> Outcome:
 
 def _streamed(g: Graph, w: Workload, product: Product, query: Tensor) -> None:
     """One loop over chunks of the keys, and one over chunks of the values."""
-    (groups, queries, depth), sequence, positions = (
-        query.shape,
-        w.count("sequence"),
-        w.count("chunk_positions"),
-    )
+    groups, queries, depth = query.shape
+    sequence, positions = w.count("sequence"), w.count("chunk_positions")
     if sequence % positions:
         raise Error(f"chunks of {positions} positions do not divide a sequence of {sequence}")
     if (needed := 2 * groups * sequence * depth * query.dtype.itemsize) > g.target.streaming_bytes:

@@ -75,7 +75,7 @@ def validate(
 ) -> list[Comparison]:
     """By default, of the published rows. `overrides` changes fields of every row's target."""
     changes = dict(overrides or {})
-    Target.load("gc200", **changes)
+    Target.load("gc200", **changes)  # refuses a bad override once, where each row would only report it
     targets = lru_cache(None)(lambda name: Target.load(name, **changes))
     outcomes = lru_cache(4)(_outcome)  # neighbouring rows often read one run in several ways
     comparisons = []

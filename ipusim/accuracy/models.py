@@ -6,7 +6,7 @@ from typing import Any
 from ipusim import ops
 from ipusim.accuracy import training
 from ipusim.accuracy.vit import Sizes, store_weights_in_fp8, vit
-from ipusim.accuracy.workload import NOT_AS_MEASURED, Outcome, Workload
+from ipusim.accuracy.workload import MOST_LAYERS, NOT_AS_MEASURED, Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.compile import Compilation
 from ipusim.compiler.model import Model
@@ -70,8 +70,8 @@ def _vit(w: Workload) -> Outcome:
     sizes = Sizes(
         image, patch, w.count("hidden"), w.count("heads"), w.count("layers"), w.count("mlp_width", _MLP_WIDTH)
     )
-    if sizes.layers > 1000:
-        raise Error(f"a ViT is limited to 1,000 layers, not {sizes.layers}")
+    if sizes.layers > MOST_LAYERS:
+        raise Error(f"a ViT is limited to {MOST_LAYERS:,} layers, not {sizes.layers}")
     options = _shared_options(w)
     stores_fp8 = options["precision"] == _FP8_WEIGHTS
     model = Model(vit(sizes).graph, name="example:vit")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ipusim import optim
 from ipusim.accuracy.packed_bert import Packing, Stage, packed_bert
-from ipusim.accuracy.workload import NOT_AS_MEASURED, Outcome, Workload
+from ipusim.accuracy.workload import MOST_LAYERS, NOT_AS_MEASURED, Outcome, Workload
 from ipusim.compiler import compile
 from ipusim.compiler.model import Model
 from ipusim.dtypes import HALF
@@ -22,7 +22,6 @@ from ipusim.examples.transformers import BERT_BASE, BERT_LARGE
 
 _BERTS = {"bert-base": BERT_BASE, "bert-large": BERT_LARGE}
 _UPDATES = 32  # in one run of a job that overlaps its I/O, so that the first transfers count for little
-_MOST_LAYERS = 1000
 
 
 class _Job(NamedTuple):
@@ -84,8 +83,8 @@ def _bert(config: Workload, name: str, batch: int, ipus: int) -> _Job:
         * (drops and not config.get("no_attn_dropout", bool, False)),
         joins_projections=not config.get("split_qkv", bool, False),
     )
-    if sizes.layers > _MOST_LAYERS or sizes.width % sizes.heads:
-        raise Error(f"a BERT has at most {_MOST_LAYERS:,} layers, and heads that divide its width")
+    if sizes.layers > MOST_LAYERS or sizes.width % sizes.heads:
+        raise Error(f"a BERT has at most {MOST_LAYERS:,} layers, and heads that divide its width")
     masked = config.count("mask_tokens", max(round(0.15 * length), 1))
     packing = Packing(batch, length, config.count("max_sequences_per_pack", 1), masked)
     pieces = config.count("embedding_serialization_vocab_steps", 1)

@@ -23,6 +23,7 @@ _KINDS: dict[type, str] = {
     dict: "an object",
 }
 
+MOST_LAYERS = 1000  # so that a slip in a row cannot build a model for hours
 NOT_AS_MEASURED = ("AttentionInPieces",)
 """The passes that the measured programs had no counterpart of."""
 
