@@ -92,20 +92,8 @@ def random_net(random, layers, training=True):
 
 
 def _random_node(net, random, name, x, seen, training):
-    kinds = [
-        "Tanh",
-        "Sigmoid",
-        "Softmax",
-        "Add",
-        "Add",
-        "Mul",
-        "bias",
-        "norm",
-        "turn",
-        "swap",
-        "input",
-        "scale",
-    ]
+    kinds = ["Tanh", "Sigmoid", "Softmax", "Add", "Add", "Mul"]
+    kinds += ["bias", "norm", "turn", "swap", "input", "scale"]
     match kind := random.choice([*kinds, *["dropout", "batch"] * training]):
         case "Add" | "Mul":
             return net(kind, name, *random.permutation([x, random.choice(seen)]))

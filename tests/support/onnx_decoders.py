@@ -2,22 +2,18 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 import ipusim
 from tests.support.decoders import CHIP
+from tests.support.onnx_models import onnxruntime_session
 
 PROMPTS = [[5, 17, 3, 30, 21, 8], [9], [11, 2, 28]]
 
 
 def generate_by_onnxruntime(file, prompt, count, **more):
     """The logits of each new token, for one prompt alone, with a past that grows."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    source = file.SerializeToString() if isinstance(file, onnx.ModelProto) else str(file)
-    session = onnxruntime.InferenceSession(source, options)
+    session = onnxruntime_session(file)
     inputs, outputs = session.get_inputs(), [y.name for y in session.get_outputs()]
     dtypes = {
         x.name: helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, x.type[7:-1].upper()))

@@ -47,12 +47,16 @@ def one_node(operator, operands, opset=20, outputs=1, **attributes):
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)]), inputs
 
 
-def run_onnxruntime(model, inputs):
+def onnxruntime_session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    session = onnxruntime.InferenceSession(source, options)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def run_onnxruntime(model, inputs):
+    session = onnxruntime_session(model)
     return dict(zip([y.name for y in session.get_outputs()], session.run(None, inputs), strict=True))
 
 

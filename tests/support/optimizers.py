@@ -1,9 +1,9 @@
 """The optimisers' equations in float64. Each takes a weight, its true gradient and its state."""
 
 import numpy as np
-import onnx.parser
 
 import ipusim
+from tests.support.onnx_models import parse
 from tests.support.training import initial_weights, mlp_gradients
 
 
@@ -70,12 +70,8 @@ def uniformly(rule, **hypers):
 
 def driven(optimizer, w, **options):
     """A trainer of loss = sum(w * g), so that the input g is the gradient."""
-    model = onnx.parser.parse_model(f"""
-        <ir_version: 8, opset_import: ["" : 17]> driven (float[{len(w)}] g) => (float loss) {{
-            product = Mul(w, g)
-            loss = ReduceSum<keepdims = 0>(product)
-        }}""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(w), "w"))
+    body = "{ product = Mul(w, g)  loss = ReduceSum<keepdims = 0>(product) }"
+    model = parse(f"(float[{len(w)}] g) => (float loss) {body}", 17, w=np.float32(w))
     target = ipusim.Target.load("gc200", tiles=4)
     return ipusim.compile(model, loss="loss", optimizer=optimizer, target=target, **options)
 
