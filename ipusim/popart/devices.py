@@ -11,7 +11,7 @@ from ipusim.popart.enums import DeviceConnectionType, DeviceSelectionCriterion, 
 from ipusim.target import Target
 from ipusim.tile.graph import MOST_IPUS
 
-_CHIPS = {"ipu1": "gc2", "ipu2": "gc200", "ipu21": "c600"}
+CHIPS = {"ipu1": "gc2", "ipu2": "gc200", "ipu21": "c600"}
 _OPTIONS = ("numIPUs", "tilesPerIPU", "ipuVersion", "compileIPUCode", "syncPattern")
 _MODEL_TILES = 4
 
@@ -124,7 +124,7 @@ def _device(
     if not 1 <= ipus <= MOST_IPUS:
         raise Error(f"a device has from 1 to {MOST_IPUS} IPUs, not {ipus}")
     version = options.get("ipuVersion", "ipu2")
-    chip = Target.load(_CHIPS.get(version, version))
+    chip = Target.load(CHIPS.get(version, version))
     target = Target.load(chip, tiles=tiles) if tiles else chip
     attached = connection is DeviceConnectionType.Always
     return DeviceInfo(type, ipus, target, str(version), target.tiles >= chip.tiles, connection, attached)

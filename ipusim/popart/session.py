@@ -18,7 +18,6 @@ from ipusim.dtypes import INT32, INT64, Array, is_float
 from ipusim.errors import Error, SimulationWarning, listed, unknown
 from ipusim.ir import PREFIXES, Kind, Type, Value
 from ipusim.onnx_io.checkpoint import read_tensors, save_checkpoint
-from ipusim.ops.rules import normal_range
 from ipusim.popart import translation
 from ipusim.popart.dataflow import DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO, fill
 from ipusim.popart.devices import DeviceInfo
@@ -283,16 +282,9 @@ class TrainingSession(Session):
         self._ready().set_hyperparameters(
             overrides=description.overrides, **description.hyperparameters, **changes
         )
-        if automatic:
-            self._rescale(scale / self._scale)
+        if automatic:  # it keeps the factor that the device has arrived at
+            translation.change_loss_scale(self._ready(), lambda old: old * (scale / self._scale))
         self._scale = scale
-
-    def _rescale(self, ratio: float) -> None:
-        """An automatic scale is the optimiser's times the factor that the device has arrived at."""
-        executable = self._ready()
-        for name in (x.name for x in self._graph.with_kind(Kind.LOSS_SCALE)):
-            current = executable.read(name)
-            executable.write(name, np.clip(float(current) * ratio, *normal_range(current.dtype)))
 
 
 def _an_optimizer(given: object) -> Optimizer:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 
+from ipusim.compiler import Executable
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.compiler.random_inputs import random_input
 from ipusim.dtypes import is_float
 from ipusim.errors import Error, listed, unknown
-from ipusim.ir import Data, Graph, Role
+from ipusim.ir import Data, Graph, Kind, Role
 from ipusim.onnx_io import load_model
 from ipusim.onnx_io.nodes import at_any_depth, uniquely_named
+from ipusim.ops.rules import normal_range
 from ipusim.optim.batching import Averaging
 from ipusim.passes.training.loss_scaling import AutomaticScaling
 from ipusim.popart import scopes
@@ -195,6 +197,14 @@ def _loss_scaling(optimizer: Optimizer, options: SessionOptions) -> object:
     if scale.isConst():
         raise Error("automatic loss scaling changes lossScaling, so give the optimiser a non-const one")
     return automatic_scaling(scale.val(), automatic)
+
+
+def change_loss_scale(executable: Executable, change: Callable[[float], float]) -> None:
+    """Give an automatic scale a new value, made from its old one, within the range of its dtype."""
+    for x in executable.graph.with_kind(Kind.LOSS_SCALE):
+        if x.role is Role.VARIABLE:
+            current = executable.read(x.name)
+            executable.write(x.name, np.clip(change(float(current)), *normal_range(current.dtype)))
 
 
 def automatic_scaling(initial: float, automatic: AutomaticLossScalingSettings) -> AutomaticScaling:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +17,9 @@ from ipusim.compiler import Executable
 from ipusim.dtypes import INT64, UINT32, Array
 from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import Kind, Role
-from ipusim.ops.rules import normal_range
 from ipusim.optim import Handling, Tunable
 from ipusim.optim.batching import Averaging
-from ipusim.popart.translation import automatic_scaling
+from ipusim.popart.translation import automatic_scaling, change_loss_scale
 from ipusim.poptorch import optim
 from ipusim.poptorch.enums import ConnectionType, MeanReductionStrategy, ReductionType
 from ipusim.poptorch.optimizer_rules import Reading
@@ -157,7 +155,7 @@ class DeviceOptimizer:
                 _check_constant(name, old["optimizer"].overrides[weight][name], value)
         if self._is_automatic:
             executable.set_hyperparameters(overrides=rule.overrides)
-            self._write_scale(executable, scale / self._scale, relative=True)
+            change_loss_scale(executable, lambda old: old * (scale / self._scale))
         else:
             _check_constant("loss_scaling", old["loss_scaling"], scale)
             executable.set_hyperparameters(overrides=rule.overrides, loss_scaling=scale)
@@ -179,18 +177,12 @@ class DeviceOptimizer:
             if name in known:
                 self._executable.write(name, to_array(x))
             elif name == _FACTOR and self._is_automatic:
-                self._write_scale(self._executable, float(x) * self._scale)
+                change_loss_scale(self._executable, lambda _: float(state[_FACTOR]) * self._scale)
             else:
                 unused.append(name)
         if unused:
             message = f"this optimiser has no use for the state {listed(unused, 3)}"
             warnings.warn(message, SimulationWarning, stacklevel=1)
-
-    def _write_scale(self, executable: Executable, scale: float, relative: bool = False) -> None:
-        for name in self._names(Kind.LOSS_SCALE):
-            current = executable.read(name)
-            wanted = scale * float(current) if relative else scale
-            executable.write(name, np.clip(wanted, *normal_range(current.dtype)))
 
 
 def _portable(array: Array) -> Tensor:

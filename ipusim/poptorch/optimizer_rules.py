@@ -106,11 +106,9 @@ class Reading:
         elif isinstance(self.optimizer, torch.optim.RMSprop):
             names += ["alpha", "eps", "momentum"]
         else:
-            names += [
-                "betas",
-                "eps",
-                *(["max_weight_norm"] if isinstance(self.optimizer, optim.LAMB) else []),
-            ]
+            names += ["betas", "eps"]
+            if isinstance(self.optimizer, optim.LAMB):
+                names.append("max_weight_norm")
         values = {name: self._marked(name, group[name]) for name in names}
         if "betas" in values:
             values["beta1"], values["beta2"] = values.pop("betas")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from ipusim.errors import Error
+from ipusim.popart.devices import CHIPS
 from ipusim.poptorch import enums
 from ipusim.poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
 from ipusim.poptorch.option_groups import (
@@ -32,7 +33,6 @@ from ipusim.target import Target
 
 __all__ = ["Anchor", "ConfigFileError", "Options", "TensorLocationSettings"]
 
-_CHIPS = {1: "gc2", 2: "gc200", 21: "c600"}
 _DistributedOptions = DistributedOptions  # launchers subclass it under this name
 
 
@@ -141,8 +141,8 @@ class Options(Group):
         return self.set(target=target)
 
     def useOfflineIpuTarget(self, ipu_version: int = 2) -> Self:
-        assert ipu_version in _CHIPS, f"the IPU's version is 1, 2 or 21, not {ipu_version!r}"
-        return self.set(target=_CHIPS[ipu_version], connection_type=ConnectionType.Never)
+        assert f"ipu{ipu_version}" in CHIPS, f"the IPU's version is 1, 2 or 21, not {ipu_version!r}"
+        return self.set(target=CHIPS[f"ipu{ipu_version}"], connection_type=ConnectionType.Never)
 
     def connectionType(self, connection_type: ConnectionType) -> Self:
         return self.set(connection_type=ConnectionType(connection_type))

@@ -94,10 +94,8 @@ class Program:
         replicas, outputs = options.replication_factor, structures.tensors(self._translation.returned)
         starts = np.arange(options.micro_batches // replicas) * timing.period
         every = options.micro_batches // self._output_transfers()
-        inward, outward = (
-            starts.repeat(replicas),
-            starts[every - 1 :: every].repeat(replicas) + timing.round_trip,
-        )
+        inward = starts.repeat(replicas)
+        outward = starts[every - 1 :: every].repeat(replicas) + timing.round_trip
         return {
             "input": [inward.tolist() for _ in self.executable.inputs],
             "input_complete": [(inward + timing.to_device).tolist() for _ in self.executable.inputs],
@@ -172,9 +170,8 @@ class Program:
 
     def _print(self, results: Mapping[str, Array]) -> None:
         for name, title in self._translation.printed.items():
-            for each in results[name].reshape(
-                self._options.micro_batches, *self.executable.graph.outputs[name].shape
-            ):
+            shape = self.executable.graph.outputs[name].shape
+            for each in results[name].reshape(self._options.micro_batches, *shape):
                 print(f"{title}: {each}" if title else each)
 
     def _check_buffers(self) -> None:

@@ -19,6 +19,7 @@ from ipusim.dtypes import FLOAT, is_float
 from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import PREFIXES, Builder, Graph, Kind, Node, Value
 from ipusim.passes.multi.placement import put
+from ipusim.passes.regions.copying import ancestors
 from ipusim.poptorch import structures
 from ipusim.poptorch.arguments import Call
 from ipusim.poptorch.control import check_regions_are_closed
@@ -136,12 +137,8 @@ def _choose_loss(graph: Graph, count: int) -> None:
 
 def _behind(values: Iterable[Value]) -> set[Value]:
     """Themselves, and all that they are computed from."""
-    found = set(stack := list(values))
-    while stack:
-        if node := stack.pop().producer:
-            stack += (new := [x for x in node.inputs if x not in found])
-            found.update(new)
-    return found
+    found = set(values)
+    return found.union(x for node in ancestors(found, lambda _: False) for x in node.inputs)
 
 
 def _complete_placement(graph: Graph) -> None:
