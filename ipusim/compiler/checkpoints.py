@@ -21,6 +21,7 @@ from ipusim.ops.rules import normal_range
 from ipusim.optim import Optimizer
 from ipusim.optim.batching import Batching
 from ipusim.optim.step import ROOT, STATE_NAME
+from ipusim.passes.training.random_setup import RANDOM_COUNT
 from ipusim.passes.training.state import FileNames
 
 FORMAT = 1
@@ -39,7 +40,7 @@ def is_state(name: str, weights: Container[str]) -> bool:
     """Whether an initialiser of this name, if no node reads it, is the optimiser's and not the model's."""
     if (found := _OF_A_WEIGHT.fullmatch(name)) and found["weight"] in weights:
         return True
-    counts = ("Step___randomSeed", _RUN_COUNT, _ROUNDING_SEED)
+    counts = (RANDOM_COUNT.name, _RUN_COUNT, _ROUNDING_SEED)
     return name in counts or name.startswith(_MARKER) or bool(_LOSS_SCALE.fullmatch(name))
 
 

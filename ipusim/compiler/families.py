@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ipusim.onnx_io.reader import OnnxModel
     from ipusim.torch_io.hugging_face import Pretrained
 
-_EXAMPLE, HUGGING_FACE = "example:", "hf:"
+EXAMPLE, HUGGING_FACE = "example:", "hf:"
 _OWN_LOSS = "loss"  # the key in a Hugging Face model's output
 
 
@@ -49,7 +49,7 @@ class Family(ABC):
 
 
 def family_named(name: str) -> Family | None:
-    if name.startswith(_EXAMPLE):
+    if name.startswith(EXAMPLE):
         return _Example(name)
     return _HuggingFace(pretrained_named(name)) if name.startswith(HUGGING_FACE) else None
 
@@ -69,11 +69,11 @@ class Resumed(Family):
 class _Example(Family):
     def __init__(self, name: str) -> None:
         self.name = self.definition = name
-        self.dims = default_dims(name.removeprefix(_EXAMPLE))
+        self.dims = default_dims(name.removeprefix(EXAMPLE))
 
     def _model(self, options: Options) -> Model:
         with_loss = options.optimizer is not None and not options.loss
-        graph, loss, sampler = build_example(self.name.removeprefix(_EXAMPLE), options.dims, with_loss)
+        graph, loss, sampler = build_example(self.name.removeprefix(EXAMPLE), options.dims, with_loss)
         weights = [x.name for x in graph.values.values() if x.initializer]
         return Model(graph, parameters=weights, loss=loss, name=self.name, sampler=sampler)
 

@@ -7,6 +7,7 @@ one index serves the batch. The mask hides the columns between a shorter prompt 
 import numpy as np
 
 from ipusim import ops
+from ipusim.compiler.families import EXAMPLE
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.decoder.source import GENERATED, LOGITS, PROMPT_LENGTHS, TOKENS, DecoderSource, Sizes
@@ -22,8 +23,8 @@ from ipusim.passes.fixed_inputs import fix_inputs
 
 class ExampleDecoder(DecoderSource):
     def __init__(self, name: str) -> None:
-        self._example = language_model(short := name.removeprefix("example:"))
-        self.name = self.definition = f"example:{short}"
+        self._example = language_model(short := name.removeprefix(EXAMPLE))
+        self.name = self.definition = EXAMPLE + short
         self.dims, self.most_positions = self._example.dims, self._example.positions
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -1,6 +1,5 @@
 """Two rewrites of a graph for one prompt: keep only its last token, and run it on a batch."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -27,13 +26,8 @@ def only_at(graph: Graph, y: Value, axis: int, index: Value) -> Value:
         is_factor = reader and isinstance(reader.op, ops.MatMul | ops.QuantizedMatMul)
         carried = carried_axes(node.op, [each.shape for each in node.inputs]) if node else []
         sources = [next((i for i in own if own[i] == axis), None) for own in carried]
-        if (
-            not node
-            or is_factor
-            or x.type.size < y.type.size
-            or len(node.outputs) > 1
-            or not any(i is not None for i in sources)
-        ):
+        is_carried = any(i is not None for i in sources)
+        if not node or is_factor or x.type.size < y.type.size or len(node.outputs) > 1 or not is_carried:
             made[x, axis] = _like(graph, reader or node)(ops.Gather(axis), x, index)
             return made[x, axis]
         operands = [
@@ -142,7 +136,7 @@ def _one_table(b: OnnxBuilder, tables: Value, indices: Value) -> tuple[Value, Va
     batch, extent, *rest = tables.shape
     starts = b.constant(extent * np.arange(batch).reshape(batch, *[1] * (indices.type.rank - 1)))
     places = b(ops.Add(), b(ops.CheckIndices(extent), indices), starts)
-    return b.reshape(tables, (math.prod((batch, extent)), *rest)), places
+    return b.reshape(tables, (batch * extent, *rest)), places
 
 
 def _like(graph: Graph, node: Node | None) -> OnnxBuilder:

@@ -24,7 +24,7 @@ class Loss:
         if not isinstance(self.output, str | None):
             raise Error(f"{type(self).__name__} takes the name of a tensor, not {self.output!r}")
 
-    def add_to(self, graph: Graph, terms: int = 1) -> Value:
+    def add_to(self, graph: Graph, terms: int) -> Value:
         """`terms` is the number of micro-batches in an update, over all replicas."""
         predicted = self.predicted(graph)
         if not is_float(predicted.dtype):
