@@ -41,7 +41,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def write_all(files: Mapping[Path, bytes]) -> None:
-    """None is replaced until all are written."""
+    """Write several files. If one cannot be written, none is replaced."""
     with ExitStack() as stack:
         for path, contents in files.items():
             stack.enter_context(replacing(path)).write_bytes(contents)

@@ -37,7 +37,7 @@ class Script:
         return _digest(self.source)
 
     def load(self) -> None:
-        """Once in a process, like any import."""
+        """Run the file, unless this process has done so already."""
         if self.module in sys.modules:
             return
         module = sys.modules[self.module] = ModuleType(self.module)

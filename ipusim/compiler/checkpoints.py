@@ -82,12 +82,15 @@ def _as_needed(name: str, x: Value, needed: Container[str]) -> tuple[str, Value]
 
 
 def stale(graph: Graph) -> Callable[[str], bool]:
-    """Tells the initialisers that were the state of an earlier training."""
+    """A test of whether an initialiser, given by name, is the optimiser's state from an earlier training."""
     return graph.facts(FileNames).of_state.__contains__
 
 
 def restore_unrounded(graph: Graph) -> None:
-    """Only where the file's weight is still the rounded one, so that an edit of the file stands."""
+    """Give weights back the precision that saving them in the file's dtype lost.
+
+    An element that has been edited in the file since keeps its new value.
+    """
 
     def restored(dtype: DType, w: Array, exact: Array) -> Array:
         return np.where(exact.astype(dtype) == w, exact, w)
@@ -110,7 +113,7 @@ def adopt_loss_scale(graph: Graph, scale: Tag, dtype: DType) -> None:
 
 
 def warn_of_dropped_state(graph: Graph) -> None:
-    """Within a family too the state differs: without momentum there is no velocity."""
+    """Even the same optimiser may not use all of a checkpoint: without momentum, SGD has no velocity."""
     weights = {x.name for x in graph.values.values() if x.is_trained}
     kept = {x.name for x in graph.with_kind(Kind.STATE)}
     dropped = [

@@ -20,7 +20,7 @@ Module: TypeAlias = Any
 
 
 def is_module(source: object) -> bool:
-    """Nobody can have one without having imported torch."""
+    """If torch has not been imported, nothing is a module, so this need not import it."""
     torch = sys.modules.get("torch")
     return bool(torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram))
 
@@ -28,7 +28,10 @@ def is_module(source: object) -> bool:
 def from_module(
     module: Module | Capture, inputs: object = None, weights: Callable[[str], Array] | None = None
 ) -> Model:
-    """It suits any options. `weights` gives the tensors on the meta device by name, if a run needs them."""
+    """A module as a `Model`, which can be compiled many times, with any options.
+
+    `weights` gives the tensors on the meta device by name, if a run needs them.
+    """
     from ipusim.torch_io.capture import Capture, capture
     from ipusim.torch_io.program import translated
     from ipusim.torch_io.tensors import known_integers
@@ -40,5 +43,5 @@ def from_module(
 
 
 def _examples(integers: dict[str, Array], random: np.random.Generator) -> dict[str, Array]:
-    """Only the module knows which indices, labels and masks make sense."""
+    """Sample inputs reuse the given integers, since random indices, labels or masks may make no sense."""
     return integers

@@ -125,7 +125,7 @@ def _lasting_name(x: Value) -> str:
 
 
 def _classes(node: Node) -> int | None:
-    """Of a loss over classes."""
+    """The number of classes, if the node is a loss over classes."""
     if isinstance(node.op, ProjectedNll):
         return node.inputs[2].type.size
     return node.inputs[0].shape[-1] if isinstance(node.op, ops.Nll | ops.NlllWithSoftmaxGradDirect) else None

@@ -234,7 +234,7 @@ class _Comparison:
         return float(np.linalg.norm(got - expected) / scale) if (scale := np.linalg.norm(expected)) else 0.0
 
     def _cure(self, first: Value) -> tuple[str, ...]:
-        """The node, and those after it up to where the values are back in range."""
+        """The nodes to keep in float: the one that overflows, and its readers until values are in range."""
         if first.producer and first.producer.settings.backward:
             return ()
         nodes = dict.fromkeys([first.producer] if first.producer else [])

@@ -50,7 +50,7 @@ def loss_gradient(b: Builder, loss: Value, options: Options, model_dtype: DType)
 
 
 def add_updates(graph: Graph, options: Options, gradients: dict[Value, Value]) -> None:
-    """`gradients` is by weight."""
+    """Add the update of each weight. `gradients` maps the weights to their gradients."""
     assert options.optimizer
     add_combos(graph, options.optimizer, _batching(options, _loss_scale(options)), gradients)
     states = (x for node in graph if isinstance(node.op, Combo) for x in node.op.recipe.states)

@@ -36,7 +36,7 @@ class _Declared:
 
 
 def add_anchors(graph: Graph, anchors: Collection[str], dropped: Collection[str]) -> None:
-    """Those of the model's own tensors, which the passes must now keep."""
+    """Make outputs of the anchors that name the model's own tensors, so that the passes keep them."""
     for name in dropped:
         if name not in graph.outputs or name == graph.loss_name:
             others = [each for each in graph.outputs if each != graph.loss_name]
@@ -60,7 +60,7 @@ def add_anchors(graph: Graph, anchors: Collection[str], dropped: Collection[str]
 
 
 def add_late_anchors(graph: Graph, anchors: Collection[str]) -> None:
-    """Those of the tensors that the passes have made."""
+    """Make outputs of the anchors that name tensors which the passes have made, such as gradients."""
     for name in anchors:
         if name not in graph.outputs:
             graph.outputs[name] = graph.value(name)
@@ -155,7 +155,7 @@ class Signature:
         return array
 
     def _converted(self, array: Array, dtype: DType) -> Array:
-        """An infinity is no overflow: half holds it."""
+        """Overflow may become NaN, but an infinity that was there already stays one."""
         if array.dtype == dtype:
             return array
         converted = kernels.cast(array, dtype, overflow=self._options.overflow)

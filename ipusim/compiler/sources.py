@@ -63,7 +63,7 @@ def load(source: Given, options: Options) -> Model:
 
 
 def _decoder(source: Opened, options: Options) -> Model:
-    """It comes with its programs joined, and its front end has applied the options."""
+    """A decoder arrives with its programs joined and its options applied. Any other model is refused."""
     if isinstance(source, Model) and len(source.graph.programs) > 1:
         return source.copy()
     if (name := next(iter(options.decoder_sizes))) == "batch":

@@ -113,7 +113,7 @@ def current_weights(graph: Graph, read: checkpoints.Reader) -> dict[str, Array]:
 
 
 def frozen_names(graph: Graph, model: Model, options: Options) -> set[str]:
-    """Of the initialisers that the option `frozen` means."""
+    """The names of the initialisers that match the globs of the option `frozen`."""
     stored = {x.name: x.name for x in graph.values.values() if x.initializer}
     stored |= model.module.keys if model.module else {}  # a tied weight answers to each of its names
     for glob in options.frozen:
@@ -157,7 +157,7 @@ def _zero_gradient(graph: Graph, weight: Value) -> Value:
 
 
 def _probe_anchored_gradients(graph: Graph, options: Options) -> None:
-    """An anchor means the model's own tensor, if there is one of that name."""
+    """Mark each tensor whose gradient is anchored, unless the model has a tensor of the anchor's name."""
     for name in options.returns:
         of = name.removeprefix(PREFIXES[Kind.GRADIENT])
         if of == name or name in graph.values or name in graph.outputs:
@@ -172,7 +172,7 @@ def _probe_anchored_gradients(graph: Graph, options: Options) -> None:
 
 
 def _gradients(graph: Graph, options: Options) -> dict[Value, Value]:
-    """Those of the weights. Those that are anchored become outputs."""
+    """Build the backward pass, and return the gradients by tensor. Anchored ones become outputs."""
     facts, loss = graph.facts(_Facts), graph.loss
     assert loss
     graph.outputs.pop(_UNRETURNED, None)

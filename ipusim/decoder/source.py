@@ -42,11 +42,11 @@ class DecoderSource(ABC):
     definition: str
     """All that decides its graphs, unless it has a `file`."""
     dims: Collection[str] = ()
-    """The names of those that it takes."""
+    """The names of the dimensions that it takes."""
     files: Sequence[Path] = ()
-    """Those that it may read."""
+    """The files that it may read."""
     file: "OnnxModel | None" = None
-    """If that is all there is to it. A sweep sends its workers this, without the weights."""
+    """The ONNX model, if it is one. A sweep sends its workers this, without the weights."""
     most_positions: int | None = None
     """If the model has a limit of its own, such as a table of positions."""
 

@@ -16,12 +16,12 @@ class Text:
     """Whole sequences, of which nothing is kept. A decoder's programs override what a cache changes."""
 
     positions: Value | None = None
-    """Of each token in its text, unless they count from 0."""
+    """The position of each token in its text. None means that they count from 0."""
 
     def __init__(self, ids: Value, length: int) -> None:
         self.ids = ids
         self.length = length
-        """No position reaches it."""
+        """The most tokens that a text may have."""
 
     def hidden(self, net: Layers) -> Value:
         """Whether a query may not see a key. It broadcasts to [batch, heads, queries, keys]."""

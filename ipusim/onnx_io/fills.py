@@ -13,7 +13,7 @@ _MOST_ELEMENTS = 2**31  # 16 GiB of double
 
 
 def store_filled_weights(graph: Graph) -> None:
-    """A broadcast takes no memory, but the matrix units need every weight on a tile."""
+    """Turn a filled weight into a stored one: a broadcast takes no memory, but real weights would."""
     for node in list(graph):
         if not isinstance(node.op, ops.MatMul | ops.Conv):
             continue

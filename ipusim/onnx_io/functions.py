@@ -23,7 +23,7 @@ class LocalFunctions:
         return self._functions.get((node.domain, node.op_type, node.overload)) if self._functions else None
 
     def _size(self, nodes: Iterable[onnx.NodeProto], depth: int) -> int:
-        """Once inlined. A few functions that each call the next twice would take for ever to write out."""
+        """The count of nodes after inlining, which doubles with each function that calls the next twice."""
         total = 0
         for node in at_any_depth(nodes):
             if (function := self.find(node)) and id(function) not in self._sizes:
@@ -38,7 +38,7 @@ class LocalFunctions:
 
 @cache
 def schema_of(domain: str, operator: str, opset: int) -> Any:
-    """An `OpSchema`, whose stub is incomplete, or None. An operator newer than the opset has its newest."""
+    """The operator's `OpSchema`, or None. An operator that is newer than the opset gets its newest schema."""
     if not onnx.defs.has(operator, domain):
         return None
     if 0 <= opset < 2**31 and onnx.defs.has(operator, opset, domain):

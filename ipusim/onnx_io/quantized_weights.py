@@ -66,7 +66,7 @@ class _Notes:
 def note_matrix(
     b: OnnxBuilder, result: Value, codes: Value, scale: Value, zero: Value | None, axis: int, block_size: int
 ) -> None:
-    """That `result` is these codes widened, if they are a matrix of fixed weights."""
+    """Record that `result` is these codes dequantised, if they are a matrix of fixed weights."""
     is_narrow_integer = not is_float(codes.dtype) and codes.dtype.kind != "b" and codes.dtype.itemsize == 1
     if codes.type.rank != 2 or not (codes.type.size and is_narrow_integer and result.dtype in PRODUCT_DTYPES):
         return
@@ -107,7 +107,7 @@ def rows_of(b: OnnxBuilder, table: Value, indices: Value) -> Value | None:
 
 
 def product(b: OnnxBuilder, x: Value, bits: int, weights: Sequence[Value]) -> Value:
-    """Of weights in the stored form, whose last group may be padded."""
+    """x times weights that are in the stored form, whose last group may be padded."""
     codes, *others = weights
     rows, groups, size = codes.shape
     block = size * 8 // bits
@@ -155,7 +155,7 @@ def _group(block: int) -> int:
 
 
 def _group_of_row(depth: int) -> int:
-    """Where one scale serves a whole row, any will do. Long ones need more padding, and short ones scales."""
+    """The group that takes least room, where a row has one scale: long ones pad, short ones add scales."""
     return min(_PARTS, key=lambda group: -(-depth // group) * (group + _CODES_A_SCALE))
 
 

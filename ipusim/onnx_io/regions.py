@@ -46,7 +46,7 @@ def branch(b: OnnxBuilder, condition: Value, then: Way, otherwise: Way) -> Seque
 
 
 class _Unfit(NotConstant):
-    """A loop that writing it out would not help."""
+    """A loop that cannot be a region, and that writing out its trips would not help either."""
 
 
 class Loop:
@@ -191,7 +191,7 @@ def _both(b: OnnxBuilder, one: Value | None, other: Value) -> Value:
 
 
 def _erase_since(b: OnnxBuilder, first_new: int) -> None:
-    """Those of a body that was only tried. The nodes that unpack stored tensors serve the next try too."""
+    """Erase the nodes of a body that was only tried. Those that unpack stored tensors stay for reuse."""
     for node in b.graph:
         if node.id >= first_new and node.origin.sources:
             b.graph.erase(node)

@@ -103,7 +103,7 @@ class OnnxBuilder(Builder):
         return self.evaluator.demand(x) if isinstance(x, Value) else np.asarray(x)
 
     def decision(self, condition: Value) -> bool:
-        """One that holds for good. Raises `NotConstant` if an input, or training, may change it."""
+        """Its truth at compile time. Raises `NotConstant` if an input or training may change it."""
         if (array := self.evaluator.demand(condition, lasting=True)).size != 1:
             raise Error(f"expected one condition, not {condition}")
         return bool(array.item())
@@ -124,7 +124,7 @@ class OnnxBuilder(Builder):
         return numbers[0]
 
     def axes(self, axes: Operand, rank: int) -> tuple[int, ...]:
-        """Counted from the front."""
+        """The axes, checked against the rank, with negative ones counted from the front."""
         given = self.ints(axes)
         if not all(-rank <= axis < rank for axis in given) or len({a % rank for a in given}) < len(given):
             raise Error(f"a tensor of rank {rank} has no axes {given}")
@@ -294,7 +294,7 @@ def converts(
 
 
 def canonical_domain(name: str) -> str:
-    """ONNX's has two spellings."""
+    """ONNX's own domain is spelt either "" or "ai.onnx"."""
     return "" if name == "ai.onnx" else name
 
 

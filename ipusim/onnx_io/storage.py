@@ -103,7 +103,7 @@ class Storage:
         return [each for each in (self._model_file, *self._files.values()) if isinstance(each, WeightFile)]
 
     def file(self, tensor: str, location: str) -> WeightFile | Error:
-        """As it was when it was first asked for. A profile can do without it, so the error is returned."""
+        """The file that holds a tensor, opened once. An error is returned, since a profile needs no file."""
         if location == MODEL_FILE and self._model_file:
             return self._model_file
         # Judged by name, without following links: model caches link each file to a blob elsewhere.

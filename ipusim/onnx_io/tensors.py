@@ -72,7 +72,7 @@ def read_tensor(tensor: TensorProto, storage: Storage) -> tuple[Type, Data]:
 
 
 def contents_digest(tensor: TensorProto) -> bytes:
-    """Of all but its name. External data is known by its place."""
+    """A hash of the tensor without its name. For external data it covers the location, not the bytes."""
     nameless = TensorProto()
     nameless.CopyFrom(tensor)
     nameless.ClearField("name")

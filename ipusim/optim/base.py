@@ -119,7 +119,7 @@ class Optimizer(_Keywords):
 
     @property
     def name(self) -> str | None:
-        """By which flags and plans know it. None if its class is not registered."""
+        """Its name in flags and plans, or None if its class is not registered."""
         name = type(self).__name__.lower()
         return name if _REGISTERED.get(name) is type(self) else None
 
@@ -143,7 +143,7 @@ class Optimizer(_Keywords):
 
     @property
     def velocity_type(self) -> DType | None:
-        """For `Step.state`, of state that sums gradients."""
+        """The dtype to give `Step.state` for state that sums gradients. None follows the weight."""
         return None if self.float_accumulators is False else FLOAT
 
     def accumulator_type(self, weight: DType, micro_batches: int) -> DType | None:

@@ -47,7 +47,7 @@ class Batching:
 
     @property
     def terms(self) -> int:
-        """By which the collected gradient is still to be divided."""
+        """The number by which the collected gradient is still to be divided."""
         return self.accumulation * self.replicas if self.handling.averaging is Averaging.POST else 1
 
     @property

@@ -196,7 +196,7 @@ class Step:
         self._accumulation = self._stages.all.pop()
 
     def recipe(self) -> Recipe:
-        """Of all that has been done to it."""
+        """The stages that `update` has made, with the scalars and the state that they read."""
         stages = self._stages.all
         read = {x for stage in (*stages, *filter(None, [self._accumulation])) for x in stage.inputs}
         if self._updated.slot is self._weight:

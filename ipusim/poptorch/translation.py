@@ -113,7 +113,7 @@ def _with_own_errors() -> Iterator[None]:
 
 
 def _choose_loss(graph: Graph, count: int) -> None:
-    """Of the marks, the one that feeds no other. One that nothing returned depends on is a last resort."""
+    """The loss is the marked tensor that feeds no other. Those that the outputs depend on come first."""
     marks = list(dict.fromkeys(graph.outputs.pop(f"{LOSS} {index}") for index in range(count)))
     live = _behind(graph.outputs.values())
     marks = [x for x in marks if x in live] or marks

@@ -87,7 +87,7 @@ class Attributes:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Round `forward` itself, since `torch.export` undoes some changes and overlooks others."""
+        """Record what changes. This goes round `forward`, since `torch.export` hides some of the changes."""
         parameters, buffers, plain = self._tables("_parameters"), self._tables("_buffers"), self._plain()
         yield
         for path, _, _ in _changes(parameters):
@@ -143,7 +143,7 @@ class Attributes:
 
 
 def _is_number(x: object = None) -> bool:
-    """It may be a counter, which matters only after many calls."""
+    """A number may be a counter, whose change shows only after many calls."""
     return isinstance(x, int | float) and not isinstance(x, bool)
 
 

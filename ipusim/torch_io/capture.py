@@ -154,7 +154,11 @@ def _of_program(source: ExportedProgram, inputs: object) -> Capture:
 
 @contextmanager
 def _exporting() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """Yields what makes a fake like a tensor, on the CPU. No two share storage, which would make them one."""
+    """Set PyTorch up for an export, and turn its errors into refusals.
+
+    It yields a function that makes a fake CPU tensor like a given one. Each fake has its own storage, since
+    the export would take two that shared it for one input.
+    """
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), export=True)
 
     def example(x: torch.Tensor) -> torch.Tensor:

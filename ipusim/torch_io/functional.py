@@ -26,7 +26,7 @@ _MAY_BE_IDLE = ("to", "type_as", "contiguous", "flatten", "dropout", "feature_dr
 
 
 def functionalized(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
-    """And what it does that training could not honour. The program itself is left as it is."""
+    """A copy of the program without in-place operators, and what it does that training could not honour."""
     with quietly(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # about PyTorch's code
         program = copy(program)
         program._graph_module = deepcopy(program.graph_module)
@@ -61,7 +61,7 @@ def _merge_tied(program: ExportedProgram) -> None:
 
 
 def _write_out_regions(module: fx.GraphModule, is_autocast: bool = False) -> None:
-    """Those of `no_grad` and `enable_grad`, and those that turn off an autocast that was not on."""
+    """Inline the regions of `no_grad` and `enable_grad`, and those that turn off an inactive autocast."""
     for node in list(module.graph.nodes):
         kind = getattr(node.target, "__name__", None)
         casts = kind == _AUTOCAST and (is_autocast or bool(node.args[2]))

@@ -18,7 +18,7 @@ _REFUSAL = "forward draws from `random` or NumPy, so every run would get the sam
 
 
 class _SomeThreadDrew(Error):
-    """Not always this one: an event loop draws from `random` to spread its timers."""
+    """Some thread drew from `random`. It may have been another, such as an event loop's."""
 
 
 def without_draws(attempt: Callable[[Watch], T]) -> T:

@@ -33,7 +33,7 @@ class Pretrained:
     def __init__(self, name: str, config: Any = None) -> None:
         folder = folder_named(name)
         self.location = str(folder or name)
-        """Which means the same in any working directory."""
+        """A name on the hub, or an absolute path."""
         self.files = [file for pattern in _FILES for file in folder.glob(pattern)] if folder else []
         self.config = config or _read_config(self.location)
         self.architecture = _architecture(self.config)

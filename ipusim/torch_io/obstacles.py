@@ -14,7 +14,7 @@ from ipusim.torch_io.registry import aten
 
 
 def unseen_writes(program: ExportedProgram) -> Iterator[str]:
-    """Those through a `detach`, to a tensor that needs a gradient. Autograd lets that gradient through."""
+    """Writes through a `detach` to a tensor that needs a gradient, which autograd would not notice."""
     parameters = program.graph_signature.inputs_to_parameters
     needing = {
         node

@@ -20,7 +20,10 @@ def module_of(node: fx.Node) -> str:
 
 
 def module_in_region(node: fx.Node, outer: str, paths: Container[str]) -> str:
-    """There PyTorch gives the way from the body's closure, which ends as the path from `outer` does."""
+    """The module of a node in a loop or a branch that lies in the module `outer`.
+
+    PyTorch's path for it starts at the body's closure, so this finds the longest tail that is a real path.
+    """
     steps = module_of(node).split(".")
     candidates = (".".join([outer, *steps[start:]]).lstrip(".") for start in range(len(steps)))
     return next((path for path in candidates if path in paths), outer)
@@ -37,7 +40,7 @@ def line_of(node: fx.Node) -> str:
 
 
 def line_of_error(error: BaseException) -> str:
-    """To lead a message."""
+    """Such as "model.py:12: ", to start a message with. It is empty if the model's code is not to blame."""
     frames = traceback.extract_tb(error.__traceback__)
     line = _innermost((x.filename, x.lineno) for x in frames if x.line and "contextlib" not in x.filename)
     return f"{line}: " if line else ""

@@ -153,7 +153,10 @@ def _grouped_heads(
 
 
 def _present_length(b: OnnxBuilder, total: Value, past: Value | None, sequence: int) -> int:
-    """The longer of the past and the total. For a total that is fed: as declared, or else it grows."""
+    """The length of the cache that comes out: the longer of the past and the total.
+
+    If the total is fed, it is the length that the file declares, or else the past plus the new tokens.
+    """
     if past:
         check_rank(past, 4)
     held = past.shape[2] if past else 0

@@ -49,7 +49,7 @@ def _in_blocks(b: OnnxBuilder, x: Value, axis: int, block_size: int) -> Value:
 
 
 def _rounded(b: OnnxBuilder, x: Value, zero: Value | None, dtype: DType, saturate: int = 1) -> Value:
-    """Of what has been scaled already."""
+    """Finish quantising x, which has been scaled: round it, add the zero point, and saturate."""
     x = b.cast(x, FLOAT) if is_float(dtype) else b.apply("rint", b.cast(x, FLOAT))
     x = b(ops.Add(), x, b.cast(zero, FLOAT)) if zero else x
     if is_float(dtype):

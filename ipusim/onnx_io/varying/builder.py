@@ -60,7 +60,7 @@ class VaryingBuilder(OnnxBuilder):
         return table.reshape(len(table), table[0].size)
 
     def from_table(self, table: Array) -> Value:
-        """The integer of this table that a run has."""
+        """A scalar that holds the table's entry for the length that the run has."""
         if is_constant(table):
             return self.constant(table[0], INT64)
         lengths, key = self.lengths, ("number", self.settings, table.tobytes())
@@ -81,7 +81,7 @@ class VaryingBuilder(OnnxBuilder):
         return y
 
     def bare(self, x: Value) -> Value:
-        """With its padding taken for elements."""
+        """The same tensor without its varying extents, so that ops treat its padding as elements."""
         return super().node(ops.Identity(), x).output if self.extents(x) else x
 
     def marked(self, x: Value, extents: Extents, zeroed: Iterable[int] = ()) -> Value:
@@ -219,7 +219,7 @@ class VaryingBuilder(OnnxBuilder):
         return whole
 
     def _zeroed_axes(self, node: Node) -> set[int]:
-        """Knowing them saves clearing a cache before each product."""
+        """The result's axes whose padding is zero, which saves clearing a cache before each product."""
         op, x = node.op, node.inputs[0]
         if isinstance(op, ops.Softmax):
             return {op.axis}
@@ -238,7 +238,7 @@ class VaryingBuilder(OnnxBuilder):
 
 
 def _least(x: Value) -> float:
-    """It is finite, so that a row of padding makes no NaN."""
+    """The lowest number of x's dtype. It is finite, so that a row of padding makes no NaN."""
     if is_float(x.dtype):
         return -normal_range(x.dtype)[1]
     return 0 if x.dtype.kind == "b" else max(np.iinfo(x.dtype).min, -(2**31))

@@ -20,7 +20,7 @@ from ipusim.onnx_io.varying.operators import OVERRIDES
 
 class VaryingImporter(Importer):
     def __init__(self, file: OnnxModel, graph: Graph, lengths: Lengths, names: dict[bytes, str]) -> None:
-        """`names` passes from one import to the next. It has those of tensors that lie deep in the file."""
+        """`names` is shared by all imports of the file. It names the tensors of subgraphs, by contents."""
         super().__init__(file.proto, file.storage, training=False, graph=graph)
         self._model, self._lengths, self._names = file.proto, lengths, names
         self._top_level = {tensor.name for tensor in file.proto.graph.initializer}
@@ -47,7 +47,7 @@ class VaryingImporter(Importer):
         return override or super()._converter(domain, operator, opset, inputs)
 
     def _attribute(self, value: Any, key: str, frame: Frame) -> Any:
-        """The branches of a merged file are one model twice."""
+        """A merged file has the same model in both branches of an If, so their nodes get the same names."""
         return super()._attribute(value, re.sub(r":(then|else)_branch$", ":branch", key), frame)
 
     def _constant(self, name: str, tensor: onnx.TensorProto, settings: Settings) -> Value:

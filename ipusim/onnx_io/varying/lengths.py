@@ -44,7 +44,10 @@ class Lengths:
         return np.broadcast_to(array, (len(self.choices), *array.shape))
 
     def check(self, holds: Array, problem: str) -> None:
-        """Of a truth for each choice. A model with a table of positions works until that runs out."""
+        """Refuse unless `holds` is true for every choice.
+
+        If only the longest lengths fail, the model has run out of positions, and the message says that.
+        """
         if holds.all():
             return
         if (first := int(holds.argmin())) > 1 and not holds[first:].any():

@@ -141,7 +141,10 @@ def _indices(part: nn.Module, index: int) -> list[str]:
 
 
 def _form(layer: nn.Module, index: int) -> object:
-    """Translation may look into a table of integers, so only floats are told by their types."""
+    """Equal for layers that are alike.
+
+    Float tensors need only have the same type. Others must be the same tensor, since a rule may read them.
+    """
     parts = []
     for path, part in layer.named_modules(remove_duplicate=False):
         apart = dict.fromkeys(["_modules", "_parameters", "_buffers", *_indices(part, index)], ...)

@@ -24,7 +24,7 @@ _SPARE_BITS = 16  # beyond those of a range of integers, so that all of it is as
 
 @translates(aten.rand, aten.rand_like)
 def rand(b: TorchBuilder, *like: object, **placement: object) -> Value:
-    """Rounding to a narrow dtype may not reach 1."""
+    """For a narrow dtype it rounds down, since rounding to nearest could give 1."""
     y = random.uniform(b, b.result.shape, None)
     steps = 2 / torch.finfo(torch_dtype(b.result.dtype)).eps
     return y if steps >= 2**_BITS else b.map(lambda u: np.floor(u * steps) / steps, y)

@@ -80,7 +80,7 @@ def _lgamma(x: Any) -> Any:
 
 
 def _polygamma(n: int, x: Any) -> Any:
-    """The same, differentiated n + 1 times."""
+    """The series of `_lgamma`, differentiated n + 1 times."""
     start = np.where(x < 0, 1 - x, x)
     z = start + _FAR
     steps = sum((start + k) ** (-n - 1) for k in range(_FAR)) + z ** (-n - 1) / 2
