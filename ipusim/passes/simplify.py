@@ -118,7 +118,10 @@ def compute_before_broadcast(b: Builder, node: Node) -> Value | None:
     operands = [inner.inputs[0] if (inner := maker(x, ops.Broadcast, node)) else x for x in node.inputs]
     if operands == node.inputs or _is_random(node):
         return None
-    y = b(node.op, *operands)
+    if all(x.scalar() is not None for x in operands):  # folded at once, so that other patterns see the number
+        y = folded(b.graph, f"{node.output.name}'", node.op, *operands)
+    else:
+        y = b(node.op, *operands)
     return y if y.shape == node.output.shape else b(ops.Broadcast(node.output.shape), y)
 
 

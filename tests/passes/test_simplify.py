@@ -57,6 +57,14 @@ def test_chains(chain, left):
     assert left_after_cleanup(b.finish(x)) == left
 
 
+def test_a_large_bias_of_zeros_is_dropped_even_if_it_is_cast():
+    """ONNX's Attention adds one to the scores when it has no mask."""
+    b = Builder()
+    x = b.input("x", Type(HALF, (128, 128)))
+    bias = b(ops.Cast(HALF), b(ops.Broadcast(x.shape), b.constant(0, FLOAT)))
+    assert left_after_cleanup(b.finish(b(ops.Softmax(1), b(ops.Add(), x, bias)))) == {"Softmax": 1}
+
+
 def test_batch_axes_are_not_flattened_for_a_transpose():
     b, x = start((2, 3, 4, 5))
     y = b(ops.Reshape((2, 3, 5, 4)), b(ops.Transpose((0, 2, 1)), b(ops.Reshape((6, 4, 5)), x)))
