@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT, INT64, Array, DType, Shape
+from ipusim.dtypes import INT64, Array, DType, Shape, wide_dtype
 from ipusim.errors import Error, unknown
 from ipusim.ir import Builder, Data, Graph, Node, Op, Role, Tag, Type, Value
 from ipusim.kernels import expr
@@ -138,7 +138,7 @@ class OnnxBuilder(Builder):
 
     def widened(self, x: Value) -> Value:
         """In float, unless it is double."""
-        return x if x.dtype == DOUBLE else self.cast(x, FLOAT)
+        return self.cast(x, wide_dtype(x.dtype))
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         return reshaped(self, x, tuple(shape))

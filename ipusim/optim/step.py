@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT, HALF, LARGEST_HALF, Array, DType
+from ipusim.dtypes import FLOAT, HALF, LARGEST_HALF, Array, DType, wide_dtype
 from ipusim.errors import Error
 from ipusim.ir import Op
 from ipusim.kernels import expr
@@ -119,7 +119,7 @@ class Step:
     ) -> None:
         self.hypers, self.batching = hypers, batching  # for scalars that the host works out
         self.dtype, self.collected_dtype = dtype, collected_dtype  # as they are stored
-        self._stages = _Stages(kind, DOUBLE if dtype == DOUBLE else FLOAT)
+        self._stages = _Stages(kind, wide_dtype(dtype))
         self._scalars: dict[str, ScalarSlot] = {}
         self._states: dict[str, tuple[StateSlot, Variable]] = {}
         self._weight, self._gradient = Slot(dtype, False), Slot(collected_dtype, False)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT
+from ipusim.dtypes import wide_dtype
 from ipusim.errors import Error
 from ipusim.ir import Role, Value
 from ipusim.onnx_io.converters.reductions import arg_max
@@ -138,7 +138,7 @@ def batch_normalization(
             return _by_batch_statistics(b, x, statistics, epsilon, momentum)
         y = training_forms.batch_normalization(b, x, scale, bias, mean, variance, epsilon, momentum)
         return y, mean, variance, *_batch_statistics(b, x, mean)
-    wide = partial(b.cast, dtype=DOUBLE if x.dtype == DOUBLE else FLOAT)
+    wide = partial(b.cast, dtype=wide_dtype(x.dtype))
     factor = b(ops.Div(), wide(scale), b(ops.Sqrt(), b(ops.Add(), wide(variance), epsilon)))
     shift = b(ops.Sub(), wide(bias), b(ops.Mul(), wide(mean), factor))
     factor, shift = (b.per_channel(b.cast(each, x.dtype), x) for each in (factor, shift))

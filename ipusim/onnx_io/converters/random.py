@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT, UINT32, DType, is_float
+from ipusim.dtypes import FLOAT, UINT32, DType, is_float, wide_dtype
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.kernels import expr
@@ -30,7 +30,7 @@ def uniform(b: OnnxBuilder, shape: Iterable[int], seed: float | None) -> Value:
 def _scaled(b: OnnxBuilder, x: Value, scale: float, shift: float, dtype: DType) -> Value:
     if not is_float(dtype):
         raise Error(f"it makes floats, not {dtype}")
-    return b.map(lambda x: (x.astype(DOUBLE if dtype == DOUBLE else FLOAT) * scale + shift).astype(dtype), x)
+    return b.map(lambda x: (x.astype(wide_dtype(dtype)) * scale + shift).astype(dtype), x)
 
 
 @converts("RandomUniform", "RandomUniformLike")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import DOUBLE, FLOAT
+from ipusim.dtypes import wide_dtype
 from ipusim.errors import Error
 from ipusim.ir import Value
 from ipusim.onnx_io.converters import normalization
@@ -42,7 +42,7 @@ def layer_norm(
 
 @translates(aten.rms_norm)
 def rms_norm(b: TorchBuilder, x: Value, shape: list[int], scale: Value | None, eps: float | None) -> Value:
-    eps = float(np.finfo(DOUBLE if x.dtype == DOUBLE else FLOAT).eps) if eps is None else eps
+    eps = float(np.finfo(wide_dtype(x.dtype)).eps) if eps is None else eps
     return b(ops.RMSNormalization(_last_axes(x, shape), eps), x, *_affine(b, x, (), scale, None))
 
 
