@@ -15,7 +15,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from ipusim.dtypes import INT32, Array
+from ipusim.dtypes import INT32, Array, resized
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
 from ipusim.ops.elementwise import Mul, mapped
 from ipusim.ops.rules import check_axes, check_float, widened
@@ -287,14 +287,12 @@ def _scattered(x: Type, members: int, axis: int) -> Type:
     check_axes(x, [axis])
     if x.shape[axis] % members:
         raise ShapeError(f"axis {axis} of {x} does not divide among {members} members; pad it first")
-    return x.with_shape(
-        [extent // members if each == axis else extent for each, extent in enumerate(x.shape)]
-    )
+    return x.with_shape(resized(x.shape, axis, x.shape[axis] // members))
 
 
 def _gathered(x: Type, members: int, axis: int) -> Type:
     check_axes(x, [axis])
-    return x.with_shape([extent * members if each == axis else extent for each, extent in enumerate(x.shape)])
+    return x.with_shape(resized(x.shape, axis, x.shape[axis] * members))
 
 
 def _total(terms: Sequence[Array], mean: bool) -> Array:

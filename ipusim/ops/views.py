@@ -8,7 +8,7 @@ from types import UnionType
 
 import numpy as np
 
-from ipusim.dtypes import Array, Shape
+from ipusim.dtypes import Array, Shape, resized
 from ipusim.ir import Builder, Node, Op, ShapeError, Type, Value, op
 from ipusim.ops.rules import broadcast, check_axes, check_one_dtype
 
@@ -192,7 +192,7 @@ def zeros(b: Builder, type: Type) -> Value:
 
 def margin(b: Builder, x: Value, axis: int, width: int) -> list[Value]:
     """The zeros to join to x along an axis: one part of that width, or none if it is 0."""
-    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+    shape = resized(x.shape, axis, width)
     return [zeros(b, x.type.with_shape(shape))] if width else []
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ipusim import ops
-from ipusim.dtypes import Shape, is_float
+from ipusim.dtypes import Shape, is_float, resized
 from ipusim.ir import Builder, Node, Role, Value
 from ipusim.ops.attention import LEAST_SCALE, grouped_matmul
 from ipusim.passes.matching import both_orders, maker, sole_maker
@@ -130,5 +130,5 @@ def _shapes_of_one_copy(repeat: _Repeat, path: Sequence[Node]) -> list[Shape] | 
             repeat = _Repeat(repeat.times, within * math.prod(shape[node.op.perm.index(axis) + 1 :]))
         if (axis := repeat.axis_in(shape)) is None:
             return None
-        shapes.append((*shape[:axis], shape[axis] // repeat.times, *shape[axis + 1 :]))
+        shapes.append(resized(shape, axis, shape[axis] // repeat.times))
     return shapes if axis == len(shape) - 3 and repeat.run == math.prod(shape[-2:]) else None

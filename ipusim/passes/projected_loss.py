@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT, HALF
+from ipusim.dtypes import FLOAT, HALF, resized
 from ipusim.ir import Builder, Graph, Node, Value, joint_sources
 from ipusim.ops.axes import carried_axes
 from ipusim.ops.projected_loss import ProjectedNll
@@ -118,4 +118,4 @@ def _same_view(b: Builder, view: Node, axis: int, x: Value, width: int) -> Value
     if isinstance(view.op, ops.Slice):
         return b(ops.Slice((*view.op.ranges[:axis], range(width), *view.op.ranges[axis + 1 :])), x)
     shape = view.output.shape
-    return reshaped(b, x, (*shape[:axis], width, *shape[axis + 1 :]))
+    return reshaped(b, x, resized(shape, axis, width))

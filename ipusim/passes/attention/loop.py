@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import FLOAT, UINT32, Array, Shape
+from ipusim.dtypes import FLOAT, UINT32, Array, Shape, resized
 from ipusim.ir import Builder, Graph, Node, Op, Settings, Type, Value, joint_sources
 from ipusim.kernels.trace import key_ahead
 from ipusim.ops.elementwise import mapped
@@ -157,7 +157,7 @@ class Loop:
         return self._b.but(settings=Settings(partials=own.partials, memory_proportion=own.memory_proportion))
 
     def _shape(self, x: Value, axis: int) -> Shape:
-        return (*x.shape[:axis], x.shape[axis] // self._queries * self._rows, *x.shape[axis + 1 :])
+        return resized(x.shape, axis, x.shape[axis] // self._queries * self._rows)
 
     def _stack(self, b: Builder, x: Value, axis: int) -> Value:
         """x cut into its pieces, with a new first axis for the trips."""

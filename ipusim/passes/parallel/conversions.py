@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipusim import ops
-from ipusim.dtypes import INT32
+from ipusim.dtypes import INT32, resized
 from ipusim.ir import Builder, Value
 from ipusim.ops.elementwise import mapped
 from ipusim.ops.views import reshaped
@@ -35,7 +35,7 @@ def own_part(b: Builder, whole: Value, division: Division) -> Value:
             x = b(ops.Concat(axis), *(unit for unit in units for _ in range(copies)))
         if division.padding:
             last = _sliced(b, x, axis, range(division.units - 1, division.units))
-            padding = b(ops.Broadcast((*x.shape[:axis], division.padding, *x.shape[axis + 1 :])), last)
+            padding = b(ops.Broadcast(resized(x.shape, axis, division.padding)), last)
             x = b(ops.Concat(axis), x, padding)
         return b(ops.ShardSlice(division.shards, axis), x)
 

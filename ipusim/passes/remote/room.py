@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ipusim import ops
 from ipusim.ir import Graph, Value
+from ipusim.ops.views import source_of
 from ipusim.target import Target
 
 _LOADED_SHARE = 1 / 8  # of the computing tiles' memory. It is more than any matrix of a 7B decoder's layer
@@ -27,6 +28,5 @@ class Room(NamedTuple):
 
 def remote_source(x: Value) -> Value | None:
     """The remote value of which x is a part or a rearrangement, and which a load can therefore give as x."""
-    while x.producer and isinstance(x.producer.op, ops.Identity | ops.Reshape | ops.Transpose | ops.Slice):
-        x = x.producer.inputs[0]
-    return x if x.is_remote else None
+    source = source_of(x, ops.Identity | ops.Reshape | ops.Transpose | ops.Slice)
+    return source if source.is_remote else None
