@@ -8,6 +8,7 @@ from dataclasses import MISSING, fields
 from functools import cached_property
 
 from ipusim import ops
+from ipusim.compiler.batch import named_batch
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import Options
 from ipusim.ir import Kind, Node, Role, Value, aliases
@@ -40,7 +41,7 @@ class ModelNotes(Notes):
         batches = options.iterations * options.accumulation * options.replicas
         return records.Setup(
             self._name,
-            int((options.batch or options.dims.get("batch", leading)) * batches),
+            int((options.batch or options.dims.get(named_batch(options) or "", leading)) * batches),
             changed,
             self._graph.kept_in_float,
             {x.name: math.prod(x.host_shape) for x in self._graph.values.values() if x.is_trained},

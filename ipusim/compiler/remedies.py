@@ -41,7 +41,7 @@ class Remedy:
     relieves: tuple[str, ...] = ()  # categories of memory
     saved_bytes: float = 0  # on the tile
     slowdown: float = 1  # as a factor
-    caveat: str = ""  # what changes besides time and memory
+    caveats: tuple[str, ...] = ()  # what changes besides time and memory
     scale: Scale | None = None  # for advice's forecast, which takes `saved_bytes` off as well
 
     def __post_init__(self) -> None:

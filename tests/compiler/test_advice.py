@@ -15,6 +15,7 @@ from ipusim.optim import SGD
 from tests.support import faults
 from tests.support.jobs import job, parsed, profiled
 from tests.support.onnx_models import parse
+from tests.support.uneven import normalised
 
 SMALL = ipusim.Target.load("gc200", tiles=4)
 
@@ -96,6 +97,25 @@ def test_a_batch_is_advised_under_its_own_name_unless_the_file_spells_it_out(sha
     finding = ipusim.compile(model, target=SMALL, dims={"n": 1}).profile().findings[0]
     assert next((each.changes["dims"] for each in finding.advice if "dims" in each.changes), None) == dims
     assert ("shapes are fixed" in finding.by_hand) == (dims is None)
+
+
+def test_a_sequence_that_comes_first_is_not_taken_for_the_batch():
+    model = parse("(float[sequence, batch_size, 8] x) => (y) { y = Relu(x) }")
+    profile = ipusim.compile(model, target=SMALL, dims={"sequence": 5, "batch_size": 2}).profile()
+    assert profile.setup.samples == 2 and profile.advice[0].flags == "--dim batch_size=8"
+
+
+@pytest.mark.parametrize(("rows", "accumulation"), [(2, 1), (2, 16), (512, 1), (512, 16), (8192, 1)])
+def test_advice_says_when_it_changes_an_update_or_a_batch_norm(rows, accumulation):
+    options = {"target": SMALL, "loss": ipusim.MeanSquaredError(), "optimizer": SGD()}
+    options |= {"dims": {"rows": rows}, "accumulation": accumulation, "replicas": 1}
+    profile = ipusim.compile(normalised(), **options).profile()
+    assert changed(profile) & {"dims", "replicas"}
+    for advice in profile.advice:
+        after = options | advice.changes
+        samples = after["dims"]["rows"] * after["accumulation"] * after["replicas"]
+        assert ("more samples for each update" in advice.caveat) == (samples != rows * accumulation)
+        assert ("batch norm" in advice.caveat) == ("dims" in advice.changes)
 
 
 def test_a_batch_without_a_name_is_advised_as_a_shape():

@@ -7,6 +7,7 @@ import numpy as np
 
 import ipusim
 from tests.support.networks import Net
+from tests.support.onnx_models import parse
 
 
 def uneven(widths, rows=32, tied=False):
@@ -19,6 +20,13 @@ def uneven(widths, rows=32, tied=False):
         x = net.layer("back", x, net.weight("w_back", widths[-1], widths[1]))
         x = net.layer("last", x, net("Transpose", "wt", "w0"))
     return net.model(x)
+
+
+def normalised():
+    """A layer and a batch norm in training mode. Its batch is the dimension `rows`."""
+    body = "h = MatMul(x, w) y, m, v = BatchNormalization<training_mode=1>(h, scale, bias, mean, variance)"
+    stored = {name: np.ones(64, np.float32) for name in ("scale", "bias", "mean", "variance")}
+    return parse(f"(float[rows, 64] x) => (y) {{ {body} }}", w=np.eye(64, dtype=np.float32), **stored)
 
 
 def random_case(seed):

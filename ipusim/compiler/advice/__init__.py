@@ -1,7 +1,6 @@
 """Advice for a model's findings. The profiler gives the causes, and this gives the changes of options.
 
 job       what was compiled, which changes it would accept, and their flags
-batch     the option that sets its batch, if there is one
 forecast  what a tile would need after a change
 memory    the remedies for a tile that is too full
 speed     those for each kind of finding about time

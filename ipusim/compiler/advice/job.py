@@ -8,9 +8,10 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
-from ipusim.compiler.advice.batch import Batch, batch_of
+from ipusim.compiler.advice.caveats import OTHER_STATISTICS
 from ipusim.compiler.advice.forecast import Tile
 from ipusim.compiler.advice.splits import Splits
+from ipusim.compiler.batch import Batch, batch_of
 from ipusim.compiler.distribution import Partition
 from ipusim.compiler.kinds import ByName
 from ipusim.compiler.model import Model
@@ -61,12 +62,19 @@ class Job:
     @property
     def micro_batches(self) -> tuple[str, int]:
         """The option that says how many can be in flight together, and its value."""
-        name = "accumulation" if self.options.optimizer else "iterations"
-        return name, getattr(self.options, name)
+        options = self.options
+        is_stale = options.pipeline and options.stale_weights and options.accumulation == 1
+        name = "accumulation" if options.optimizer and not is_stale else "iterations"
+        return name, getattr(options, name)
 
     @cached_property
     def batch(self) -> Batch | None:
         return batch_of(self.model, self.options)
+
+    @property
+    def batch_caveats(self) -> tuple[str, ...]:
+        """Those of any other size of batch."""
+        return (OTHER_STATISTICS,) if self.batch and self.batch.is_normalised else ()
 
     def with_ipus(self, groups: int, shards: int) -> dict[str, Any]:
         """With the options that depend on their number. Other stages take the automatic split."""
@@ -105,7 +113,7 @@ class Job:
 
     def advice(self, remedy: Remedy, promise: Promise) -> Advice:
         flags = " ".join(self._flags(name, value) for name, value in remedy.changes.items())
-        return Advice(self._complete(remedy.changes), flags, promise, remedy.caveat)
+        return Advice(self._complete(remedy.changes), flags, promise, " and ".join(remedy.caveats))
 
     def tile(self, ipu: int | None = None) -> Tile:
         """The fullest of this IPU, or of all."""

@@ -11,6 +11,14 @@ from itertools import combinations, dropwhile
 import numpy as np
 
 from ipusim.compiler.advice import forecast
+from ipusim.compiler.advice.caveats import (
+    LARGER_UPDATE,
+    RELOADS_WEIGHTS,
+    ROUNDS_MORE,
+    SHORTER_PROMPTS,
+    SHORTER_TEXTS,
+    TAKES_IPUS,
+)
 from ipusim.compiler.advice.forecast import Tile, scaling
 from ipusim.compiler.advice.job import SHARE_OF_BITS, Job
 from ipusim.compiler.distribution import memory_proportions
@@ -35,7 +43,6 @@ from ipusim.profile.records import (
     WEIGHTS,
 )
 
-ROUNDS_MORE, TAKES_IPUS = "rounds more", "takes more IPUs"
 _WORTHWHILE = 0.03  # of the peak; a forecast of less is within its own error
 _WORTH_DOUBLING = 0.08  # of the peak, which each further dose must save
 _SPARE = 0.03  # of a tile, which a forecast must leave free to count as enough
@@ -77,13 +84,13 @@ def _together(job: Job, tile: Tile, remedies: list[Remedy], room: float) -> list
             changes = {name: value for each in group for name, value in each.changes.items()}
             is_apart = len(changes) == sum(len(each.changes) for each in group)
             if is_apart and tile.peak(*group) <= room and job.accepts(changes):
-                caveats = dict.fromkeys(each.caveat for each in group if each.caveat)
-                return [Remedy(changes, caveat=" and ".join(caveats))]
+                caveats = dict.fromkeys(caveat for each in group for caveat in each.caveats)
+                return [Remedy(changes, caveats=tuple(caveats))]
     return []
 
 
 def _cost(remedy: Remedy) -> float:
-    return remedy.slowdown * (_CAVEAT if remedy.caveat else 1)
+    return remedy.slowdown * (_CAVEAT if remedy.caveats else 1)
 
 
 def for_code(job: Job) -> Iterator[Remedy]:
@@ -109,10 +116,12 @@ def by_hand(job: Job, finding: Finding) -> str:
 
 def half(job: Job) -> Iterator[Remedy]:
     if job.survey.can_narrow and job.options.precision not in ("half", "fp8"):
-        yield Remedy({"precision": "half"}, caveat=ROUNDS_MORE, scale=forecast.in_half_with_float_partials)
+        yield Remedy(
+            {"precision": "half"}, caveats=(ROUNDS_MORE,), scale=forecast.in_half_with_float_partials
+        )
         if job.options.partials != "half" and not job.is_decoder:
             changes = {"precision": "half", "partials": "half"}
-            yield Remedy(changes, slowdown=1.2, caveat=ROUNDS_MORE, scale=forecast.in_half)
+            yield Remedy(changes, slowdown=1.2, caveats=(ROUNDS_MORE,), scale=forecast.in_half)
 
 
 def half_partials(job: Job) -> Iterator[Remedy]:
@@ -122,7 +131,7 @@ def half_partials(job: Job) -> Iterator[Remedy]:
         job.survey.can_narrow or job.is_decoder or options.partials == "half" or options.precision == "fp8"
     ):
         scale = scaling(forecast.is_partials, 0.75)
-        yield Remedy({"partials": "half"}, slowdown=1.2, caveat=ROUNDS_MORE, scale=scale)
+        yield Remedy({"partials": "half"}, slowdown=1.2, caveats=(ROUNDS_MORE,), scale=scale)
 
 
 def fewer_bits(job: Job) -> Iterator[Remedy]:
@@ -137,7 +146,7 @@ def fewer_bits(job: Job) -> Iterator[Remedy]:
     for bits, share in SHARE_OF_BITS.items():
         if job.survey.can_quantize and share < job.weight_share:
             scale = scaling(weights.__contains__, share / job.weight_share)
-            yield Remedy({"weight_bits": bits}, slowdown=1.2, caveat=ROUNDS_MORE, scale=scale)
+            yield Remedy({"weight_bits": bits}, slowdown=1.2, caveats=(ROUNDS_MORE,), scale=scale)
 
 
 def more_shards(job: Job) -> Iterator[Remedy]:
@@ -148,7 +157,9 @@ def more_shards(job: Job) -> Iterator[Remedy]:
     for factor in () if job.partition.by_attributes else _FACTORS:
         changes = job.with_ipus(job.partition.ipus, factor * job.options.tensor_parallel)
         slowdown = 1.1 * factor**0.25
-        yield Remedy(changes, slowdown=slowdown, caveat=TAKES_IPUS, scale=scaling(is_divided, 1.1 / factor))
+        yield Remedy(
+            changes, slowdown=slowdown, caveats=(TAKES_IPUS,), scale=scaling(is_divided, 1.1 / factor)
+        )
 
 
 def half_state(job: Job) -> Iterator[Remedy]:
@@ -156,7 +167,7 @@ def half_state(job: Job) -> Iterator[Remedy]:
     if options.optimizer and (moments := options.optimizer.moments) and options.state_precision != "half":
         kept = 1 if options.offload_state else 1 - moments / (moments + (options.accumulation > 1)) / 2
         scale = scaling(lambda x: x.category == OPTIMIZER_STATE and forecast.is_in_float(x), kept)
-        yield Remedy({"state_precision": "half"}, caveat=ROUNDS_MORE, scale=scale)
+        yield Remedy({"state_precision": "half"}, caveats=(ROUNDS_MORE,), scale=scale)
 
 
 def _ladders(job: Job, tile: Tile) -> Iterator[Iterable[Remedy]]:
@@ -257,7 +268,7 @@ def _narrower_stashes(job: Job) -> Iterator[Remedy]:
     if options.optimizer and options.pipeline and options.stash_precision != "fp8":
         narrower = "half" if job.survey.can_narrow and not options.stash_precision else "fp8"
         scale = scaling(lambda x: x.category == STASHES and forecast.is_floating(x), 0.7)
-        yield Remedy({"stash_precision": narrower}, slowdown=1.1, caveat=ROUNDS_MORE, scale=scale)
+        yield Remedy({"stash_precision": narrower}, slowdown=1.1, caveats=(ROUNDS_MORE,), scale=scale)
 
 
 def _smaller_batches(job: Job, tile: Tile) -> Iterator[Remedy]:
@@ -271,7 +282,9 @@ def _smaller_batches(job: Job, tile: Tile) -> Iterator[Remedy]:
         if options.optimizer:
             size = next(each for each in range(size, 0, -1) if batch % each == 0)
         changes, scale = job.batch.changed_to(size), tile.for_batch(size / batch, job.is_decoder)
-        remedy = Remedy(changes, slowdown=1.1 * (batch / size) ** 0.15, scale=scale)
+        remedy = Remedy(
+            changes, slowdown=1.1 * (batch / size) ** 0.15, caveats=job.batch_caveats, scale=scale
+        )
         if options.optimizer:
             changes = changes | {"accumulation": options.accumulation * batch // size}
             remedy = replace(remedy, changes=changes, saved_bytes=-accumulators)
@@ -282,9 +295,7 @@ def _shorter_texts(job: Job) -> Iterator[Remedy]:
     length, prompt = job.options.max_length or 0, job.options.prompt_length or 0
     for factor in (each for each in _FACTORS if length // each > prompt):
         scale = scaling(lambda x: x.category == MODEL_STATE, 1 / factor)
-        yield Remedy(
-            {"max_length": length // factor}, slowdown=1.5, caveat="makes shorter texts", scale=scale
-        )
+        yield Remedy({"max_length": length // factor}, slowdown=1.5, caveats=(SHORTER_TEXTS,), scale=scale)
 
 
 def _shorter_prompts(job: Job) -> Iterator[Remedy]:
@@ -292,7 +303,7 @@ def _shorter_prompts(job: Job) -> Iterator[Remedy]:
     if (prompt := job.options.prompt_length or 0) > 1:
         changes = {"max_length": job.options.max_length, "prompt_length": prompt // 2}
         scale = scaling(lambda x: x.category == TEMPORARIES and prompt in forecast.extents(x), 0.6)
-        yield Remedy(changes, slowdown=1.5, caveat="takes shorter prompts", scale=scale)
+        yield Remedy(changes, slowdown=1.5, caveats=(SHORTER_PROMPTS,), scale=scale)
 
 
 def _more_stages(job: Job, tile: Tile) -> Iterator[Remedy]:
@@ -312,15 +323,16 @@ def _more_stages(job: Job, tile: Tile) -> Iterator[Remedy]:
     for factor in () if job.partition.by_attributes or job.is_decoder else _FACTORS:
         if (stages := factor * job.partition.ipus) > len(pieces.chain):
             return
-        changes = job.with_ipus(stages, options.tensor_parallel)
+        changes, caveats = job.with_ipus(stages, options.tensor_parallel), [TAKES_IPUS]
         if options.pipeline:
             name, count = job.micro_batches
             if not (job.splits and job.splits.pipelined(stages, count, bool(options.recompute))):
                 return
             if count < (depth := job.pipeline_depth(stages)):
-                changes[name] = count * -(-depth // count)
+                changes[name] = count * math.ceil(depth / count)
+                caveats += [LARGER_UPDATE] * (name == "accumulation")
         scale = scaling(is_shared_out, min(1.2 * max(1 / factor, largest), 1))
-        yield Remedy(changes, slowdown=factor**0.25, caveat=TAKES_IPUS, scale=scale)
+        yield Remedy(changes, slowdown=factor**0.25, caveats=tuple(caveats), scale=scale)
 
 
 def _streamed_weights(job: Job, tile: Tile) -> Iterator[Remedy]:
@@ -329,4 +341,4 @@ def _streamed_weights(job: Job, tile: Tile) -> Iterator[Remedy]:
     loaded = largest if job.options.optimizer else largest / 2
     for remedy in offloading(job.profile, job.options) if job.can_stream(tile, WEIGHTS) else ():
         saved = 0.8 * tile.memory.categories.get(WEIGHTS, 0) - loaded
-        yield replace(remedy, saved_bytes=saved, slowdown=10, caveat="loads each weight anew for each use")
+        yield replace(remedy, saved_bytes=saved, slowdown=10, caveats=(RELOADS_WEIGHTS,))

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from ipusim.compiler.advice import memory
+from ipusim.compiler.advice.caveats import LARGER_UPDATE, TAKES_IPUS, WHOLE_PIXELS
 from ipusim.compiler.advice.forecast import is_update, scaling
 from ipusim.compiler.advice.job import SHARE_OF_BITS, Job
 from ipusim.compiler.remedies import PROPORTIONS, Remedy
@@ -27,14 +28,13 @@ _OVERLAPPED = 16  # micro-batches in a run, of which one's transfers stay expose
 _IO_SHARES = (1 / 92, 1 / 46, 1 / 23, 2 / 23, 4 / 23)  # of the tiles: 16, 32, ... of 1,472
 _STEP_CYCLES = 1000  # that a step takes however little it does, with the casts that it may gain
 _FEW_ROWS = 0.25  # of peak; a matmul below it mostly waits for its weights
-_LARGER_UPDATE = "takes more samples for each update"
 
 
 def for_finding(job: Job, finding: Finding) -> list[Remedy]:
     """By their gains, which count half with a caveat. Those that take more IPUs come last."""
 
     def rank(remedy: Remedy) -> tuple[bool, float]:
-        return remedy.caveat == memory.TAKES_IPUS, (remedy.slowdown - 1) / (2 if remedy.caveat else 1)
+        return TAKES_IPUS in remedy.caveats, (remedy.slowdown - 1) / (2 if remedy.caveats else 1)
 
     remedies = (each for propose in _proposers(finding) for each in propose(job, finding))
     least = 0 if finding.kind == "bfloat16" else _WORTHWHILE  # which half is sure to speed up
@@ -106,8 +106,18 @@ def _cycles(steps: Iterable[Step]) -> int:
     return sum(step.critical_executions * step.cycles.total for step in steps)
 
 
+def _keeping_samples(job: Job, remedy: Remedy, factor: int) -> Remedy:
+    """For one that takes `factor` times the samples at once. It accumulates less, or says that it cannot."""
+    options = job.options
+    if not options.optimizer:
+        return remedy
+    if options.accumulation % factor or options.pipeline:  # a pipeline needs its micro-batches to stay full
+        return replace(remedy, caveats=(*remedy.caveats, LARGER_UPDATE))
+    return replace(remedy, changes={**remedy.changes, "accumulation": options.accumulation // factor})
+
+
 def _larger_batch(job: Job, finding: Finding) -> Iterator[Remedy]:
-    """It shares out what each micro-batch costs at any size. Where it can, an update keeps its samples."""
+    """More samples share what a micro-batch costs at any size: latencies, syncs and loading the weights."""
     options, profile, target = job.options, job.profile, job.profile.target
     if not job.batch or job.is_prefill or not profile.fits:
         return
@@ -129,12 +139,9 @@ def _larger_batch(job: Job, finding: Finding) -> Iterator[Remedy]:
             own = max(own, step.cycles.total / 3 if is_starved else 0)
         fixed += step.critical_executions * own
     for factor in (4, 2):
-        changes, caveat = job.batch.changed_to(factor * job.batch.size), ""
-        if options.optimizer and options.accumulation % factor == 0 and not options.pipeline:
-            changes["accumulation"] = options.accumulation // factor
-        elif options.optimizer:
-            caveat = _LARGER_UPDATE
-        remedy = Remedy(changes, caveat=caveat, scale=job.tile().for_batch(factor, job.is_decoder))
+        changes = job.batch.changed_to(factor * job.batch.size)
+        scale = job.tile().for_batch(factor, job.is_decoder)
+        remedy = _keeping_samples(job, Remedy(changes, caveats=job.batch_caveats, scale=scale), factor)
         if _has_room(job, remedy):
             yield _saving(job, remedy, fixed * (1 - 1 / factor))
             return
@@ -185,7 +192,10 @@ def _more_replicas(job: Job, finding: Finding) -> Iterator[Remedy]:
     summing = options.iterations * target.cycles(4 * weights * target.tiles / target.link_bytes_per_second)
     added = profile.cycles.host + (summing if options.optimizer else 0)
     buffers = weights if options.optimizer and options.replicas == 1 else 0
-    remedy = Remedy({"replicas": 2 * options.replicas}, saved_bytes=-buffers / 2, caveat=memory.TAKES_IPUS)
+    remedy = Remedy({"replicas": 2 * options.replicas}, saved_bytes=-buffers / 2, caveats=(TAKES_IPUS,))
+    remedy = _keeping_samples(job, remedy, 2)
+    if "accumulation" in remedy.changes:  # so each update's own cost comes twice as often
+        added += summing + _cycles(step for step in profile.steps if step.executions <= options.iterations)
     if 2 * added < profile.cycles.total:
         yield _saving(job, remedy, (profile.cycles.total - added) / 2)
 
@@ -201,7 +211,7 @@ def _bytes_for_images(job: Job, finding: Finding) -> Iterator[Remedy]:
         waiting = sum(step.critical_executions * step.cycles.host for step in streams)
         casting = sum(x.critical_executions * x.host_bytes for x in streams) / job.profile.target.tiles
         changes = {"uint8_inputs": [*job.options.uint8_inputs, *images]}
-        remedy = Remedy(changes, caveat="takes pixels as whole numbers from 0 to 255")
+        remedy = Remedy(changes, caveats=(WHOLE_PIXELS,))
         yield _saving(job, remedy, waiting * (0.7 if job.survey.can_narrow else 0.45) - casting)
 
 
@@ -209,7 +219,7 @@ def _overlapping(job: Job) -> tuple[dict[str, int], int]:
     """The change that gives a run enough micro-batches to overlap, if it needs one, and their number."""
     options = job.options
     count = options.iterations * options.accumulation
-    factor = -(-_OVERLAPPED // count)
+    factor = math.ceil(_OVERLAPPED / count)
     return ({"iterations": factor * options.iterations} if factor > 1 else {}), factor * count
 
 
@@ -287,7 +297,7 @@ def _rarer_updates(job: Job, finding: Finding) -> Iterator[Remedy]:
         accumulators = job.tile().memory.categories.get(WEIGHTS, 0) * (options.accumulation == 1)
         changes = {"accumulation": _LONGER * options.accumulation}
         yield _saving(
-            job, Remedy(changes, (), -accumulators, caveat=_LARGER_UPDATE), cycles * (1 - 1 / _LONGER)
+            job, Remedy(changes, (), -accumulators, caveats=(LARGER_UPDATE,)), cycles * (1 - 1 / _LONGER)
         )
 
 
@@ -305,8 +315,8 @@ def _pipeline(job: Job, finding: Finding) -> Iterator[Remedy]:
         return
     name, count = job.micro_batches
     wanted = _ROUNDS * stages * (2 if options.optimizer else 1)
-    longer = count if 2 * count >= wanted else count * -(-wanted // count)
-    caveat = _LARGER_UPDATE if options.optimizer and longer > count else ""
+    longer = count if 2 * count >= wanted else count * math.ceil(wanted / count)
+    caveats = (LARGER_UPDATE,) if options.optimizer and longer > count else ()
     accumulators = job.tile().memory.categories.get(WEIGHTS, 0) * (bool(options.optimizer) and count == 1)
     for recomputed in dict.fromkeys([bool(options.recompute), bool(options.optimizer)]):
         if not (after := job.splits.pipelined(stages, longer, recomputed)):
@@ -315,7 +325,7 @@ def _pipeline(job: Job, finding: Finding) -> Iterator[Remedy]:
         changes |= {"recompute": True} if recomputed and not options.recompute else {}
         saved_bytes = min(job.tile().memory.peak_bytes - after.peak_bytes - accumulators, 0)
         remedy = Remedy(
-            changes, (), saved_bytes, after.cycles / longer / (profile.cycles.total / count), caveat
+            changes, (), saved_bytes, after.cycles / longer / (profile.cycles.total / count), caveats
         )
         if _has_room(job, remedy):
             yield remedy
@@ -354,5 +364,5 @@ def _another_split(job: Job, finding: Finding) -> Iterator[Remedy]:
 
 def _longer_pipeline(job: Job, finding: Finding) -> Iterator[Remedy]:
     name, count = job.micro_batches
-    remedy = Remedy({name: _LONGER * count}, caveat=_LARGER_UPDATE if name == "accumulation" else "")
+    remedy = Remedy({name: _LONGER * count}, caveats=(LARGER_UPDATE,) if name == "accumulation" else ())
     yield _saving(job, remedy, finding.cycles * (1 - 1 / _LONGER))

@@ -1,0 +1,10 @@
+"""What a piece of advice may change besides time and memory. Each completes a sentence that begins "It"."""
+
+ROUNDS_MORE = "rounds more"
+TAKES_IPUS = "takes more IPUs"
+LARGER_UPDATE = "takes more samples for each update"
+OTHER_STATISTICS = "changes how many samples each batch norm sees"
+SHORTER_TEXTS = "makes shorter texts"
+SHORTER_PROMPTS = "takes shorter prompts"
+WHOLE_PIXELS = "takes pixels as whole numbers from 0 to 255"
+RELOADS_WEIGHTS = "loads each weight anew for each use"
