@@ -30,6 +30,8 @@ class Mix:
     fits: bool | None = None
     throughput: float | None = None
     """Of its best profile. A search stops early once its mix cannot win, so more may be possible."""
+    accumulation: int = 1
+    """The micro-batches that each replica takes in an update. Its batch is sized to match."""
 
 
 @dataclass(frozen=True)

@@ -106,15 +106,18 @@ def _print_plan(plan: Plan) -> None:
 
 def _print_mixes(plan: Plan) -> None:
     rate = ">tokens/s" if isinstance(plan.profile, DecoderProfile) else ">samples/s"
+    trains = "optimizer" in plan.options
     rows = (
         [
             *map(str, (x.replicas, x.ipus // x.tensor_parallel, x.tensor_parallel, x.replicas * x.ipus)),
+            *[str(x.accumulation)] * trains,
             f"{x.throughput:,.1f}" if x.throughput else "",
             x.verdict,
         ]
         for x in plan.mixes[:_MOST_MIXES]
     )
-    print_table([">replicas", ">stages", ">tensor parallel", ">IPUs in all", rate, "verdict"], rows)
+    headings = [">replicas", ">stages", ">tensor parallel", ">IPUs in all", *[">accumulation"] * trains]
+    print_table([*headings, rate, "verdict"], rows)
     if (others := len(plan.mixes) - _MOST_MIXES) > 0:
         console().print(f"and {others:,} more, which --json lists")
     console().print()

@@ -52,8 +52,8 @@ class Contest:
         self._model, self._clock, self._bounds = model, clock, Bounds()
         self._entries = [_Entry(job) for job in jobs]
         self._roomiest = (
-            max(self._entries, key=lambda each: (each.job.ipus, each.job.stages)),
-            max(self._entries, key=lambda each: (each.job.ipus, each.job.shards)),
+            max(self._entries, key=lambda each: (each.job.ipus, each.job.stages, each.job.parts)),
+            max(self._entries, key=lambda each: (each.job.ipus, each.job.shards, each.job.parts)),
         )
         self._best: Outcome | None = None
         self._least_unfit_cycles = self._most_stages = math.inf
@@ -146,10 +146,12 @@ class Contest:
 def _has_more_room(job: Job, other: Job) -> bool:
     """In training, replicas can divide the optimiser's state, and accumulation takes memory of its own."""
     is_alike = not job.options.optimizer or job.options.replicas == other.options.replicas
-    return is_alike and job.shards == other.shards and job.stages > other.stages
+    return is_alike and (job.shards, job.parts) == (other.shards, other.parts) and job.stages > other.stages
 
 
 def _mix(job: Job, verdict: str, trial: Trial | None = None) -> Mix:
     ipus = trial.profile.ipus if trial else job.ipus
     figures = (trial.profile.fits, trial.profile.throughput) if trial else ()
-    return Mix(ipus, job.options.replicas, job.shards, verdict, *figures)
+    return Mix(
+        ipus, job.options.replicas, job.shards, verdict, *figures, accumulation=job.options.accumulation
+    )

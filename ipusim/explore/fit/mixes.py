@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from ipusim.compiler.batch import Batch
 from ipusim.compiler.distribution import in_flight, most_stages
 from ipusim.compiler.options import LENGTHS, Options
+from ipusim.compiler.plan import overridden
 from ipusim.errors import Error
 from ipusim.profile.words import counted
 
 _ITERATIONS_A_STAGE = 32  # filling and draining then take less than 3% of a run
+_FILLINGS = 4  # of a training pipeline in each update, for which its ramps take about a tenth of the time
+
+_Choice: TypeAlias = tuple[dict[str, Any], int]  # a job's keywords and parts, before they are checked
 
 
 class Job(NamedTuple):
@@ -18,6 +24,8 @@ class Job(NamedTuple):
 
     keywords: dict[str, Any]
     options: Options
+    parts: int = 1
+    """How many of its micro-batches make one of the size that was given."""
 
     @property
     def stages(self) -> int:
@@ -34,8 +42,8 @@ class Job(NamedTuple):
 
     @property
     def micro_batches(self) -> int:
-        """In one run, over all replicas."""
-        return self.options.iterations * self.options.accumulation * self.options.replicas
+        """Of the given size, in one run over all replicas. Mixes are compared by the cycles for each."""
+        return self.options.iterations * self.options.accumulation * self.options.replicas // self.parts
 
     @property
     def concurrency(self) -> float:
@@ -46,18 +54,23 @@ class Job(NamedTuple):
         return self.options.replicas * self.stages * depth / (depth + self.stages - 1)
 
 
-def jobs_of(given: Mapping[str, Any], total_ipus: int | None, decodes: bool) -> list[Job]:
-    """Without `total_ipus`, only a decoder has a choice: how many of its IPUs share each layer."""
+def jobs_of(
+    given: Mapping[str, Any], total_ipus: int | None, decodes: bool, batch: Batch | None = None
+) -> list[Job]:
+    """Without `total_ipus`, only a decoder has a choice: how many of its IPUs share each layer.
+
+    In training, `batch` may be divided among replicas, or into the micro-batches of a pipeline.
+    """
     if total_ipus:
-        choices = list(_within(total_ipus, given))
+        choices = list(_within(total_ipus, given, batch))
     elif decodes and "ipus" in given and not given.keys() & {"tensor_parallel", "split", "stage_ipus"}:
-        choices = [{**given, "tensor_parallel": shards} for shards in _divisors(given["ipus"])]
+        choices = [({**given, "tensor_parallel": shards}, 1) for shards in _divisors(given["ipus"])]
     else:
-        choices = [dict(given)]
+        choices = [(dict(given), 1)]
     jobs, refusals = [], []
-    for keywords in choices:
+    for keywords, parts in choices:
         try:
-            jobs.append(Job(keywords, Options.of(keywords)))
+            jobs.append(Job(keywords, Options.of(keywords), parts))
         except Error as error:  # as when shard_state is given, and this mix has one replica
             refusals.append(error)
     if not jobs:
@@ -69,25 +82,60 @@ def jobs_of(given: Mapping[str, Any], total_ipus: int | None, decodes: bool) -> 
     return possible or [max(jobs, key=lambda job: job.stages)]  # the compiler then says what is wrong with it
 
 
-def _within(total: int, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A chosen replica takes its share of the micro-batches, so an update keeps its samples."""
+def _within(total: int, given: Mapping[str, Any], batch: Batch | None) -> Iterator[_Choice]:
     fewest = given.get("replicas") or given.get("norm_replicas", 1)
     for stages, shards in _replica_shapes(total, fewest, given):
         keywords = {**given, "ipus": stages * shards, "tensor_parallel": shards}
-        if "replicas" in given:
-            yield keywords
-            continue
         counts = range(fewest, total // (stages * shards) + 1, fewest)
-        if "optimizer" not in given:  # the replicas never meet, so more of them are no slower
-            yield keywords | {"replicas": counts[-1]}
-            continue
-        if (accumulation := given.get("accumulation", 1)) % fewest:
+        if "replicas" in given:
+            yield keywords, 1
+        elif "optimizer" not in given:  # the replicas never meet, so more of them are no slower
+            yield keywords | {"replicas": counts[-1]}, 1
+        elif choices := [each for count in counts for each in _sharings(keywords, count, stages, batch)]:
+            yield from choices
+        else:
             raise Error(
-                f"norm_replicas is {fewest}, but that many replicas cannot share the {accumulation} "
-                "micro-batches of an update equally; give replicas too"
+                f"norm_replicas is {fewest}, but that many replicas cannot share the samples of an update "
+                "equally; give replicas too"
             )
-        for replicas in (each for each in counts if accumulation % each == 0):
-            yield keywords | {"replicas": replicas, "accumulation": accumulation // replicas}
+
+
+def _sharings(keywords: dict[str, Any], replicas: int, stages: int, batch: Batch | None) -> Iterator[_Choice]:
+    """The replicas share the samples of an update: its micro-batches as far as those go, and then the batch.
+
+    So 4 replicas turn 2 micro-batches of 16 into one of 8 for each. There is no way if they do not divide.
+    """
+    by_accumulation = math.gcd(replicas, total := keywords.get("accumulation", 1))
+    accumulation, parts = total // by_accumulation, replicas // by_accumulation
+    keywords = keywords | {"replicas": replicas, "accumulation": accumulation}
+    if parts == 1:
+        yield keywords, 1
+    if not batch or batch.size % parts:
+        return
+    size = batch.size // parts
+    if parts > 1:
+        # One sample alone gives a batch norm next to no statistics.
+        shared_norms = {"norm_replicas": parts} if batch.is_normalised and size == 1 else {}
+        yield overridden(shared_norms | keywords, batch.changed_to(size)), parts
+    if keywords.get("pipeline") is not False and keywords.keys().isdisjoint(
+        ("stale_weights", "norm_replicas")
+    ):
+        for factor in _filling_factors(stages, accumulation, size, batch.is_normalised):
+            changes = batch.changed_to(size // factor) | {"accumulation": accumulation * factor}
+            yield overridden(keywords, changes), parts * factor
+
+
+def _filling_factors(stages: int, accumulation: int, size: int, is_normalised: bool) -> list[int]:
+    """By which to divide a batch of this size, if there are too few micro-batches for a pipeline.
+
+    The least that fills it has the most efficient micro-batches, and a larger one has shorter ramps.
+    """
+    depth = 2 * stages - 1
+    factors = [x for x in _divisors(size) if accumulation * x >= depth and not (is_normalised and x == size)]
+    if accumulation >= depth or not factors:
+        return []
+    ample = next((x for x in factors if accumulation * x >= _FILLINGS * depth), factors[-1])
+    return sorted({factors[0], ample})
 
 
 def _replica_shapes(total: int, replicas: int, given: Mapping[str, Any]) -> list[tuple[int, int]]:
@@ -136,7 +184,7 @@ def _with_full_pipeline(job: Job) -> Job:
         keywords = {"pipeline": False} | job.keywords
     else:
         return job
-    return Job(keywords, Options.of(keywords))
+    return Job(keywords, Options.of(keywords), job.parts)
 
 
 def _divisors(number: int) -> list[int]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ipusim.compiler.batch import normalises_batches
 from ipusim.compiler.options import SCHEMA, as_flags
 from ipusim.errors import listed
 from ipusim.explore.fit.contest import Outcome
 from ipusim.profile.limits import COLLECTIVES, LINKS, RAMP, UNEVEN, WAITING, limits
-from ipusim.profile.words import percent
+from ipusim.profile.words import counted, percent
 
 _NOTICEABLE, _LARGE = 0.02, 0.1  # of a run
 _FINDINGS = (
@@ -86,17 +87,40 @@ def within_total(outcome: Outcome, given: Mapping[str, Any], total_ipus: int) ->
         yield f"A run takes {options.iterations} batches for each replica, so that their work overlaps."
     if (used := profile.ipus * profile.replicas) < total_ipus:
         yield f"The plan takes {used} of the {total_ipus} IPUs; no mix with more was found to be faster."
-    if not options.optimizer or "replicas" in given:
+    if options.optimizer and "replicas" not in given:
+        yield from _shared_update(outcome)
+        if given.keys().isdisjoint((*_OF_A_MIX, "pipeline", "norm_replicas")):
+            yield from _missing_replicas(outcome, total_ipus)
+
+
+def _shared_update(outcome: Outcome) -> Iterator[str]:
+    options, parts, samples = outcome.job.options, outcome.job.parts, _update_samples(outcome)
+    batch = samples // (options.replicas * options.accumulation)
+    if options.replicas > 1 or parts > 1:
+        yield (
+            f"An update keeps its {samples:,} samples: {counted(options.replicas, 'replica')}, with a "
+            f"batch of {batch:,} and an accumulation of {options.accumulation}."
+        )
+    if parts > options.norm_replicas and normalises_batches(outcome.pieces.chain.graph):
+        cure = f" To keep them as they were, at some cost in time, use the plan with --norm-replicas {parts}."
+        yield (
+            f"Each batch norm takes its statistics over {counted(batch * options.norm_replicas, 'sample')} "
+            f"in place of {batch * parts:,}." + cure * (options.replicas % parts == 0)
+        )
+
+
+def _missing_replicas(outcome: Outcome, total_ipus: int) -> Iterator[str]:
+    if any(mix.replicas == total_ipus for mix in outcome.mixes):
         return
-    micro_batches = options.accumulation * options.replicas
-    if options.replicas > 1:
+    start = f"{total_ipus} replicas were not weighed, since"
+    if (samples := _update_samples(outcome)) % total_ipus:
+        yield f"{start} they cannot share an update of {counted(samples, 'sample')} equally."
+    else:
         yield (
-            f"An update keeps its samples: each of the {options.replicas} replicas takes "
-            f"{options.accumulation} of its {micro_batches} micro-batches."
+            f"{start} this model's batch is fixed. Build it with a smaller batch, and give an accumulation "
+            f"that is a multiple of {total_ipus}."
         )
-    if micro_batches % total_ipus and given.keys().isdisjoint(_OF_A_MIX):
-        yield (
-            f"{total_ipus} replicas were not weighed, since they cannot share an accumulation of "
-            f"{micro_batches} equally. Give a multiple of {total_ipus}, with a smaller batch if need be. "
-            "Where the batch is a named dimension, --allow batch tries that."
-        )
+
+
+def _update_samples(outcome: Outcome) -> int:
+    return (outcome.trial.profile.setup.samples or 0) // outcome.job.options.iterations

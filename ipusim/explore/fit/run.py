@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+from ipusim.compiler.batch import Batch, batch_of, dim_as_batch
 from ipusim.compiler.families import Family
 from ipusim.compiler.kinds import Whole
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import SCHEMA, Options
 from ipusim.compiler.plan import Plan, overridden, with_plan
 from ipusim.compiler.remedies import offloading
-from ipusim.compiler.sources import Given
+from ipusim.compiler.sources import Given, load
 from ipusim.decoder.either import Subject, has_lengths, open_subject
 from ipusim.decoder.source import DecoderSource
 from ipusim.errors import Error, unknown
@@ -27,6 +28,7 @@ from ipusim.target import Target
 from ipusim.tile.graph import MOST_IPUS
 
 _FREEDOMS = ("batch", "ipus", "precision")
+_OF_THE_GRAPH = ("dims", "shapes", "fixed", "state", "optimizer", "loss")  # the options that `load` reads
 _LARGEST_BATCH = 2**16
 _LEAST_GAIN = 0.01  # for which the batch grows further
 
@@ -172,6 +174,8 @@ class _Fit:
         if "batch" not in self._allow:
             return first
         smaller, larger = map(list, self._other_batches(given))
+        if not first.trial.overflow:  # its replicas may have divided the batch already
+            smaller = [each for each in smaller if self._batch(each) < self._batch(first.job.keywords)]
         best = first if first.trial.overflow else self._best_of(first, larger, self._search)
         return self._best_of(first, smaller, self._search) if best is first else best
 
@@ -191,12 +195,25 @@ class _Fit:
         return best
 
     def _search(self, given: dict[str, Any]) -> Outcome:
-        jobs = jobs_of(given, self._total_ipus, decodes=isinstance(self._model, DecoderSource))
+        decodes = isinstance(self._model, DecoderSource)
+        jobs = jobs_of(given, self._total_ipus, decodes, self._batch_to_divide(given))
         return Contest(self._model, jobs, self._clock).winner()
 
+    def _batch_to_divide(self, given: dict[str, Any]) -> Batch | None:
+        """The batch, if `fit` chooses the replicas of a training job, and an option can change its size."""
+        if not self._total_ipus or "optimizer" not in given or "replicas" in given:
+            return None
+        if isinstance(self._model, Model | DecoderSource):
+            return None
+        options = Options.of({name: given.get(name) for name in _OF_THE_GRAPH})
+        model = load(self._model, options)
+        return dim_as_batch(model, self._batch_dim) if "batch" in self._allow else batch_of(model, options)
+
     def _cycles(self, outcome: Outcome) -> float:
-        """For one sample."""
-        return outcome.cycles / self._batch(outcome.job.keywords)
+        """For one sample, if the batch may change, and else for one micro-batch."""
+        if "batch" not in self._allow:
+            return outcome.cycles
+        return outcome.cycles / (self._batch(outcome.job.keywords) * outcome.job.parts)
 
     def _rank(self, outcome: Outcome) -> tuple[float, float]:
         return outcome.trial.overflow, self._cycles(outcome)

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import ipusim
+from ipusim.compiler.batch import Batch
 from ipusim.explore.fit.bounds import Bounds
 from ipusim.explore.fit.mixes import jobs_of
 from ipusim.optim import SGD
 from ipusim.profile.limits import LINKS, RAMP, UNEVEN, limits
-from tests.support.uneven import uneven
+from tests.support.uneven import normalised, uneven
 
 SMALL = {"target": ipusim.Target.load("gc200", tiles=4), "memory_proportion": 0.6}
 TRAINING = {"loss": ipusim.MeanSquaredError(), "optimizer": SGD(0.1)}
@@ -155,3 +156,25 @@ def test_a_pipeline_waits_for_its_ramps_and_for_its_slowest_stage():
     shares = limits(profile)
     expected = np.array([a, 4 * (b - a) / 2]) / profile.cycles.total
     assert [shares[RAMP], shares[UNEVEN]] == pytest.approx(expected, rel=0.02)
+
+
+def test_replicas_and_pipelines_divide_a_batch_that_has_no_accumulation():
+    batch = Batch(48, lambda size: {"dims": {"rows": size}})
+    jobs = jobs_of(TRAINING | {"dims": {"rows": 48, "width": 5}, "tensor_parallel": 1}, 4, False, batch)
+    ways = {(x.options.replicas, x.stages, x.options.accumulation, x.options.dims["rows"]) for x in jobs}
+    assert {(4, 1, 1, 12), (3, 1, 1, 16), (2, 2, 1, 24), (2, 2, 3, 8), (2, 2, 12, 2), (1, 4, 8, 6)} <= ways
+    assert {replicas * accumulation * rows for replicas, _, accumulation, rows in ways} == {48}
+    assert {(x.micro_batches, x.options.dims["width"]) for x in jobs} == {(1, 5)}
+
+
+@pytest.mark.parametrize(("rows", "norm_replicas"), [(256, 1), (2, 2)])
+def test_a_divided_batch_norm_is_noted_and_never_left_with_one_sample(rows, norm_replicas):
+    options = (
+        SMALL
+        | TRAINING
+        | {"dims": {"rows": rows}, "ipus": 1, "optimizer": SGD(0.1, 0.9), "shard_state": True}
+    )
+    plan = ipusim.fit(normalised(), total_ipus=2, **options)
+    assert (plan.options["replicas"], plan.options["dims"]) == (2, {"rows": rows // 2})
+    assert plan.options.get("norm_replicas", 1) == norm_replicas and plan.profile.setup.samples == rows
+    assert any("over 128 samples in place of 256" in note for note in plan.notes) == (norm_replicas == 1)
