@@ -18,8 +18,8 @@ from ipusim.compiler.modules import from_module
 from ipusim.dtypes import FLOAT, is_float
 from ipusim.errors import Error, SimulationWarning, listed
 from ipusim.ir import PREFIXES, Builder, Graph, Kind, Node, Value
+from ipusim.ir.walks import ancestors
 from ipusim.passes.multi.placement import put
-from ipusim.passes.regions.copying import ancestors
 from ipusim.poptorch import structures
 from ipusim.poptorch.arguments import Call
 from ipusim.poptorch.control import check_regions_are_closed
