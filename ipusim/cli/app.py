@@ -40,6 +40,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 110})
+@click.version_option(package_name="ipusim", message="%(prog)s %(version)s")
 def app() -> None:
     """Compile a neural network for Graphcore IPUs, then simulate and profile it on a CPU."""
     if not gc.isenabled():  # the imports are done

@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import tomllib
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -83,3 +84,18 @@ def test_unsupported_operators_are_listed_at_once(ipusim):
 def test_help(ipusim, command):
     status, out, _ = ipusim(f"{command} --help")
     assert status == 0 and f"Usage: ipusim {command}" in out
+
+
+def test_help_has_the_shared_flags_under_headings_and_no_stray_indent(ipusim):
+    own, shared = ipusim("generate --help")[1].split("\nArithmetic:\n")
+    assert "--prompt TEXT" in own and "\n  Unless they" in own and shared.startswith("  --precision")
+
+
+def test_version(ipusim):
+    assert ipusim("--version")[:2] == (0, f"ipusim {version('ipusim')}\n")
+
+
+@pytest.mark.parametrize("model", ["example:bert-base", "hf:someone/model-1.5b"])
+def test_a_name_without_its_prefix_is_told_it(ipusim, model):
+    status, _, error = ipusim(f"ir {model.partition(':')[2]}")
+    assert status == 2 and error.endswith(f"write {model}\n")

@@ -35,3 +35,9 @@ def test_the_page_replaces_no_file_of_either_profile(ipusim, saved):
         status, out, error = ipusim(f"diff old.json a/profile.json -o {output}")
         assert (status, out) == (2, "") and "an input of this command" in error
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == files
+
+
+def test_a_report_in_place_of_its_profile_is_refused(ipusim):
+    Path("report.html").write_text("<!doctype html>")
+    status, _, error = ipusim("diff report.html report.html")
+    assert status == 2 and "give the folder" in error

@@ -27,7 +27,10 @@ _ANY_DTYPE = "half, float, fp8 (or f143), f152, int32, uint32, int8 or uint8."
 
 @click.group
 def command() -> None:
-    """One operation on the simulated chip: its plan, cycles and share of peak."""
+    """Time one kernel, such as a matmul.
+
+    It prints the kernel's plan, cycles and share of peak. `ipusim bench KERNEL --help` lists its flags.
+    """
 
 
 def _kernel(function: Callable[..., None]) -> click.Command:
@@ -247,7 +250,7 @@ def _collective(run: Callable[..., bench.Result], name: str, summary: str) -> No
 
 
 _collective(bench.all_reduce, "all-reduce", "Each replica gets the sum over them all.")
-_collective(bench.reduce_scatter, "reduce-scatter", "Each replica gets its slice of that sum.")
+_collective(bench.reduce_scatter, "reduce-scatter", "Each replica gets its slice of the sum over them all.")
 _collective(bench.all_gather, "all-gather", "Each replica gets the slices of them all.")
 
 

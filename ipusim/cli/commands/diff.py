@@ -8,6 +8,7 @@ import click
 
 from ipusim.cli.overwriting import refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
+from ipusim.errors import Error
 from ipusim.profile import Change, Diff, diff, save_diff
 from ipusim.profile.decoding import files_at, load_either
 from ipusim.profile.side_by_side import headlines, page_at, paired_programs
@@ -30,6 +31,9 @@ def command(before: Path, after: Path, output: Path | None, rows: int, as_json: 
     Each is a folder from `ipusim profile -o`, or its profile.json. For decoders, the tables and the JSON are
     those of the program that decodes, and the page has both programs.
     """
+    for path in (before, after):
+        if path.suffix == ".html" and path.is_file():
+            raise Error(f"{path} is a page, not a profile; give the folder that `ipusim profile -o` wrote")
     saved = dict.fromkeys([output, page_at(output)] if output else [])
     refuse_overwriting([*files_at(before), *files_at(after)], saved)
     profiles = load_either(before), load_either(after)

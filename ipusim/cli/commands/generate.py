@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ipusim.cli.flags import keywords_of, on_a_model
+from ipusim.cli.flags import ModelCommand, keywords_of, on_a_model
 from ipusim.cli.prompts import Prompts
 from ipusim.cli.summary import print_rates, system_of
 from ipusim.cli.terminal import console, plain, working
@@ -14,7 +14,7 @@ from ipusim.compiler.options import Options
 from ipusim.decoder import Decoder, open_decoder
 
 
-@click.command
+@click.command(cls=ModelCommand)
 @click.option("--prompt", "texts", multiple=True, metavar="TEXT", help="Repeat it for a batch.")
 @click.option("--ids", multiple=True, metavar="N,N,...", help="A prompt as token ids, in place of --prompt.")
 @click.option(

@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from ipusim.cli.flags import keywords_of, on_a_model
+from ipusim.cli.flags import ModelCommand, keywords_of, on_a_model
 from ipusim.compiler.options import Options
 from ipusim.decoder.either import compilation_of, has_lengths, open_subject
 from ipusim.errors import Error
 
 
-@click.command
+@click.command(cls=ModelCommand)
 @click.option("--after", metavar="PASS", help="Stop after this pass.")
 @click.option("--lowered", is_flag=True, help="Print the tile program.")
 @on_a_model

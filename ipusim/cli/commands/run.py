@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ipusim.cli.arrays import load_arrays, print_arrays, save_arrays
-from ipusim.cli.flags import files_of, keywords_of, on_a_model
+from ipusim.cli.flags import ModelCommand, files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.summary import print_facts, print_numerics
 from ipusim.cli.terminal import working
@@ -16,7 +16,7 @@ from ipusim.compiler.sources import open_model
 from ipusim.errors import Error
 
 
-@click.command
+@click.command(cls=ModelCommand)
 @click.option("--inputs", type=Path, help="An .npz file. [default: seeded random inputs]")
 @click.option("--output", "-o", type=Path, help="An .npz file for the outputs.")
 @click.option(
@@ -29,7 +29,7 @@ from ipusim.errors import Error
 def command(
     model: str, inputs: Path | None, output: Path | None, mode: Any, check: bool, **typed: Any
 ) -> None:
-    """Simulate a model."""
+    """Compute a model's outputs in the IPU's arithmetic."""
     keywords, source = keywords_of(typed), open_model(model)
     refuse_overwriting([*model_files(source), *files_of(typed), inputs], [output])
     arrays = load_arrays(inputs) if inputs else None

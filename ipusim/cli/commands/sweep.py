@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
-from ipusim.cli.flags import LOAD, on_a_model
+from ipusim.cli.flags import LOAD, ModelCommand, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.terminal import console, plain, print_table
 from ipusim.cli.vary import grid_files, grid_of, is_of_decoder
@@ -30,7 +30,7 @@ _FIGURES = ("fits", ">cycles", ">time", ">samples/s", ">fullest tile", "bottlene
 _DECODER_FIGURES = ("fits", ">first token", "limited by", ">tokens/s", "limited by", ">fullest tile")
 
 
-@click.command
+@click.command(cls=ModelCommand)
 @click.option(
     "--vary",
     multiple=True,
