@@ -3,6 +3,7 @@
 import csv
 import json
 
+import onnx.parser
 import pytest
 
 import ipusim
@@ -51,6 +52,16 @@ def test_gradients_have_the_place_of_their_forward_op(model, profile):
     assert {Place(op.module, op.line) for op in gradients} == forward
 
 
+@pytest.mark.parametrize(
+    ("modules", "shared"),
+    [(("h.1.fc", "h.10.fc"), "h"), (("h.1", "h.1.fc"), "h.1"), (("a/b/c", "a/d"), "a"), (("h", "head"), "")],
+)
+def test_an_all_reduce_of_several_layers_is_charged_to_none_of_them(modules, shared):
+    training = {"loss": ipusim.MeanSquaredError(), "optimizer": ipusim.optim.SGD(lr=0.1), "replicas": 2}
+    ops = ipusim.compile(placed(layer0=modules[0], layer1=modules[1]), target=SMALL, **training).profile().ops
+    assert [op.module for op in ops if op.added_by == "MergeCollectives"] == [shared]
+
+
 def test_an_op_that_the_code_lacks_has_no_place(profile):
     streams = [op for op in profile.ops if op.type in ("HostLoad", "HostStore")]
     assert {(op.module, op.line) for op in streams} == {("", "")}
@@ -85,6 +96,22 @@ def test_nothing_is_guessed_from_weights_or_neighbours():
     nodes = [("node_1", "MatMul", ["x", "encoder.layer.4.weight"]), ("node_2", "Tanh", ["node_1"])]
     model = faults.model(nodes, {"x": [2, 8]}, **{"encoder.layer.4.weight": faults.weights(8, 8)})
     assert {(op.module, op.layer) for op in ipusim.compile(model, target=SMALL).profile().ops} == {("", "")}
+
+
+@pytest.mark.parametrize(
+    ("loop", "inner", "module"), [("loop", "f", ""), ("rnn/loop", "f", "rnn"), ("loop", "cell/f", "cell")]
+)
+def test_a_loops_body_is_no_module(loop, inner, module):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[8] x) => (float[8] y) <bool on = {{1}}, int64 trips = {{50}}> {{
+            ["{loop}"] y = Loop(trips, on, x) <
+                body = b (int64 i, bool c, float[8] h) => (bool d, float[8] o) {{
+                    d = Identity(c)  ["{inner}"] o = Tanh(h)
+                }}
+            >
+        }}""")
+    ops = ipusim.compile(model, target=SMALL).profile().ops
+    assert [op.module for op in ops if op.type == "Tanh"] == [module]
 
 
 @pytest.mark.parametrize("module", ["head", "head.fc2"])
