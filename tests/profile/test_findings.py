@@ -173,3 +173,12 @@ def test_buffers_on_io_tiles_are_no_fault():
     assert profile.tile(0, 1471).categories["I/O buffers"] > 30_000
     assert_clean(profile)
     assert not any("--io-tiles" in finding.remedy for finding in profile.findings)
+
+
+def test_an_op_types_finding_agrees_with_the_table_of_ops():
+    nodes = [("fc", "MatMul", ["x", "w"]), ("norm", "LayerNormalization", ["fc", "scale"])]
+    model = faults.model(nodes, {"x": [16, 32]}, w=faults.weights(32, 32), scale=faults.weights(32))
+    profile = ipusim.compile(model).profile()
+    assert {step.kind for step in profile.steps if step.origin.name == "norm"} >= {"copy", "compute"}
+    [op] = (op for op in profile.ops if op.type == "LayerNormalization")
+    assert [x.cycles for x in profile.findings if x.kind == "op type"] == [op.cycles.total]

@@ -123,14 +123,16 @@ def bfloat16_matmuls(e: Evidence) -> Iterator[Finding]:
 
 def other_ops(e: Evidence) -> Iterator[Finding]:
     planned = {step.origin for step in e.critical_steps if step.plan}
+    computing = {step.origin for step in e.critical_steps if step.kind == "compute"} - planned
     by_type: dict[str, list[Step]] = {}
     for step in e.critical_steps:
-        if step.kind == "compute" and step.origin not in planned:
+        if step.origin in computing and step.kind in ("compute", "copy") and not step.links:
             by_type.setdefault(step.origin.type, []).append(step)
     for kind, steps in by_type.items():
         cycles, origins = critical_cycles(steps), _dearest_first(steps)
         count = sum(step.critical_executions for step in steps)
-        overhead = cycles.total - cycles.compute + count * e.target.launch_cycles
+        launches = sum(step.critical_executions for step in steps if step.kind == "compute")
+        overhead = cycles.total - cycles.compute + launches * e.target.launch_cycles
         small = 3 * overhead > cycles.total
         yield Finding(
             "op type",
