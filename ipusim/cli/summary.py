@@ -21,7 +21,7 @@ _NOTICEABLE = 0.01  # of a run
 
 def print_summary(whole: Profile | DecoderProfile) -> None:
     profile = main_program(whole)
-    worst, total = profile.worst_tile, profile.cycles.total
+    worst, total, findings = profile.worst_tile, profile.cycles.total, profile.findings[:_FINDINGS]
     out = console()
     out.print(plain(f"{profile.setup.model} on {system_of(profile)}"), style="bold")
     out.print(
@@ -30,7 +30,8 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
         style=verdict_style(profile),
         soft_wrap=True,
     )
-    out.print(plain(worst.peak_reason), soft_wrap=True)
+    if not any(worst.peak_reason in finding.evidence for finding in findings):
+        out.print(plain(worst.peak_reason), soft_wrap=True)
     if isinstance(whole, DecoderProfile):
         print_rates(whole.decoding)
         out.print(f"\nThe rest is for the program that decodes one token, in {total:,} cycles")
@@ -39,7 +40,7 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
         out.print(f"One run: {total:,} cycles, {duration(profile.seconds)}{rate}")
     out.print(f"Bottleneck: {profile.bottleneck}, {percent(max(profile.phases.values()), total)} of the run")
     print_facts(profile.setup)
-    print_findings(profile.findings[:_FINDINGS])
+    print_findings(findings)
 
     by_type: Counter[str] = Counter()
     for op in profile.ops:

@@ -1,5 +1,6 @@
 """The peak of a tile, against brute force over its addresses and lifetimes."""
 
+import html
 from collections import Counter
 from pathlib import Path
 
@@ -58,9 +59,11 @@ def test_every_view_names_the_same_peak(capsys, tmp_path):
     profile = peaking_job("fewer bytes than elsewhere")
     worst = profile.worst_tile
     assert f"'{worst.peak_step}'" in worst.peak_reason
-    print_summary(profile)
-    assert worst.peak_reason in capsys.readouterr().out.splitlines()
     assert worst.peak_reason in profile.findings[0].evidence
+    for each in (profile, profile.with_findings([])):
+        print_summary(each)
+        for text in (capsys.readouterr().out, html.unescape(each._repr_html_())):
+            assert text.count(worst.peak_reason) == 1
     stored = profile.to_dict()["worst_tile"]
     assert stored["peak_step"] == worst.peak_step
     assert stored["top_variables"] == [x.name for x in worst.top_variables]
