@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.support import faults
+from tests.support.pages import TRACK_TIMERS
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +41,9 @@ def report_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tab(browser):
     """One for all the tests, since a new one costs a process."""
-    return browser.new_context(offline=True).new_page()
+    tab = browser.new_context(offline=True).new_page()
+    tab.add_init_script(TRACK_TIMERS)
+    return tab
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support import faults
-from tests.support.pages import picture, reload
+from tests.support.pages import address, picture, reload, travel
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ def test_back_forward_a_reload_and_a_link_give_the_same_view(visit, profile):
         lambda: (page.fill("#tile-number", "700"), page.press("#tile-number", "Enter")),
         lambda: page.click("#zoom-in"),
         lambda: page.click("#round-next"),
-        lambda: page.click("#ops-plans summary") or page.wait_for_url("**ops-plans*"),
+        lambda: (page.click("#ops-plans summary"), page.wait_for_url("**ops-plans*")),
         lambda: page.select_option("#ops-grouping", "type"),
         lambda: page.click("#ops-table tr.group >> nth=0"),
         lambda: page.click("#ops-table th:has-text('exchange') button"),
@@ -40,14 +40,14 @@ def test_back_forward_a_reload_and_a_link_give_the_same_view(visit, profile):
         act()
         assert view_of(page) != views[-1]
         views.append(view_of(page))
-    link = page.url[page.url.index("#") :]
+    link = address(page)
 
     for earlier in views[-2::-1]:
-        page.go_back()
+        travel(page, -1)
         assert view_of(page) == earlier
-    page.go_forward()
+    travel(page, 1)
     assert view_of(page) == views[1]
-    page.go_forward()
+    travel(page, 1)
     reload(page)
     assert view_of(page) == views[2]
 
@@ -63,12 +63,15 @@ def test_back_returns_to_the_row_that_led_away(visit, profile):
     row.focus()
     scrolled = page.evaluate("scrollY")
     page.keyboard.press("Enter")
-    assert "#timeline?" in page.url and page.evaluate("scrollY") < scrolled
-    page.go_back()
+    assert "#timeline?" in address(page) and page.evaluate("scrollY") < scrolled
+    travel(page, -1)
     assert page.evaluate("scrollY") == scrolled and row.evaluate("row => row === document.activeElement")
 
+    page.dispatch_event("body", "keydown", {"key": "Alt", "repeat": True})  # and let go in another window
     page.click("nav a:text('Memory')")
-    assert page.url.endswith("#memory?ops.group=nothing")
+    assert address(page) == "#memory?ops.group=nothing"
+    travel(page, -1)
+    assert address(page) == "#ops?ops.group=nothing"
 
 
 def test_typing_and_dragging_make_one_entry_each(visit, profile):
@@ -82,11 +85,11 @@ def test_typing_and_dragging_make_one_entry_each(visit, profile):
     page.mouse.up()
     dragged = picture(page, "#timeline-chart")
     page.locator("#ops-filter").press_sequentially("layer3 matmul")
-    page.wait_for_url("**layer3+matmul")
+    assert address(page).endswith("layer3+matmul")
 
-    page.go_back()
+    travel(page, -1)
     assert page.input_value("#ops-filter") == "" and picture(page, "#timeline-chart") == dragged != start
-    page.go_back()
+    travel(page, -1)
     assert picture(page, "#timeline-chart") == start
 
 

@@ -8,7 +8,7 @@ import ipusim
 from ipusim.profile import diff, save_diff
 from tests.support import faults
 from tests.support.decoders import tiny_decoder
-from tests.support.pages import column, numbers, reload, saved_csv
+from tests.support.pages import column, numbers, reload, saved_csv, travel
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def test_two_profiles_and_their_differences(compare):
         f"{before.peak_bytes[0, 3]:,} bytes before, on IPU 0; {after.peak_bytes[1, 3]:,} bytes after" in tiles
     )
     assert summed(page, "traffic", "after") == after.link_bytes.sum()
-    page.go_back()
+    travel(page, -1)
     assert page.input_value("#traffic-filter") == ""
 
 

@@ -31,7 +31,8 @@ def test_the_scripts_run_and_draw(report_of, profile, tmp_path):
     try:
         firefox.start_session()
         firefox.navigate(report_of(profile).as_uri() + "#ops?ops.filter=layer3+matmul")
-        Wait(firefox, timeout=120).until(lambda _: find("body").get_attribute("data-ready"))
+        wait = Wait(firefox, timeout=120)
+        wait.until(lambda _: find("body").get_attribute("data-ready"))
         wanted = [op for op in profile.ops if (op.layer, op.type) == ("layer3", "MatMul")]
         assert find("#ops-total").text.startswith(f"{len(wanted)} ops")
         colours = firefox.execute_script(COLOURS_OF_EACH_CHART)
@@ -39,9 +40,9 @@ def test_the_scripts_run_and_draw(report_of, profile, tmp_path):
 
         before = find("#step-title").text
         find("#ops-table tbody tr:not(.group)").send_keys(Keys.ENTER)
-        assert find("#step-title").text.startswith("Step layer3/fc")
+        wait.until(lambda _: find("#step-title").text.startswith("Step layer3/fc"))
         firefox.go_back()
-        assert find("#step-title").text == before
+        wait.until(lambda _: find("#step-title").text == before)
     finally:
         firefox.cleanup()
     assert not [line for line in log.read_text().splitlines() if "error: file:" in line.lower()]

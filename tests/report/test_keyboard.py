@@ -21,8 +21,10 @@ def test_tab_reaches_everything_and_the_focus_shows(visit, profile):
           if (getComputedStyle(target).outlineStyle !== "none") target.dataset.reached = true;
         })"""
     )
-    while not page.evaluate("document.activeElement.closest('footer')"):
-        press(page, "Tab")
+    for _ in range(500):  # a trap for the focus must fail the test, and not hang it
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.matches('footer *')"):
+            break
     wanted = "a, button:enabled, input, select, summary, canvas, tbody:has(.clickable)"
     missed = page.locator(f":is({wanted}):visible:not([data-reached], :has([data-reached]))")
     assert not missed.evaluate_all("all => all.map((x) => x.outerHTML)")

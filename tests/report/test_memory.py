@@ -9,7 +9,7 @@ from ipusim import tile
 from ipusim.profile.records import LOADED_STATE, VARIABLE_CATEGORIES
 from ipusim.profile.words import size
 from tests.support import faults
-from tests.support.pages import column, numbers, picture, reload, saved_csv
+from tests.support.pages import column, numbers, picture, reload, saved_csv, travel
 from tests.support.peaks import peaking_job
 from tests.support.shards import two_stages
 
@@ -158,7 +158,7 @@ def test_two_tiles_and_two_ipus_side_by_side(visit, profile):
     assert figures["stashes"] == (profile.stash_bytes[0], 0, -profile.stash_bytes[0])
     assert groups(page, "differences", "B").items() >= profile.memory_of(ipu=1).by_category.items()
     assert picture(page, "#compare-b-chart") != tiles
-    page.go_back()
+    travel(page, -1)
     assert picture(page, "#compare-b-chart") == tiles
 
 

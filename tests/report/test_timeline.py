@@ -5,7 +5,7 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from tests.support.pages import column, numbers, picture
+from tests.support.pages import address, column, numbers, picture, travel
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def chosen(page):
 
 
 def round_and_span(page):
-    start, stop = map(int, parse_qs(page.url.partition("?")[2])["zoom"][0].split("-"))
+    start, stop = map(int, parse_qs(address(page).partition("?")[2])["zoom"][0].split("-"))
     assert start <= chosen(page)[1] < stop
     return re.search(r"steady state . round (\d+)", page.inner_text("#step-facts"))[1], stop - start
 
@@ -100,7 +100,7 @@ def test_a_steps_facts_and_tiles(visit, profile):
     page.press("#timeline-chart", "ArrowUp")
     assert "IPU 0, fill" in page.inner_text("#step-facts")
 
-    page.go_back()
+    travel(page, -1)
     page.click("#step-facts a")
     explained = page.inner_text("#ops-plans")
     assert all(word in explained for word in re.findall(r"[A-Za-z]+", step.plan))

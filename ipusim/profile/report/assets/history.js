@@ -9,7 +9,9 @@ const goTo = (view) => changed({ destination: view });
 let pending; // what the running event handler has asked for, which becomes one entry and one redraw
 let last = {};
 let isKeyHeld = false;
-for (const type of ["keydown", "keyup"]) addEventListener(type, (event) => (isKeyHeld = event.repeat), true);
+// A key that is let go in another window sends no keyup, so a click ends the holding too.
+for (const type of ["keydown", "keyup", "pointerdown"])
+  addEventListener(type, (event) => (isKeyHeld = Boolean(event.repeat)), true);
 
 function changed({ gesture, destination }) {
   if (!pending) queueMicrotask(commit);
