@@ -10,9 +10,11 @@ from ipusim import tile
 from ipusim.profile.words import duration
 from tests.support import faults
 from tests.support.decoders import tiny_decoder
-from tests.support.pages import saved_csv
+from tests.support.pages import column, reload, saved_csv, settle
 
 pytestmark = pytest.mark.slow
+
+AWKWARD = "a#b&c=%2F+\"d\",'é模😀'/?e"  # for an address and for a CSV file
 
 # The texts whose contrast with what is behind them is under 4.5, by the formula of WCAG 2.
 FAINT_TEXTS = """() => {
@@ -59,7 +61,7 @@ def test_a_decoder_shows_both_rates_and_links_its_programs(visit, report_of):
 
 def test_names_stay_text(visit):
     name = faults.HOSTILE[0]
-    model = faults.mlp([2048, 2048, 8, 8], 8, faults.HOSTILE)
+    model = faults.mlp([2048, 2048, 8, 8, 8], 8, [*faults.HOSTILE, AWKWARD])
     page = visit(ipusim.compile(model, target=ipusim.Target.load("gc200", tiles=16)).profile())
     assert all(each in page.inner_text("#ops-table") for each in faults.HOSTILE)
     assert "Does not fit" in page.inner_text("#fits")
@@ -70,6 +72,12 @@ def test_names_stay_text(visit):
 
     page.fill("#ops-filter", "=1+1")
     assert {row["name"] for row in saved_csv(page, "ops")} == {"'=1+1"}
+
+    page.fill("#ops-filter", AWKWARD)
+    page.click("#ops-table tr.group")
+    reload(page)
+    assert page.input_value("#ops-filter") == AWKWARD and not column(page, "ops", "name", "tr:not(.group)")
+    assert [row["name"] for row in saved_csv(page, "ops")] == [AWKWARD]
 
 
 def test_a_program_with_no_steps(visit):
@@ -84,6 +92,8 @@ def test_a_profile_of_the_first_release(visit):
     old = ipusim.Profile.load(Path(__file__).parents[1] / "released/profile_training.json")
     page = visit(old)
     assert page.inner_text("#ops-total").startswith(f"{len(old.ops)} ops, {old.cycles.total:,} cycles")
+    copies = [name for name in column(page, "roofline", "name") if name.startswith("IpuCopy")]
+    assert len(set(copies)) == len(copies) == 2
 
 
 def test_the_colours_follow_the_system(visit, profile):
@@ -96,7 +106,7 @@ def test_the_colours_follow_the_system(visit, profile):
 
     light = look()
     page.emulate_media(color_scheme="dark")
-    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    settle(page)
     assert all(before != after for before, after in zip(light, look(), strict=True))
 
 

@@ -43,7 +43,11 @@ def test_the_matrix_has_a_group_of_shards_as_one_place(visit):
 def test_the_roofline_by_keyboard(visit):
     chip = ipusim.Target.load("gc200", tiles=16)
     profile = ipusim.compile(faults.mlp([64, 256, 32], 8), target=chip, offload_weights=True).profile()
-    page = visit(profile, "#roofline")
+    page = visit(profile, "#roofline", width=1280)
+    assert page.eval_on_selector("#roofline-table .scroll", "box => box.scrollWidth <= box.clientWidth")
+    for phase in ("host", "streaming memory"):  # which every view keeps apart, as the summary does
+        assert numbers(column(page, "kinds", f"in {phase}")[-1:]) == [profile.phases[phase]]
+        assert all(phase in page.inner_text(f"#{view}-legend") for view in ("timeline", "ops"))
     limits = dict(zip(column(page, "roofline", "name"), column(page, "roofline", "bound by"), strict=True))
     assert (limits["layer1/fc"], limits["x"]) == ("streaming memory", "host")
     assert page.inner_text("#roofline-title") == "MatMul layer0/fc"

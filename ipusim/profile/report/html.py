@@ -24,7 +24,7 @@ from ipusim.profile.findings import Finding
 from ipusim.profile.limits import Decoding
 from ipusim.profile.phases import STREAMING
 
-_COMPONENTS = ("dom", "address", "history", "controls", "search", "table", "charts", "ways")
+_COMPONENTS = ("dom", "address", "history", "controls", "search", "table", "columns", "charts", "ways")
 _VIEWS = {
     "memory": "Memory",
     "liveness": "Liveness",

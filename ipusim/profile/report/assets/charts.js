@@ -1,6 +1,7 @@
 // Canvas charts: axes, stacked columns, pointing and keys.
 
 const FONT = '12px system-ui, "Liberation Sans", sans-serif';
+const THINNEST = 2; // pixels; a thinner column would vanish under the marker
 const themed = (...names) => names.map((name) => `var(--${name})`);
 const [INK, SOFT, LINE, FAINT, CARD, BAD] = themed("ink", "soft", "line", "faint", "card", "bad");
 
@@ -162,11 +163,11 @@ class Chart {
     this.context.restore();
   }
 
-  /** Where a pixel covers several columns it shows the tallest, so that no peak is lost. */
+  /** Where several columns share a slot it shows the tallest, so that no peak is lost. */
   columns(layers, colours) {
     const count = layers[0].length;
     const heights = range(count).map((n) => sum(layers, (layer) => layer[n]));
-    const slots = Math.min(count, Math.floor(this.width));
+    const slots = Math.min(count, Math.ceil(this.width / THINNEST));
     this.tallest = (position) => {
       const reach = Math.floor((2 * count) / this.width);
       const start = Math.max(Math.floor(position) - reach, 0);

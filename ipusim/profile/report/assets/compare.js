@@ -76,12 +76,12 @@ function comparedVariables() {
 }
 
 function sideColumns() {
-  const signed = (show) => (x) => `${x > 0 ? "+" : ""}${show(x)}`;
+  const withSign = (text) => (amount) => signed(amount, text);
   return [
-    bytesColumn("A", (x) => x.a),
-    bytesColumn("B", (x) => x.b),
-    { ...bytesColumn("difference", (x) => x.b - x.a, "B less A"), show: signed(commas) },
-    { ...bytesColumn("change", (x) => (x.a ? x.b / x.a - 1 : null)), show: signed(percent) },
+    numberColumn("A", "", (x) => x.a),
+    numberColumn("B", "", (x) => x.b),
+    numberColumn("difference", "B less A", (x) => x.b - x.a, withSign(commas)),
+    numberColumn("change", "", (x) => (x.a ? x.b / x.a - 1 : null), withSign(percent)),
   ];
 }
 

@@ -23,7 +23,6 @@ const UNITS = {
 const fairUnit = hasSamples && differ("samples") ? "sample" : differ("clock_hz") ? "time" : "cycles";
 const unit = choiceSetting("unit", Object.keys(UNITS), fairUnit);
 
-const signed = (amount, text) => `${amount > 0 ? "+" : amount < 0 ? "-" : ""}${text(Math.abs(amount))}`;
 const judged = (row, text) =>
   element("span", { className: ["better", "", "worse"][Math.sign(changeIn(row)) + 1] }, text);
 
@@ -100,9 +99,6 @@ function changeTable(name, { labels, scale, withBars, ...options }) {
     csv: (row) => ({ ...row, change: changeIn(row), unit: scale().name }),
   });
 }
-
-const nameColumn = (heading) => ({ heading, className: "name", value: (row) => row.name, show: breakable });
-const wordColumn = (heading) => ({ heading, className: "word", value: (row) => row[heading] });
 
 /** The buttons that choose a table's figure, and their setting. The critical path hides a pipeline's ops. */
 function measureOf(name, rows, more = {}) {

@@ -11,7 +11,6 @@ views.push(() => {
     textContent: `${lacking} modules, so the ops cannot be grouped by layer or by module.`,
   });
   const measure = measureOf("ops", ops);
-  const byModule = { layer: (op) => op.layer || "(no module)", module: (op) => op.module || "(no module)" };
   changeTable("ops", {
     label: "Time by op",
     labels: [nameColumn("name"), wordColumn("type")],
@@ -22,6 +21,6 @@ views.push(() => {
       text: (op) => [op.name, op.type, op.module],
       module: (op) => op.module ?? "",
     },
-    groupings: { type: (op) => op.type, ...(hasModules && byModule), [UNGROUPED]: null },
+    groupings: { type: (op) => op.type, ...(hasModules && BY_MODULE), [UNGROUPED]: null },
   });
 });

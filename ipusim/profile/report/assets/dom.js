@@ -59,6 +59,7 @@ function groupBy(items, key) {
 const numberFormat = new Intl.NumberFormat("en-US", { maximumFractionDigits: 3 });
 const commas = (x) => numberFormat.format(x);
 const percent = (part, whole = 1) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
+const signed = (amount, text) => `${amount > 0 ? "+" : amount < 0 ? "-" : ""}${text(Math.abs(amount))}`;
 const counted = (count, noun) => `${commas(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function unitFor(amount, base, names) {
@@ -70,7 +71,8 @@ const byteUnit = (bytes) => unitFor(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB
 const inUnit = (amount, { scale, name }) =>
   `${scale > 1 ? (amount / scale).toFixed(1) : amount} ${name}`.trim();
 const size = (bytes) => inUnit(bytes, byteUnit(bytes));
-const metric = (count) => inUnit(count, unitFor(count, 1000, ["", "k", "M", "G", "T", "P"]));
+const metricUnit = (count) => unitFor(count, 1000, ["", "k", "M", "G", "T", "P"]);
+const metric = (count) => inUnit(count, metricUnit(count));
 
 function swatch(colour) {
   return element("i", { className: "swatch", style: `background: ${colour}` });

@@ -10,29 +10,26 @@ const variableFilter = {
 };
 const variableGroupings = {
   category: (x) => x.category,
-  ...(VARIABLE_MODULES.length && {
-    layer: (x) => x.layer || NO_MODULE,
-    module: (x) => x.module || NO_MODULE,
-  }),
+  ...(VARIABLE_MODULES.length && BY_MODULE),
   cause: (x) => x.cause,
   [UNGROUPED]: null,
 };
 
 const categorySwatch = (held) =>
   held.every((x) => x.category === held[0].category) ? swatch(CATEGORY_COLOURS.get(held[0].category)) : null;
-const bytesColumn = (heading, value, hint) => ({ heading, value, hint, className: "number" });
 /** It is hidden unless the table is of one tile. */
 const tileColumn = (column) => ({ ...column, className: "number of-tile" });
 const addressColumn = tileColumn({ heading: "address", value: (x) => x.address, show: hex });
+
+function aboutVariable(x) {
+  const about = [x.type, x.module && `in ${x.module}`, x.cause !== x.name && x.cause];
+  return [...about, x.interleaved && "interleaved"].filter(Boolean).join(", ");
+}
+
+const variableName = nameColumn("variable", (x) => [aboutVariable(x)]);
 const variableColumn = {
-  heading: "variable",
-  className: "name",
-  value: (x) => x.name,
-  show(name, x) {
-    const about = [x.type, x.module && `in ${x.module}`, x.cause !== name && x.cause];
-    const notes = [...about, x.interleaved && "interleaved"].filter(Boolean).join(", ");
-    return [categorySwatch([x]), ...breakable(name), below(notes)];
-  },
+  ...variableName,
+  show: (name, x) => [categorySwatch([x]), ...variableName.show(name, x)],
 };
 
 /** `rows()` are all live together, so their bytes add up. */
@@ -42,8 +39,8 @@ function liveTable(name, label, rows) {
     label,
     columns: [
       variableColumn,
-      bytesColumn("bytes", (x) => x.bytes),
-      { ...bytesColumn("share", (x) => x.bytes / whole()), show: (share) => percent(share) },
+      numberColumn("bytes", "", (x) => x.bytes),
+      shareColumn("share", "", (x) => x.bytes / whole()),
       addressColumn,
     ],
     rows,
@@ -83,10 +80,10 @@ function showVariables() {
     label: "Variables",
     columns: [
       variableColumn,
-      ...(IPUS > 1 ? [{ heading: "IPU", className: "word", value: ipuNumberOf }] : []),
-      bytesColumn("bytes", (x) => x.bytes, "For a group, the most that is live at one time"),
-      bytesColumn("always live", (x) => x.alwaysLive ?? alwaysLive([x]), "The part that is always live"),
-      tileColumn(bytesColumn("at the peak", (x) => x.atPeak, "The part that is live at the tile's peak")),
+      ...(IPUS > 1 ? [wordColumn("IPU", ipuNumberOf)] : []),
+      numberColumn("bytes", "For a group, the most that is live at one time", (x) => x.bytes),
+      numberColumn("always live", "The part that is always live", (x) => x.alwaysLive ?? alwaysLive([x])),
+      tileColumn(numberColumn("at the peak", "The part that is live at the tile's peak", (x) => x.atPeak)),
       addressColumn,
     ],
     rows: () => rowsIn[scope.get()]().filter((x) => x.category !== CODE),

@@ -25,14 +25,6 @@ function phaseBar({ steps }) {
   return element("div", { className: "bar", role: "img", title: byPhase(cycles) }, ...parts);
 }
 
-/** A line under a cell's own text, which is cut short rather than wrapped. */
-const below = (text) => (text ? element("small", { className: "below", title: text }, text) : null);
-
-function aboutOp(op) {
-  const module = !op.name.startsWith(op.module) && `in ${op.module}`;
-  return [module, op.line && `at ${op.line}`, provenance(op)].filter(Boolean).join(", ");
-}
-
 function opColumns() {
   const critical = "Cycles on the critical path. Those of all the ops add up to the run";
   const cycles = profile.ops.some((op) => op.busy_cycles !== op.cycles)
@@ -42,53 +34,28 @@ function opColumns() {
       ]
     : [numberColumn("cycles", critical, (x) => x.cycles)];
   return [
-    {
-      heading: "name",
-      className: "name",
-      value: (x) => x.name,
-      show: (name, op) => [...breakable(name), below(aboutOp(op)), below(op.plan && `plan: ${op.plan}`)],
-    },
+    nameColumn("name", (op) => [aboutOp(op), op.plan && `plan: ${op.plan}`]),
     { heading: "type", className: "type", value: (x) => x.type, show: breakable },
     ...cycles,
-    numberColumn(
-      "share",
-      "Of the critical path",
-      (x) => x.cycles / (profile.cycles.total || 1),
-      (x) => percent(x),
-    ),
+    shareColumn("share", "Of the critical path", shareOfRun),
     { heading: "by phase", hint: "How its own cycles divide", show: (_, x) => phaseBar(x) },
     numberColumn("FLOPs", "A multiply-add is two", (x) => x.flops || null, metric),
-    numberColumn(
-      "of peak",
-      "Its FLOPs over what the IPU could do in its cycles",
-      (x) => (x.flops ? x.peak_share : null),
-      (x) => percent(x),
+    shareColumn("of peak", "Its FLOPs over what the IPU could do in its cycles", (x) =>
+      x.flops ? x.peak_share : null,
     ),
-    numberColumn(
-      "balance",
-      "The mean tile's compute cycles over the slowest tile's",
-      (x) => x.tile_balance,
-      (x) => percent(x),
-    ),
+    shareColumn("balance", "The mean tile's compute cycles over the slowest tile's", (x) => x.tile_balance),
     numberColumn("exchange", "Bytes that all the tiles receive", (x) => x.received_bytes, size),
     numberColumn(
       "memory",
-      "The most that its weights, optimiser state, stashes and temporaries take at once on its IPUs. Memory has each apart",
+      "The most that its weights, optimiser state, stashes and temporaries take at once. The Memory view lists each of them",
       (x) => x.memory_bytes,
       (bytes, x) => element("span", { title: `${size(x.always_live_bytes)} always live` }, size(bytes)),
     ),
   ];
 }
 
-/** The columns of Profile.save_csv. */
-function opFields({ key, steps, phases, ...fields }) {
-  const cells = Object.entries(fields).map(([name, x]) => [name, Array.isArray(x) ? x.join(" ") : x]);
-  return Object.fromEntries([...cells, ...PHASES.map((phase) => [`${phase}_cycles`, phases[phase]])]);
-}
-
 views.push(() => {
   const columns = opColumns();
-  const byModule = { layer: (op) => op.layer || NO_MODULE, module: (op) => op.module || NO_MODULE };
   $("ops-modules").hidden = HAS_MODULES;
   legend("ops-legend", PHASE_LEGEND);
   new Table("ops", {
@@ -101,11 +68,11 @@ views.push(() => {
       text: (op) => [op.name, op.type, op.plan, op.added_by, op.module, op.line, ...op.sources],
       module: (op) => op.module,
     },
-    groupings: { ...(HAS_MODULES && byModule), type: (op) => op.type, [UNGROUPED]: null },
+    groupings: { ...(HAS_MODULES && BY_MODULE), type: (op) => op.type, [UNGROUPED]: null },
     total: totalOfOps,
     pick: (op) => goToStep(dearest(op.steps)),
     summary: (ops) =>
       `${counted(ops.length, "op")}, ${commas(sum(ops, (op) => op.cycles))} cycles on the critical path`,
-    csv: opFields,
+    csv: ({ key, steps, ...fields }) => csvFields(fields),
   });
 });

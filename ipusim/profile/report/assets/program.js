@@ -54,7 +54,7 @@ views.push(() => {
     label: "The program",
     columns: [
       { heading: "block, op or step", show: (_, { name, note }) => [name, " ", element("small", {}, note)] },
-      { heading: "cycles", className: "number", value: (row) => row.cycles },
+      numberColumn("cycles", "", (row) => row.cycles),
     ],
     rows: () => [blockRow(mainBlock, [])],
     children: (row) => row.children,

@@ -46,12 +46,28 @@ const [stepRows, memoryRows, offsetRows] = await Promise.all(
   [execution, memory, placement].map((part) => unpackCounts(part.counts)),
 );
 
-const PHASES = ["compute", "exchange", "sync", "link", "host"];
-const PHASE_COLOURS = themed(...PHASES);
+// The profile counts the cycles of streaming memory in `host`. Like the summary, the views show them apart.
+const STREAMING = "streaming memory";
+const STORED_PHASES = ["compute", "exchange", "sync", "link", "host"];
+const isRemote = (step) => step.kind.startsWith("remote");
+const PHASES = [...STORED_PHASES, ...(steps.some(isRemote) ? [STREAMING] : [])];
+const PHASE_COLOURS = themed(...PHASES.map((phase) => (phase === STREAMING ? "streaming" : phase)));
 const PHASE_LEGEND = PHASES.map((phase, n) => [phase, PHASE_COLOURS[n]]);
 
+/** A step's cycles, or a part of them, from the order of STORED_PHASES to that of PHASES. */
+function shownCycles(step, [compute, exchange, sync, link, host]) {
+  const offChip = isRemote(step) ? [0, host] : [host, 0];
+  return [compute, exchange, sync, link, ...offChip].slice(0, PHASES.length);
+}
+
+/** An op's or a move's columns in a CSV file, as Profile.save_csv has them. */
+function csvFields({ phases, ...fields }) {
+  const cells = Object.entries(fields).map(([name, x]) => [name, Array.isArray(x) ? x.join(" ") : x]);
+  return Object.fromEntries([...cells, ...STORED_PHASES.map((phase) => [`${phase}_cycles`, phases[phase]])]);
+}
+
 const originKey = (x) => JSON.stringify([x.name, x.type, x.sources, x.added_by]);
-const named = (origin) => (origin.name ? `${origin.type} ${origin.name}` : "the program");
+const named = ({ type, name }) => (name ? [...new Set([type, name])].join(" ").trim() : "the program");
 
 const byPhase = (cycles) =>
   PHASES.flatMap((name, n) => (cycles[n] ? `${name} ${commas(cycles[n])}` : [])).join(", ");
@@ -63,11 +79,19 @@ function provenance({ name, sources, added_by }) {
     .join(" ");
 }
 
-for (const step of steps) Object.assign(step, { duration: sum(step.cycles), key: originKey(step.origin) });
+function aboutOp(op) {
+  const module = !op.name.startsWith(op.module) && `in ${op.module}`;
+  return [module, op.line && `at ${op.line}`, provenance(op)].filter(Boolean).join(", ");
+}
+
+for (const step of steps) {
+  step.cycles = shownCycles(step, step.cycles);
+  Object.assign(step, { duration: sum(step.cycles), key: originKey(step.origin) });
+}
 const stepsByOrigin = groupBy(steps, (step) => step.key);
 for (const op of profile.ops)
   Object.assign(op, { key: originKey(op), steps: stepsByOrigin.get(originKey(op)) });
 const opOf = new Map(profile.ops.map((op) => [op.key, op]));
+const shareOfRun = (x) => x.cycles / (profile.cycles.total || 1);
 const HAS_MODULES = profile.ops.some((op) => op.module);
-const NO_MODULE = "(no module)";
 const dearest = (some) => some[argmax(some.map((step) => step.executions * step.duration))];

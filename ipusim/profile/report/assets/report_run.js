@@ -98,7 +98,9 @@ function routeName(route) {
   return route.slice(0, -1).map(name).join(" › ");
 }
 
-const IN_TIME_ORDER = ["sync", "host", "link", "exchange", "compute"].map((name) => PHASES.indexOf(name));
+const IN_TIME_ORDER = ["sync", "host", STREAMING, "link", "exchange", "compute"]
+  .filter((name) => PHASES.includes(name))
+  .map((name) => PHASES.indexOf(name));
 const NO_CYCLES = PHASES.map(() => 0);
 const plus = (a, b, times = 1) => a.map((cycles, phase) => cycles + times * b[phase]);
 

@@ -15,15 +15,20 @@ const chosenBound = () => bounds[boundIndex.get()];
 
 const limitOf = (op) => op.limit ?? NO_LIMIT;
 const flopRate = (op) => op.flops / op.seconds;
-const perSecond = (amount, name) =>
-  inUnit(
-    Math.round(amount),
-    unitFor(
-      amount,
-      1000,
-      [..." kMGTP"].map((prefix) => `${prefix.trim()}${name}/s`),
-    ),
-  );
+
+const opsByName = groupBy(profile.ops, named);
+
+/** Names may repeat, so its longest step decides, unless that is a load from streaming memory for it. */
+function opOfBound(bound) {
+  const ofStep = opOf.get(steps[bound.step].key);
+  return named(ofStep) === named(bound) ? ofStep : opsByName.get(named(bound))[0];
+}
+
+function perSecond(amount, what) {
+  const { scale, name } = metricUnit(amount);
+  return inUnit(Math.round(amount), { scale, name: `${name}${what}/s` });
+}
+
 const shareOfTime = (op) => op.seconds / (roofline.run.seconds || 1);
 
 function describeBound(op) {
@@ -35,7 +40,7 @@ function describeBound(op) {
   return `Bound by ${op.limit}. ${rate}. It reaches ${shares.join(", ")}. Its longest phase is ${op.phase}.`;
 }
 
-const boundTip = (op) => `${named(op).trim()}\n${describeBound(op)}`;
+const boundTip = (op) => `${named(op)}\n${describeBound(op)}`;
 
 function logTick(power) {
   if (power < 0) return power < -3 ? `1e${power}` : (10 ** power).toFixed(-power);
@@ -185,29 +190,21 @@ function boundsTable() {
   return new Table("roofline", {
     label: "Ops and the limits that bind them",
     columns: [
-      { heading: "name", className: "name", value: (op) => op.name, show: breakable },
-      { heading: "type", className: "word", value: (op) => op.type },
-      {
-        heading: "bound by",
-        className: "word",
-        value: (op) => op.limit,
-        show: (limit) => [swatch(LIMIT_COLOURS[limit]), limit],
-      },
-      numberColumn(
-        "of its roof",
-        "How near it comes to the limit that binds it",
-        (op) => op.share || null,
-        (x) => percent(x),
+      nameColumn("name", (op) => [aboutOp(opOfBound(op))]),
+      wordColumn("type"),
+      wordColumn(
+        "bound by",
+        (op) => op.limit,
+        (limit) => [swatch(LIMIT_COLOURS[limit]), limit],
       ),
+      shareColumn("of its roof", "How near it comes to the limit that binds it", (op) => op.share || null),
       {
         heading: "longest phase",
         hint: "Where most of its time goes. Far below the roof, that may not be the limit that binds it",
         className: "word",
         value: (op) => op.phase,
       },
-      numberColumn("time", "Its share of the time for which the IPUs are busy", shareOfTime, (x) =>
-        percent(x),
-      ),
+      shareColumn("time", "Its share of the time for which the IPUs are busy", shareOfTime),
       numberColumn(
         "FLOP/s",
         "On each of its IPUs",
@@ -219,9 +216,9 @@ function boundsTable() {
     rows: () => bounds,
     sort: "-time",
     filter: {
-      placeholder: "Filter by name, type or limit",
-      text: (op) => [op.name, op.type, limitOf(op), op.precision],
-      module: (op) => opOf.get(steps[op.step].key).module,
+      placeholder: `Filter by ${HAS_MODULES ? "module, " : ""}name, type or limit`,
+      text: (op) => [op.name, op.type, limitOf(op), op.precision, ...opOfBound(op).sources],
+      module: (op) => opOfBound(op).module,
     },
     groupings: { [UNGROUPED]: null, limit: limitOf, type: (op) => op.type },
     total: (ops) => ({ seconds: sum(ops, (op) => op.seconds), flops: sum(ops, (op) => op.flops) }),

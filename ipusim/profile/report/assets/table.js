@@ -18,8 +18,6 @@ function saveCsv(download, lines) {
   element("a", { href, download }).click();
 }
 
-const numberColumn = (heading, hint, value, show) => ({ heading, hint, value, show, className: "number" });
-
 class Table {
   /**
    * Fills the element `NAME-table`. Only `label`, `columns` and `rows` are needed.

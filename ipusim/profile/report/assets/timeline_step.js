@@ -24,7 +24,7 @@ function stepFacts(route) {
     plan: step.plan && (step.flops ? [step.plan, " · ", help] : step.plan),
     FLOPs: step.flops && `${commas(step.flops)}, ${percent(step.cycles_at_peak, step.duration)} of peak`,
     tensors: touched.slice(0, MOST_TENSORS).join("; ") + unlisted,
-    host: step.host_bytes && size(step.host_bytes),
+    [isRemote(step) ? STREAMING : "host"]: step.host_bytes && size(step.host_bytes),
     "all-reduce": step.reduced_bytes && size(step.reduced_bytes),
   };
   return Object.entries(facts)
@@ -103,8 +103,8 @@ views.push(() => {
     label: "The data that the step moves",
     columns: [
       { heading: "why data moves", value: (move) => move.reason },
-      { heading: "bytes", className: "number", value: (move) => move.bytes || null },
-      { heading: "cycles", className: "number", value: (move) => move.cycles },
+      numberColumn("bytes", "", (move) => move.bytes || null),
+      numberColumn("cycles", "", (move) => move.cycles),
     ],
     rows: () => chosenStep().moves,
     sort: "-bytes",

@@ -3,13 +3,18 @@
 const ALL_KINDS = "all";
 const kindOfTraffic = choiceSetting("traffic.kind", [ALL_KINDS, ...Object.keys(WAY_COLOURS)]);
 
+const phasesOfTransfer = ({ step, phases }) =>
+  shownCycles(
+    steps[step],
+    STORED_PHASES.map((phase) => phases[phase]),
+  );
+
 function totalOfTransfers(transfers) {
   const added = (value) => sum(transfers, value);
   return {
     bytes: added((x) => x.bytes),
     cycles: added((x) => x.cycles),
     busy_cycles: added((x) => x.busy_cycles),
-    phases: Object.fromEntries(PHASES.map((phase) => [phase, added((x) => x.phases[phase])])),
   };
 }
 
@@ -20,23 +25,23 @@ const bytesMoved = numberColumn(
   (bytes) => element("span", { title: `${commas(bytes)} bytes` }, size(bytes)),
 );
 const cyclesMoving = numberColumn("cycles", "On the critical path", (x) => x.cycles);
-const shareMoving = numberColumn(
-  "share",
-  "Of the run",
-  (x) => x.cycles / (profile.cycles.total || 1),
-  (share) => percent(share),
-);
+const shareMoving = shareColumn("share", "Of the run", shareOfRun);
 
 function showTrafficKinds() {
   const byKind = groupBy(profile.traffic, (x) => x.kind);
   const kinds = Object.keys(WAY_COLOURS).filter((kind) => byKind.has(kind));
-  const rowOf = (kind, transfers) => ({ kind, count: transfers.length, ...totalOfTransfers(transfers) });
+  const rowOf = (kind, transfers) => ({
+    kind,
+    count: transfers.length,
+    byPhase: transfers.map(phasesOfTransfer).reduce((total, each) => plus(total, each), NO_CYCLES),
+    ...totalOfTransfers(transfers),
+  });
   const all = rowOf(ALL_KINDS, profile.traffic);
-  const phaseColumn = (phase) =>
+  const phaseColumn = (phase, n) =>
     numberColumn(
       `in ${phase}`,
       phase === "compute" ? "The additions of collectives" : `Its part of the run's ${phase} cycles`,
-      (x) => x.phases[phase] || null,
+      (x) => x.byPhase[n] || null,
     );
   new Table("kinds", {
     label: "Traffic by kind",
@@ -51,7 +56,7 @@ function showTrafficKinds() {
       bytesMoved,
       cyclesMoving,
       shareMoving,
-      ...PHASES.filter((phase) => all.phases[phase]).map(phaseColumn),
+      ...PHASES.map(phaseColumn).filter((column) => column.value(all)),
     ],
     rows: () => [...kinds.map((kind) => rowOf(kind, byKind.get(kind))), all],
     pick: (row) => kindOfTraffic.set(row.kind),
@@ -107,11 +112,7 @@ function showTransfers() {
       const { bytes, cycles } = totalOfTransfers(transfers);
       return `${counted(transfers.length, "move")}, ${size(bytes)}, ${commas(cycles)} cycles`;
     },
-    csv: ({ phases, ipus, ...fields }) => ({
-      ...fields,
-      ipus: ipus.join(" "),
-      ...Object.fromEntries(PHASES.map((phase) => [`${phase}_cycles`, phases[phase]])),
-    }),
+    csv: csvFields,
   });
 }
 
