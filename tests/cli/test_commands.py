@@ -4,6 +4,7 @@ import json
 import pkgutil
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -99,3 +100,12 @@ def test_version(ipusim):
 def test_a_name_without_its_prefix_is_told_it(ipusim, model):
     status, _, error = ipusim(f"ir {model.partition(':')[2]}")
     assert status == 2 and error.endswith(f"write {model}\n")
+
+
+def test_validate_has_no_table_of_errors_when_nothing_was_measured(ipusim):
+    workload = '"{""op"": ""matmul"", ""m"": 8, ""k"": 8, ""n"": 8, ""dtype"": ""half""}"'
+    Path("ours.csv").write_text(
+        f"id,target,kind,workload,metric,value,unit\nffn,bow,matmul,{workload},time,,us"
+    )
+    status, out, _ = ipusim("validate ours.csv")
+    assert status == 0 and "ffn" in out and "median error" not in out

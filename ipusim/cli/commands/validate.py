@@ -21,7 +21,7 @@ _MOST_LISTED = 40  # rows of a user's file that are listed unasked
 @click.argument("file", type=Path, required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print every row as JSON.")
 @click.option("--rows", is_flag=True, help="List every row, and not just the errors by kind.")
-@click.option("--only", default="", metavar="PREFIX", help="Only the rows whose id starts so.")
+@click.option("--only", default="", metavar="PREFIX", help="Only the rows whose id starts with this.")
 @click.option("--plot", type=Path, help="Plot predicted against measured: .png, .svg or .pdf.")
 @click.option("--left-out", is_flag=True, help="Use constants that were fitted without each row's family.")
 @option(SET)
@@ -75,13 +75,14 @@ def command(
             ),
         )
         print()
-    print_table(
-        ["kind", ">scored rows", ">unpredicted", ">median error", ">90th percentile", ">worst"],
-        (
-            [kind, str(count), str(unpredicted), *("" if x is None else f"{x:.1%}" for x in shares)]
-            for kind, (count, unpredicted, *shares) in kinds.items()
-        ),
-    )
+    if kinds:
+        print_table(
+            ["kind", ">scored rows", ">unpredicted", ">median error", ">90th percentile", ">worst"],
+            (
+                [kind, str(count), str(unpredicted), *("" if x is None else f"{x:.1%}" for x in shares)]
+                for kind, (count, unpredicted, *shares) in kinds.items()
+            ),
+        )
     if not rows:
         print("\n--rows lists every row, with the reason where there is no prediction.")
     if not plot:
