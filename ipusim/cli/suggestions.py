@@ -62,4 +62,4 @@ def print_suggestions(profile: Profile, tried: Sequence[str]) -> None:
         )
     elif not any(x.fits for _, x in helpful):
         goal = "makes it faster" if profile.fits else "is enough"
-        out.print(f"No change {goal}. `ipusim fit` tries more combinations, and moves the split.")
+        out.print(f"No single piece of advice {goal}. `ipusim fit` searches combinations and splits.")

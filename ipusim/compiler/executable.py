@@ -100,10 +100,8 @@ class Executable:
 
     def profile(self, program: str | None = None) -> Profile:
         if (program := self._program_named(program)) not in self._profiles:
-            steps, adviser = (
-                self._lowered.programs[program],
-                partial(advised, self._model, self._options, program),
-            )
+            steps = self._lowered.programs[program]
+            adviser = partial(advised, self._model, self._options, program)
             self._profiles[program] = Profile.of_program(steps, self._memory, self._notes, adviser)
         return self._profiles[program]
 

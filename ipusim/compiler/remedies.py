@@ -1,12 +1,14 @@
 """Changes of options that save memory, or give it back for speed, and which of them a profile calls for.
 
-`fit` searches over those here, which change no value. Advice (compiler/advice) adds the others.
+`fit` searches over those here, which change no value. It profiles each, so it takes small steps and rough
+figures. Advice (compiler/advice) must be right without a profile, so it forecasts variable by variable, and
+adds the changes that alter results.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,19 +17,16 @@ from ipusim.compiler.options import SCHEMA, Options
 from ipusim.dtypes import Array
 from ipusim.profile import TileMemory, Variable
 from ipusim.profile.figures import Figures
-from ipusim.profile.records import (
-    EXCHANGE_BUFFERS,
-    OPTIMIZER_STATE,
-    STASHES,
-    TEMPORARIES,
-    WEIGHTS,
-)
+from ipusim.profile.records import OPTIMIZER_STATE, STASHES, TEMPORARIES
 
 PROPORTIONS = (0.05, 0.1, 0.2, 0.35, 0.6, 0.9)
 PLANNED = ("MatMul", "QuantizedMatMul", "Conv")  # the types that heed the memory proportion start with these
 _TIGHT = 0.9  # of a tile, or of the fullest one
 _WORTHWHILE = 0.02  # of a tile
 _PIECES, _MOST_PIECES = 4, 64  # of a serialised op
+_RECOMPUTED = 0.8  # of the activations; the checkpoints stay
+_RECOMPUTING = 1.25  # times the cycles, for most of a second forward pass
+_OFFLOADED = 0.9  # of the state; that of the weight being updated is on the tiles
 
 Scale: TypeAlias = Callable[[Variable], float]
 """The factor by which a change would multiply each variable's bytes."""
@@ -38,7 +37,7 @@ class Remedy:
     """Its figures are guesses, and only decide what comes first."""
 
     changes: Mapping[str, Any]  # keywords of `compile`
-    relieves: tuple[str, ...] = ()  # categories of memory
+    _: KW_ONLY
     saved_bytes: float = 0  # on the tile
     slowdown: float = 1  # as a factor
     caveats: tuple[str, ...] = ()  # what changes besides time and memory
@@ -62,13 +61,13 @@ def savings(
 def offloading(profile: Figures, options: Options) -> Iterator[Remedy]:
     """It changes no value, but costs so much time that it is a last resort."""
     if profile.target.streaming_bytes and not options.offload_weights:
-        yield Remedy({"offload_weights": True}, (WEIGHTS,))
+        yield Remedy({"offload_weights": True})
 
 
 def relaxations(options: Options) -> Iterator[Remedy]:
     """Each gives memory back for speed, which a later remedy may have left room for."""
     needs_recompute = options.checkpoints or (options.stash_precision and not options.pipeline)
-    for name, speedup in (("recompute", 1.25), ("offload_state", 1.1), ("shard_state", 1.01)):
+    for name, speedup in (("recompute", _RECOMPUTING), ("offload_state", 1.1), ("shard_state", 1.01)):
         if getattr(options, name) and not (name == "recompute" and needs_recompute):
             yield Remedy({name: False}, slowdown=1 / speedup)
     if options.serialize:
@@ -103,16 +102,17 @@ def training_savings(profile: Figures, options: Options, tile: TileMemory) -> It
     accumulators = options.accumulation > 1  # which are in the same category, and stay
     state = share and tile.categories.get(OPTIMIZER_STATE, 0) * share / (share + accumulators)
     if not options.recompute:
-        saved = 0.8 * (stashes + tile.categories.get(TEMPORARIES, 0))
-        yield Remedy({"recompute": True}, (STASHES, TEMPORARIES), saved, 1.25)
+        saved = _RECOMPUTED * (stashes + tile.categories.get(TEMPORARIES, 0))
+        yield Remedy({"recompute": True}, saved_bytes=saved, slowdown=_RECOMPUTING)
     if state and options.replicas > 1 and not options.shard_state:
-        yield Remedy({"shard_state": True}, (OPTIMIZER_STATE,), state * (1 - 1 / options.replicas))
+        yield Remedy({"shard_state": True}, saved_bytes=state * (1 - 1 / options.replicas))
     if state and target.streaming_bytes:
         sharers = min(profile.ipus * options.replicas, target.machine_ipus)
         seconds = options.iterations * 2 * state * target.tiles * sharers / target.streaming_bytes_per_second
-        yield Remedy({"offload_state": True}, (OPTIMIZER_STATE,), 0.9 * state, 1 + seconds / profile.seconds)
+        slowdown = 1 + seconds / profile.seconds
+        yield Remedy({"offload_state": True}, saved_bytes=_OFFLOADED * state, slowdown=slowdown)
     if options.pipeline and stashes and (options.recompute or not options.stash_precision):
-        yield Remedy({"pipeline": False}, (STASHES,), stashes, profile.ipus)
+        yield Remedy({"pipeline": False}, saved_bytes=stashes, slowdown=profile.ipus)
 
 
 def _lower_proportions(profile: Figures, options: Options, tile: TileMemory) -> Iterator[Remedy]:
@@ -129,9 +129,8 @@ def _lower_proportions(profile: Figures, options: Options, tile: TileMemory) -> 
         saved = max(planned - proportion * tile_bytes, 0)
         for ipus in (_tight(profile), np.ones(profile.ipus, bool)):
             changes = _proportion(np.where(ipus, np.minimum(now, proportion), now))
-            yield Remedy(
-                changes, (EXCHANGE_BUFFERS,), saved, 1 + 0.3 * saved / tile_bytes + 0.01 * ipus.mean()
-            )
+            slowdown = 1 + 0.3 * saved / tile_bytes + 0.01 * ipus.mean()  # so fewer IPUs come first
+            yield Remedy(changes, saved_bytes=saved, slowdown=slowdown)
 
 
 def _serializations(
@@ -146,7 +145,7 @@ def _serializations(
         names = {each for name, size in largest.items() if 2 * size >= most for each in serializable[name]}
         pieces = {x: min(_PIECES * options.serialize.get(x, 1), _MOST_PIECES) for x in sorted(names)}
         changes = {"serialize": {**options.serialize, **pieces}}
-        yield Remedy(changes, (TEMPORARIES, EXCHANGE_BUFFERS), most * (1 - 1 / _PIECES), 1.05)
+        yield Remedy(changes, saved_bytes=most * (1 - 1 / _PIECES), slowdown=1.05)
 
 
 def more_attention_pieces(profile: Figures, tile: TileMemory) -> Iterator[Remedy]:
@@ -158,9 +157,7 @@ def more_attention_pieces(profile: Figures, tile: TileMemory) -> Iterator[Remedy
         if x.first <= tile.peak_moment <= x.last and x.origin.name in pieces
     )
     if scores > _WORTHWHILE * profile.target.tile_bytes:
-        yield Remedy(
-            {"attention_pieces": 2 * max(pieces.values())}, (TEMPORARIES, EXCHANGE_BUFFERS), scores, 1.03
-        )
+        yield Remedy({"attention_pieces": 2 * max(pieces.values())}, saved_bytes=scores, slowdown=1.03)
 
 
 def _temporaries(profile: Figures, tile: TileMemory) -> Iterator[tuple[Variable, int]]:

@@ -18,6 +18,7 @@ from tests.support.onnx_models import parse
 from tests.support.uneven import normalised
 
 SMALL = ipusim.Target.load("gc200", tiles=4)
+EYE = np.eye(8, dtype=np.float32)
 
 
 def improves(promise, before, after):
@@ -135,6 +136,20 @@ def test_advice_avoids_what_a_pass_would_refuse_beside_these_options(options):
     model, options = faults.mlp([512] * 3, 4), options | {"target": SMALL, "loss": ipusim.MeanSquaredError()}
     advice = ipusim.compile(model, **options).profile().advice
     assert advice and all(ipusim.compile(model, **options | each.changes) for each in advice)
+
+
+def test_a_smaller_batch_leaves_a_pipeline_with_stale_weights_enough_micro_batches():
+    model = parse("(float[n, 8] x) => (y) { h = MatMul(x, w) z = Tanh(h) y = MatMul(z, v) }", w=EYE, v=EYE)
+    options = {"target": SMALL, "loss": ipusim.MeanSquaredError(), "optimizer": SGD(), "dims": {"n": 2**14}}
+    options |= {"ipus": 2, "pipeline": True, "stale_weights": True, "iterations": 3}
+    advice = [each for each in ipusim.compile(model, **options).profile().advice if "dims" in each.changes]
+    assert advice and all(ipusim.compile(model, **options | each.changes) for each in advice)
+
+
+def test_a_combination_is_offered_beside_a_remedy_that_takes_many_ipus():
+    command = "example:mlp --set tiles=4 --optimizer adam --dim batch=1"
+    many, fewer, *_ = profiled(command).advice
+    assert fewer.changes.get("ipus", 1) < many.changes["ipus"] and profiled(f"{command} {fewer.flags}").fits
 
 
 def test_a_projection_is_serialised_for_its_logits():

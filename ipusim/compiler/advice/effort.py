@@ -21,11 +21,15 @@ class Effort:
         """With the user's own bounds, where there are any."""
         if trials is not None and not (isinstance(trials, Integral) and trials >= 0):
             raise Error(f"trials must be a whole number of at least 0, not {trials!r}")
-        if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
-            raise Error(f"budget must be a positive number of seconds, not {budget!r}")
+        check_budget(budget)
         trials = self.trials if trials is None else trials
         return replace(self, trials=trials) if budget is None else Effort(trials, budget)
 
 
 BRIEF, THOROUGH = Effort(3, 10, 1.5), Effort(8, 60, 5)
 """For `profile -o`; and for `--suggest` and `ipusim.advise`."""
+
+
+def check_budget(budget: float | None) -> None:
+    if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
+        raise Error(f"budget must be a positive number of seconds, not {budget!r}")

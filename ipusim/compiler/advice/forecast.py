@@ -25,16 +25,17 @@ from ipusim.profile.records import (
 )
 from ipusim.tile.allocator import Regions
 
-# An op that takes this many times what it is allowed has no smaller plan. Slices cut only channels, so that
-# comes sooner for an op with few weights.
+# An op that takes _OVER times the memory that it is allowed has no smaller plan. Slices cut only channels, so
+# for an op with fewer than _FEW_WEIGHTS elements in its weights, _NARROW_OVER times is enough to tell.
 _OVER, _NARROW_OVER, _FEW_WEIGHTS = 2, 1.1, 2**13
 _THINNEST = 0.25  # of what an op has now; there may be no plan with much less
-_NEGLIGIBLE, _BRIEF = 0.01, 8  # of the peak, and steps: most variables are both, and are left out
+# Most variables take less than this share of the peak, for fewer than this many steps. Those are left out.
+_NEGLIGIBLE, _BRIEF = 0.01, 8
 _EXTENTS = re.compile(r"(?<=[\[,])\d+")
 
 
 class Tile:
-    """The fullest of one IPU."""
+    """The fullest tile of one IPU."""
 
     def __init__(self, profile: Figures, ipu: int) -> None:
         self.memory = memory = profile.tile(ipu, int(profile.peak_bytes[ipu].argmax()))
@@ -54,7 +55,9 @@ class Tile:
         self._sliced = {step.origin for step in profile.steps if "serial" in step.plan}
         self._interleaved = np.array([x.interleaved for x in self.variables], bool)
         self._regions = Regions.of(profile.target)
-        self._turn = min((x.first for x in profile.variables if x.origin.added_by == "Autodiff"), default=0)
+        self._backward_start = min(
+            (x.first for x in profile.variables if x.origin.added_by == "Autodiff"), default=0
+        )
         self._known: dict[Scale, Array] = {}
 
     def held(self) -> zip[tuple[Variable, int]]:
@@ -62,11 +65,11 @@ class Tile:
         return zip(self.variables, self._sizes.tolist(), strict=True)
 
     def peak(self, *remedies: Remedy) -> float:
-        """With these. Another step may then hold the most. Gaps keep their share."""
+        """The tile's peak with these remedies. It may come at another step. Gaps keep their share of it."""
         factors = (self._factors(each.scale) for each in remedies if each.scale)
         sizes = math.prod(factors, start=self._sizes)
-        overlap = 2 if len(remedies) > 1 else 1  # the others take some of the bytes that each would save
-        saved = sum(min(each.saved_bytes, each.saved_bytes / overlap) for each in remedies)
+        share = 0.5 if len(remedies) > 1 else 1  # together, they compete for the same bytes
+        saved = sum(x.saved_bytes * (share if x.saved_bytes > 0 else 1) for x in remedies)
         before, after = self._most_live(self._sizes), self._most_live(sizes)
         passing = sum(self.memory.categories.get(x, 0) for x in (TEMPORARIES, EXCHANGE_BUFFERS, GAPS))
         growth = max(passing, before) * (after / before - 1) if before else 0
@@ -77,7 +80,11 @@ class Tile:
 
     def waits(self, x: Variable) -> bool:
         """A result of the forward pass that is kept for the backward pass."""
-        return x.category == TEMPORARIES and x.first < self._turn < x.last and not self.is_weight_sized(x)
+        return (
+            x.category == TEMPORARIES
+            and x.first < self._backward_start < x.last
+            and not self.is_weight_sized(x)
+        )
 
     def is_weight_sized(self, x: Variable) -> bool:
         """A weight's gradient, or a term of its update."""
@@ -86,7 +93,7 @@ class Tile:
         return any((name, _elements(x)) in self._trained for name in x.origin.sources)
 
     def for_batch(self, factor: float, has_cache: bool) -> Scale:
-        """For one that is this many times as large."""
+        """For a batch that is this many times as large."""
 
         def scale(x: Variable) -> float:
             if is_planned(x) and factor < 1:  # weights fill a part, and fewer slices would take up the room
@@ -142,7 +149,7 @@ def scaling(is_affected: Callable[[Variable], bool], factor: float) -> Scale:
 
 
 def in_half(x: Variable) -> float:
-    """With the partial sums. The optimiser's state stays in float."""
+    """The scale for half precision with half partials. The optimiser's state stays in float."""
     return 0.55 if x.category == EXCHANGE_BUFFERS or (is_in_float(x) and x.category != OPTIMIZER_STATE) else 1
 
 

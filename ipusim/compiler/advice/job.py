@@ -12,7 +12,7 @@ from ipusim.compiler.advice.caveats import OTHER_STATISTICS
 from ipusim.compiler.advice.forecast import Tile
 from ipusim.compiler.advice.splits import Splits
 from ipusim.compiler.batch import Batch, batch_of
-from ipusim.compiler.distribution import Partition
+from ipusim.compiler.distribution import Partition, in_flight
 from ipusim.compiler.kinds import ByName
 from ipusim.compiler.model import Model
 from ipusim.compiler.options import SCHEMA, Options, as_flags
@@ -22,6 +22,7 @@ from ipusim.dtypes import HALF
 from ipusim.errors import Error
 from ipusim.ops.rules import normal_range
 from ipusim.optim import SGD
+from ipusim.passes.multi.pipeline import stage_count
 from ipusim.profile import Advice, Variable
 from ipusim.profile.figures import Figures
 from ipusim.profile.findings.advice import Promise
@@ -100,8 +101,10 @@ class Job:
         moves_state = options.shard_state or options.offload_state
         scale = getattr(options.loss_scaling, "value", options.loss_scaling)
         low, high = normal_range(HALF)
+        stays_pipelined = options.pipeline and self.options.pipeline
         return not (
             (options.ipus or self.profile.ipus) * options.replicas > MOST_IPUS
+            or (stays_pipelined and in_flight(options) < stage_count(self.model.graph))
             or (changes.get("recompute") and self.survey.marks_recomputation)
             or (changes.get("offload_weights") and not self.survey.can_offload)
             or ("precision" in changes and isinstance(scale, Real) and not low <= float(scale) <= high)

@@ -1,4 +1,7 @@
-"""The remedies for a tile that is too full, in the order of their forecasts."""
+"""The remedies for a tile that is too full, or has too much code. doses.py chooses among them.
+
+Each `slowdown` is a rough guess, which only decides the order. Each `scale` is for the forecast of memory.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import combinations, dropwhile
 
 import numpy as np
 
@@ -43,54 +45,9 @@ from ipusim.profile.records import (
     WEIGHTS,
 )
 
-_WORTHWHILE = 0.03  # of the peak; a forecast of less is within its own error
-_WORTH_DOUBLING = 0.08  # of the peak, which each further dose must save
-_SPARE = 0.03  # of a tile, which a forecast must leave free to count as enough
-_CAVEAT = 1.5  # a remedy that changes more than time and memory ranks as if it were this much slower
 _CODE_GROWTH = 0.3  # of the exchange code, each time that the memory proportion is halved
-_MOST_COMBINED = 6  # remedies, among which combinations are sought
 _FACTORS = (2, 4, 8, 16)
 _STORED = (WEIGHTS, OPTIMIZER_STATE, MODEL_STATE)
-
-
-def for_tile(job: Job, tile: Tile) -> list[Remedy]:
-    """First those that should be enough, cheapest first. Then the others, by what they save."""
-    peak = tile.memory.peak_bytes
-    room = min((1 - _SPARE) * job.profile.target.tile_bytes, (1 - _WORTHWHILE) * peak)
-    ladders = [doses for ladder in _ladders(job, tile) if (doses := list(_doses(job, tile, ladder, room)))]
-    ladders.sort(key=lambda doses: ("offload_weights" in doses[0].changes, tile.peak(doses[0])))
-    enough = sorted((doses[-1] for doses in ladders if tile.peak(doses[-1]) <= room), key=_cost)
-    short = [doses for doses in ladders if tile.peak(doses[-1]) > room]
-    mild = [each for doses in short[:_MOST_COMBINED] for each in doses[:2] if "split" not in each.changes]
-    return (enough or _together(job, tile, mild, room)) + [doses[0] for doses in short]
-
-
-def _doses(job: Job, tile: Tile, ladder: Iterable[Remedy], room: float) -> Iterator[Remedy]:
-    """Those that are worthwhile, up to the first that should be enough."""
-    accepted = (each for each in ladder if job.accepts(each.changes))
-    before = math.inf
-    for remedy in dropwhile(lambda x: tile.peak(x) > (1 - _WORTHWHILE) * tile.memory.peak_bytes, accepted):
-        if (after := tile.peak(remedy)) > (1 - _WORTH_DOUBLING) * before:
-            return
-        yield remedy
-        if (before := after) <= room:
-            return
-
-
-def _together(job: Job, tile: Tile, remedies: list[Remedy], room: float) -> list[Remedy]:
-    """The cheapest two that should be enough, or else the cheapest three."""
-    for count in (2, 3):
-        for group in sorted(combinations(remedies, count), key=lambda group: math.prod(map(_cost, group))):
-            changes = {name: value for each in group for name, value in each.changes.items()}
-            is_apart = len(changes) == sum(len(each.changes) for each in group)
-            if is_apart and tile.peak(*group) <= room and job.accepts(changes):
-                caveats = dict.fromkeys(caveat for each in group for caveat in each.caveats)
-                return [Remedy(changes, caveats=tuple(caveats))]
-    return []
-
-
-def _cost(remedy: Remedy) -> float:
-    return remedy.slowdown * (_CAVEAT if remedy.caveats else 1)
 
 
 def for_code(job: Job) -> Iterator[Remedy]:
@@ -170,7 +127,7 @@ def half_state(job: Job) -> Iterator[Remedy]:
         yield Remedy({"state_precision": "half"}, caveats=(ROUNDS_MORE,), scale=scale)
 
 
-def _ladders(job: Job, tile: Tile) -> Iterator[Iterable[Remedy]]:
+def ladders(job: Job, tile: Tile) -> Iterator[Iterable[Remedy]]:
     """Each is one remedy, in ever larger doses."""
     yield from ([each] for each in _training_savings(job, tile))
     for of_tile in (
@@ -218,7 +175,9 @@ def _lower_proportions(job: Job, tile: Tile) -> Iterator[Remedy]:
         code = _CODE_GROWTH * math.log2(now / share) * tile.memory.categories.get("exchange code", 0)
         if profile.code_need.bytes + code < profile.code_need.limit:
             scale = tile.for_proportion(effective * profile.target.tile_bytes, share / now)
-            yield Remedy({"memory_proportion": share}, (), -code, 1 + 0.03 / share, scale=scale)
+            yield Remedy(
+                {"memory_proportion": share}, saved_bytes=-code, slowdown=1 + 0.03 / share, scale=scale
+            )
 
 
 def _attention_pieces(job: Job, tile: Tile) -> Iterator[Remedy]:
@@ -260,7 +219,8 @@ def _another_split(job: Job, tile: Tile) -> Iterator[Remedy]:
     has_room = profile.peak_bytes.max(axis=1).min() < min(profile.target.tile_bytes, tile.memory.peak_bytes)
     if has_room and job.partition.ipus > 1 and job.splits and job.splits.best:
         changes, (cycles, peak) = job.splits.best
-        yield Remedy(changes, (), tile.memory.peak_bytes - peak, max(cycles / profile.cycles.total, 1.1))
+        slowdown = max(cycles / profile.cycles.total, 1.1)
+        yield Remedy(changes, saved_bytes=tile.memory.peak_bytes - peak, slowdown=slowdown)
 
 
 def _narrower_stashes(job: Job) -> Iterator[Remedy]:

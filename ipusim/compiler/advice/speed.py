@@ -1,4 +1,7 @@
-"""The remedies for each kind of finding about time. A remedy's `slowdown` is its forecast, and is below 1."""
+"""The remedies for each kind of finding about time. A remedy's `slowdown` is its forecast, and is below 1.
+
+The factors in these forecasts are rough guesses. They only rank the advice, and weed out what cannot pay.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ _SPARE_IF_SCALED = 0.08  # other sizes get other plans, so such a forecast is ro
 _ROUNDS = 8  # micro-batches for each stage of a pipeline, so that it is full for most of a run
 _LONGER = 4  # times the micro-batches
 _OVERLAPPED = 16  # micro-batches in a run, of which one's transfers stay exposed
-_IO_SHARES = (1 / 92, 1 / 46, 1 / 23, 2 / 23, 4 / 23)  # of the tiles: 16, 32, ... of 1,472
+_IO_SHARES = [tiles / 1472 for tiles in (16, 32, 64, 128, 256)]  # of the tiles, for host I/O
+_LOADING_SHARE = 128 / 1472  # of the tiles, for loading weights
+_TRUSTED = 0.8  # of a gain that ideal arithmetic gives
+_SAVED_IN_HALF = 0.4  # of a step's cycles: a little under half, since casts are added
 _STEP_CYCLES = 1000  # that a step takes however little it does, with the casts that it may gain
 _FEW_ROWS = 0.25  # of peak; a matmul below it mostly waits for its weights
 
@@ -159,7 +165,7 @@ def _half(job: Job, finding: Finding) -> Iterator[Remedy]:
         if is_update(step.origin):  # which stays in float
             continue
         fixed = start if step.cycles.host else _STEP_CYCLES
-        saved += step.critical_executions * max(step.cycles.total - fixed, 0) * 0.4
+        saved += step.critical_executions * max(step.cycles.total - fixed, 0) * _SAVED_IN_HALF
     return (_saving(job, each, saved) for each in islice(memory.half(job), 1))
 
 
@@ -266,23 +272,25 @@ def _remote_bytes(job: Job) -> float:
 
 def _weights_on_chip(job: Job, finding: Finding) -> Iterator[Remedy]:
     if job.options.offload_weights:
-        yield _saving(job, Remedy({"offload_weights": False}, (), -_remote_bytes(job)), finding.cycles)
+        yield _saving(
+            job, Remedy({"offload_weights": False}, saved_bytes=-_remote_bytes(job)), finding.cycles
+        )
 
 
 def _state_on_chip(job: Job, finding: Finding) -> Iterator[Remedy]:
     if job.options.offload_state:
-        yield _saving(job, Remedy({"offload_state": False}, (), -_remote_bytes(job)), finding.cycles)
+        yield _saving(job, Remedy({"offload_state": False}, saved_bytes=-_remote_bytes(job)), finding.cycles)
 
 
 def _fewer_bits(job: Job, finding: Finding) -> Iterator[Remedy]:
     for remedy in memory.fewer_bits(job):
         share = SHARE_OF_BITS[remedy.changes["weight_bits"]] / job.weight_share
-        yield _saving(job, remedy, 0.8 * finding.cycles * (1 - share))
+        yield _saving(job, remedy, _TRUSTED * finding.cycles * (1 - share))
 
 
 def _overlapped_loads(job: Job, finding: Finding) -> Iterator[Remedy]:
     target, cycles = job.profile.target, job.profile.cycles
-    if not job.options.io_tiles and (tiles := round(2 / 23 * target.tiles)):
+    if not job.options.io_tiles and (tiles := round(_LOADING_SHARE * target.tiles)):
         copying = finding.cycles * target.streaming_ipu_bytes_per_second / target.clock_hz
         copying /= tiles * target.exchange_bytes_per_cycle
         remedy = Remedy({"io_tiles": tiles}, scale=lambda _: target.tiles / (target.tiles - tiles))
@@ -296,15 +304,16 @@ def _rarer_updates(job: Job, finding: Finding) -> Iterator[Remedy]:
         cycles = _cycles(step for step in at_updates if step.is_remote or step.reduced_bytes)
         accumulators = job.tile().memory.categories.get(WEIGHTS, 0) * (options.accumulation == 1)
         changes = {"accumulation": _LONGER * options.accumulation}
-        yield _saving(
-            job, Remedy(changes, (), -accumulators, caveats=(LARGER_UPDATE,)), cycles * (1 - 1 / _LONGER)
-        )
+        remedy = Remedy(changes, saved_bytes=-accumulators, caveats=(LARGER_UPDATE,))
+        yield _saving(job, remedy, cycles * (1 - 1 / _LONGER))
 
 
 def _less_state(job: Job, finding: Finding) -> Iterator[Remedy]:
     options = job.options
     if options.replicas > 1 and not options.shard_state:
-        yield _saving(job, Remedy({"shard_state": True}), 0.8 * finding.cycles * (1 - 1 / options.replicas))
+        yield _saving(
+            job, Remedy({"shard_state": True}), _TRUSTED * finding.cycles * (1 - 1 / options.replicas)
+        )
     yield from (_saving(job, each, 0.3 * finding.cycles) for each in memory.half_state(job))
 
 
@@ -324,9 +333,8 @@ def _pipeline(job: Job, finding: Finding) -> Iterator[Remedy]:
         changes = {"pipeline": True} | ({name: longer} if longer > count else {})
         changes |= {"recompute": True} if recomputed and not options.recompute else {}
         saved_bytes = min(job.tile().memory.peak_bytes - after.peak_bytes - accumulators, 0)
-        remedy = Remedy(
-            changes, (), saved_bytes, after.cycles / longer / (profile.cycles.total / count), caveats
-        )
+        slowdown = (after.cycles / longer) / (profile.cycles.total / count)
+        remedy = Remedy(changes, saved_bytes=saved_bytes, slowdown=slowdown, caveats=caveats)
         if _has_room(job, remedy):
             yield remedy
             return
@@ -358,8 +366,8 @@ def _replicas_for_shards(job: Job, finding: Finding) -> Iterator[Remedy]:
 def _another_split(job: Job, finding: Finding) -> Iterator[Remedy]:
     if job.partition.ipus > 1 and not job.is_decoder and job.splits and job.splits.best:
         changes, (cycles, peak) = job.splits.best
-        remedy = Remedy(changes, (), min(job.tile().memory.peak_bytes - peak, 0))
-        yield _saving(job, remedy, 0.8 * (job.profile.cycles.total - cycles))
+        remedy = Remedy(changes, saved_bytes=min(job.tile().memory.peak_bytes - peak, 0))
+        yield _saving(job, remedy, _TRUSTED * (job.profile.cycles.total - cycles))
 
 
 def _longer_pipeline(job: Job, finding: Finding) -> Iterator[Remedy]:

@@ -151,7 +151,5 @@ def _has_more_room(job: Job, other: Job) -> bool:
 
 def _mix(job: Job, verdict: str, trial: Trial | None = None) -> Mix:
     ipus = trial.profile.ipus if trial else job.ipus
-    figures = (trial.profile.fits, trial.profile.throughput) if trial else ()
-    return Mix(
-        ipus, job.options.replicas, job.shards, verdict, *figures, accumulation=job.options.accumulation
-    )
+    fits, throughput = (trial.profile.fits, trial.profile.throughput) if trial else (None, None)
+    return Mix(ipus, job.options.replicas, job.shards, verdict, fits, throughput, job.options.accumulation)

@@ -83,6 +83,7 @@ def jobs_of(
 
 
 def _within(total: int, given: Mapping[str, Any], batch: Batch | None) -> Iterator[_Choice]:
+    """Each shape of a replica, with each number of replicas that is worth weighing."""
     fewest = given.get("replicas") or given.get("norm_replicas", 1)
     for stages, shards in _replica_shapes(total, fewest, given):
         keywords = {**given, "ipus": stages * shards, "tensor_parallel": shards}

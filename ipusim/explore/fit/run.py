@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from numbers import Real
 from typing import Any
 
+from ipusim.compiler.advice.effort import check_budget
 from ipusim.compiler.batch import Batch, batch_of, dim_as_batch
 from ipusim.compiler.families import Family
 from ipusim.compiler.kinds import Whole
@@ -54,8 +53,7 @@ def fit(
     allow = [allow] if isinstance(allow, str) else allow
     if strange := [each for each in allow if each not in _FREEDOMS]:
         raise unknown("thing to allow", strange[0], _FREEDOMS)
-    if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
-        raise Error(f"budget must be a positive number of seconds, not {budget!r}")
+    check_budget(budget)
     if total_ipus is not None:
         total_ipus = _checked_total(total_ipus, allow)
     given = _checked(with_plan(options))

@@ -23,7 +23,6 @@ from ipusim.passes.multi.candidates import Candidates
 from ipusim.passes.multi.chain import Split
 from ipusim.passes.multi.costs import Costs
 from ipusim.profile import DecoderProfile, Profile
-from ipusim.profile.records import OPTIMIZER_STATE
 
 Progress: TypeAlias = Callable[[int, Any], object]
 """Is told the number of profiles so far, and the best, which may be a decoder's."""
@@ -266,7 +265,7 @@ class Search:
             self._ideas[_key(trial.recipe)] = _Idea(trial.recipe, *found, doubt)
         cures = list(savings(profile, options, profile.worst_tile, self.pieces.serializable))
         if trial.stores_too_much:  # no other cure can be enough
-            cures = [each for each in cures if OPTIMIZER_STATE in each.relieves]
+            cures = [each for each in cures if each.changes.keys() & {"shard_state", "offload_state"}]
         for remedy in (*cures, *relaxations(options)):
             if found := candidates.best(remedy.saved_bytes):
                 split, cycles, overflow = found
