@@ -10,9 +10,11 @@ from ipusim.decoder.either import main_program
 from ipusim.errors import listed
 from ipusim.profile import DecoderProfile, Profile
 from ipusim.profile.limits import Decoding
+from ipusim.profile.ops import OpCost
 from ipusim.profile.records import Setup
 from ipusim.profile.shards import ipu_numbers
 from ipusim.profile.words import counted, duration, percent
+from ipusim.target import builtin_names
 
 _ROWS = 8
 _FINDINGS = 3
@@ -51,7 +53,7 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
     if profile.ipus > profile.shards:
         _print_ipus(profile)
     _shares("op type", "cycles", by_type.most_common(_ROWS), total)
-    _shares("op", "cycles", [(op.name, op.cycles.total) for op in slowest], total)
+    _shares("op", "cycles", [(_label(op, slowest), op.cycles.total) for op in slowest], total)
     _shares("worst tile", "bytes", Counter(worst.categories).most_common(), worst.peak_bytes)
     if not profile.fits:
         _shares("largest variables there", "bytes", worst.largest_variables.items(), worst.peak_bytes)
@@ -63,7 +65,8 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
     out.print(f"{profile.measured_error.sentence}.", soft_wrap=True)
     if guessed := profile.guessed:
         note = f"This rests on {counted(len(guessed), 'guessed constant')}: {listed(guessed, 4)}."
-        out.print(plain(f"{note} See `ipusim targets NAME`."), style="dim", soft_wrap=True)
+        chip = profile.target.name if profile.target.name in builtin_names() else "FILE"
+        out.print(plain(f"{note} See `ipusim targets {chip}`."), style="dim", soft_wrap=True)
 
 
 def system_of(profile: Profile) -> str:
@@ -108,6 +111,13 @@ def print_numerics(report: NumericsReport) -> None:
             ([x.op, x.type, f"{x.count:,}", percent(x.share, 1)] for x in flushes),
         )
     print()
+
+
+def _label(op: OpCost, ops: Iterable[OpCost]) -> str:
+    """Its name, and what tells it from the others of that name, such as a Gemm's MatMul from its Add."""
+    if op.added_by and op.name == op.type and op.sources:  # a pass made it, and gave it no name
+        return f"{op.name} for {listed(op.sources, 1)}"
+    return f"{op.name} ({op.type})" if any(x.name == op.name and x.type != op.type for x in ops) else op.name
 
 
 def _print_ipus(profile: Profile) -> None:

@@ -25,7 +25,7 @@ class MeasuredError:
     def sentence(self) -> str:
         """These figures in words."""
         if not self.rows:
-            return f"There is no measurement to check {self.kind} against"
+            return f"There is no measurement against which to check {self.kind}"
         return (
             f"For {self.kind}, the predicted time was off by a median of {self.median:.0%}, and by at most "
             f"{self.worst:.0%}, in {self.rows} measured jobs"
@@ -51,6 +51,6 @@ def measured_error(target: Target, setup: Setup, ipus: int) -> MeasuredError:
     if target == Target.load("gc2"):
         return MeasuredError(f"{job} Mk1 IPU{'s' * (ipus > 1)}")
     if all(target != Target.load(name) for name in _MK2):
-        return MeasuredError("a chip with other constants than a built-in one's")
+        return MeasuredError("a chip whose constants were changed")
     kind = f"{job} Mk2 IPU{'s' * (ipus > 1)}"
     return next((each for each in MEASURED if each.kind == kind), MeasuredError(kind))

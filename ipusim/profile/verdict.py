@@ -76,7 +76,7 @@ class Verdict:
 
     @property
     def verdict(self) -> str:
-        """The verdict in words, such as "does not fit (marginal, ±10%)"."""
+        """The verdict in words, such as "does not fit (marginal, ±20%)"."""
         doubt = f" (marginal, ±{self.memory_error:.0%})" if self.marginal else ""
         return ("fits" if self.fits else "does not fit") + doubt
 

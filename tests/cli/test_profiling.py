@@ -77,3 +77,8 @@ def test_a_profile_imports_no_other_command():
     loaded = set(subprocess.check_output(arguments, text=True).splitlines()[-1].split())
     assert "ipusim.cli.commands.profile" in loaded
     assert not loaded & {"ipusim.explore", "ipusim.accuracy", "ipusim.bench", "jinja2", "matplotlib"}
+
+
+def test_the_summary_tells_ops_of_one_name_apart(ipusim):
+    _, out, _ = ipusim("profile example:mlp --set tiles=16")
+    assert "output (MatMul)" in out and "output (Add)" in out and "`ipusim targets gc200`" in out

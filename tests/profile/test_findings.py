@@ -25,6 +25,7 @@ def test_a_tensor_on_a_single_tile(size, tiles):
     target = ipusim.Target.load("gc200", tiles=tiles)
     planted, clean = (faults.on_one_tile(each, size, target) for each in (True, False))
     finding = top(planted, "mapping", "'x' is mapped to a single tile", "Tile 3 of IPU 0")
+    assert not any("batch" in each.remedy for each in planted.findings if each.kind == "op type")
     assert (finding.severity == "blocker") == (size == 200_000) != planted.fits
     if planted.fits:
         assert finding.cycles == pytest.approx(planted.cycles.total - clean.cycles.total, rel=0.3)

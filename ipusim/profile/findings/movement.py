@@ -25,6 +25,9 @@ from ipusim.profile.words import counted, named, percent, quoted, size
 
 _NUMBERS = re.compile(r"\d+")
 _SPELT_OUT = {"Map": "Element-wise work (Map)"}
+_LARGER_BATCH = "The steps are short, so a larger batch would spread that overhead."
+_LARGER_STEPS = "Use fewer and larger steps, and map their operands on the tiles that read them."
+_LESS_ARITHMETIC = "This is arithmetic on every element: it shrinks with narrower types or simpler functions."
 
 
 def rearrangements(e: Evidence) -> Iterator[Finding]:
@@ -140,9 +143,7 @@ def other_ops(e: Evidence) -> Iterator[Finding]:
             f"{_SPELT_OUT.get(kind, kind)} takes {percent(cycles.total, e.cycles.total)} of the run",
             f"{cycles.total:,} cycles go on {several(origins)}, in {counted(count, 'step')}. "
             f"{percent(min(overhead, cycles.total), cycles.total)} of that is launches, syncs and exchange.",
-            "The steps are short, so a larger batch would spread that overhead."
-            if small
-            else "This is arithmetic on every element: it shrinks with narrower types or simpler functions.",
+            (_LARGER_BATCH if e.is_model else _LARGER_STEPS) if small else _LESS_ARITHMETIC,
             cycles.total,
             ops=op_names(origins),
             causes=(SHORT_STEPS,) * small,
