@@ -11,7 +11,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-from ipusim.cli.flags import files_of, keywords_of, on_a_model
+from ipusim.cli.flags import ModelCommand, files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.summary import verdict_style
 from ipusim.cli.terminal import console, plain, print_table
@@ -26,7 +26,7 @@ from ipusim.profile.words import counted, duration, percent
 _MOST_MIXES = 16
 
 
-@click.command
+@click.command(cls=ModelCommand)
 @click.option("--output", "-o", type=Path, help="A TOML file for the plan.")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan, and what limits it, as JSON.")
 @click.option(

@@ -8,17 +8,17 @@ from typing import Any
 
 import click
 
-from ipusim.cli.flags import files_of, keywords_of, on_a_model
+from ipusim.cli.flags import ModelCommand, files_of, keywords_of, on_a_model
 from ipusim.cli.overwriting import model_files, refuse_overwriting
 from ipusim.cli.suggestions import print_suggestions, suggestions_of
 from ipusim.cli.summary import print_summary
-from ipusim.cli.terminal import working
+from ipusim.cli.terminal import console, plain, working
 from ipusim.compiler.advice.effort import BRIEF, THOROUGH
 from ipusim.decoder.either import has_lengths, main_program, open_subject, profile_of
 from ipusim.profile import DecoderProfile, Profile
 
 
-@click.command
+@click.command(cls=ModelCommand)
 @click.option("--output", "-o", type=Path, help="A folder for profile.json, report.html and trace.json.")
 @click.option("--csv", type=Path, help="A CSV file for the table of ops.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole profile as JSON.")
@@ -88,4 +88,7 @@ def command(
         print_summary(result)
         if suggesting:
             print_suggestions(main_program(result), tried)
+        if output:
+            console().print()
+            console().print(plain(f"Wrote the report to {output / 'report.html'}"), soft_wrap=True)
     sys.exit(0 if result.fits else 1)
