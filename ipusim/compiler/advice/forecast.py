@@ -92,6 +92,10 @@ class Tile:
             return False
         return any((name, _elements(x)) in self._trained for name in x.origin.sources)
 
+    def is_for_an_update(self, x: Variable) -> bool:
+        """A temporary or an exchange buffer whose size follows a weight's, whatever the batch."""
+        return self.is_weight_sized(x) or (is_passing(x) and is_update(x.origin))
+
     def for_batch(self, factor: float, has_cache: bool) -> Scale:
         """For a batch that is this many times as large."""
 
@@ -99,7 +103,7 @@ class Tile:
             if is_planned(x) and factor < 1:  # weights fill a part, and fewer slices would take up the room
                 return 1 if x.origin in self._sliced else math.sqrt(factor)
             if is_passing(x):
-                return 1 if self.is_weight_sized(x) or is_update(x.origin) else factor
+                return 1 if self.is_for_an_update(x) else factor
             return factor if x.category == STASHES or (has_cache and x.category == MODEL_STATE) else 1
 
         return scale

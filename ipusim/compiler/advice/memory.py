@@ -106,10 +106,11 @@ def fewer_bits(job: Job) -> Iterator[Remedy]:
             yield Remedy({"weight_bits": bits}, slowdown=1.2, caveats=(ROUNDS_MORE,), scale=scale)
 
 
-def more_shards(job: Job) -> Iterator[Remedy]:
+def _more_shards(job: Job, tile: Tile) -> Iterator[Remedy]:
     def is_divided(x: Variable) -> bool:
         is_cache = job.is_decoder and x.category == MODEL_STATE
-        return is_cache or (x.category in (*_STORED, LOADED_WEIGHTS) and job.is_of_a_matrix(x))
+        follows_a_weight = x.category in (*_STORED, LOADED_WEIGHTS) or tile.is_for_an_update(x)
+        return is_cache or (follows_a_weight and job.is_of_a_matrix(x))
 
     for factor in () if job.partition.by_attributes else _FACTORS:
         changes = job.with_ipus(job.partition.ipus, factor * job.options.tensor_parallel)
@@ -137,6 +138,7 @@ def ladders(job: Job, tile: Tile) -> Iterator[Iterable[Remedy]]:
         _another_split,
         _smaller_batches,
         _more_stages,
+        _more_shards,
         _streamed_weights,
     ):
         yield of_tile(job, tile)
@@ -148,7 +150,6 @@ def ladders(job: Job, tile: Tile) -> Iterator[Iterable[Remedy]]:
         fewer_bits,
         _shorter_texts,
         _shorter_prompts,
-        more_shards,
     ):
         yield of_job(job)
 
