@@ -56,8 +56,13 @@ def run() -> None:
         with within_memory(), _checked_stdout():
             app(prog_name="ipusim")
     except Error as error:
-        _tell("error", error)
+        if not isinstance(error, _ReaderLeft):
+            _tell("error", error)
         sys.exit(2)
+
+
+class _ReaderLeft(Error):
+    """As `head` does when it has read enough, which needs no message."""
 
 
 class _Checked:
@@ -75,6 +80,8 @@ class _Checked:
     def _call(self, method: Callable[..., object], *arguments: object) -> object:
         try:
             return method(*arguments)
+        except BrokenPipeError:
+            raise _ReaderLeft from None
         except OSError as error:
             raise Error(f"cannot write to standard output: {error.strerror}") from None
 

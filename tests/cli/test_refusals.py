@@ -108,7 +108,8 @@ def test_a_failed_write_to_standard_output(monkeypatch, capsys, command, sink):
         monkeypatch.setattr(sys, "argv", ["ipusim", *command.split()])
         with pytest.raises(SystemExit) as exit, warnings.catch_warnings():
             main()
-    assert exit.value.code == 2 and "error: cannot write to standard output" in capsys.readouterr().err
+    message = "error: cannot write to standard output: No space left on device\n"
+    assert (exit.value.code, capsys.readouterr().err) == (2, message if sink == "full disk" else "")
 
 
 @pytest.mark.parametrize("redirection", ["> /dev/full", "> /dev/full 2>&1", ">&-"])
