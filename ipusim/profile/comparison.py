@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from ipusim.profile.profile import Profile
+from ipusim.profile.records import Move
+from ipusim.profile.words import quoted
 
 _DEFAULT = "(default)"
 _PIPELINED = "Cycles are those of the critical path. In a pipeline, an op that leaves it still takes as long."
@@ -90,13 +92,18 @@ def _tallies(profile: Profile) -> dict[str, Mapping[str, int]]:
         "cycles_by_layer": _added((op.layer, op.cycles.total) for op in ops if op.module),
         "cycles_by_traffic": _added((each.kind, each.cycles.total) for each in traffic),
         "cycles_by_rearrangement": _added(
-            (move.reason, step.critical_executions * move.cycles)
+            (_with_tensor(move), step.critical_executions * move.cycles)
             for step, move in moves
             if move.cause in ("layout", "view", "copy")
         ),
         "peak_bytes_by_category": profile.worst_tile.categories,
         "bytes_by_op": _added((f"{op.name} ({op.type})", op.memory_bytes) for op in ops),
     }
+
+
+def _with_tensor(move: Move) -> str:
+    """A reason that says only "its rows" cannot stand alone."""
+    return move.reason if move.tensor in move.reason else f"{quoted(move.tensor)}: {move.reason}"
 
 
 def _added(terms: Iterable[tuple[str, int]]) -> Counter[str]:

@@ -80,6 +80,12 @@ def test_a_transpose_before_a_matmul(n):
     assert sum(x.delta for x in changes.cycles_by_phase) == changes.cycles.delta < 0
 
 
+def test_a_difference_names_the_tensor_of_every_rearrangement():
+    small, large = (ipusim.compile("example:bert-base", dims={"batch": n}).profile() for n in (1, 4))
+    rows = [x.name for x in diff(small, large).cycles_by_rearrangement if "its rows" in x.name]
+    assert rows and all(row.startswith("'") for row in rows)
+
+
 def test_a_slight_rearrangement_comes_after_the_transfers_of_a_whole_model():
     def profile(**options):
         nodes = [("relu", "Relu", ["x"]), ("turn", "Transpose", ["relu"])]
