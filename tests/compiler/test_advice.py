@@ -12,7 +12,7 @@ from ipusim.compiler.options import Options
 from ipusim.compiler.remedies import Remedy
 from ipusim.decoder.either import compilation_of
 from ipusim.optim import SGD
-from tests.support import faults
+from tests.support import faults, peaks
 from tests.support.jobs import job, parsed, profiled
 from tests.support.onnx_models import parse
 from tests.support.uneven import normalised
@@ -28,16 +28,6 @@ def improves(promise, before, after):
     return getattr(after, need).bytes < getattr(before, need).bytes
 
 
-def highest_addresses(profile):
-    """By moment. Interleaved variables are stacked down from a tile's end, and the two stacks add up."""
-    tile, heights = profile.worst_tile, np.zeros((2, len(profile.moments)), int)
-    placed = zip(profile.variables, profile.addresses(tile.ipu, tile.tile), tile.variable_bytes, strict=True)
-    for x, address, size in (each for each in placed if each[2]):
-        life = heights[int(x.interleaved), x.first : x.last + 1]
-        np.maximum(life, tile.peak_bytes - address if x.interleaved else address + size, out=life)
-    return heights.sum(axis=0)
-
-
 def changed(profile):
     return {name for advice in profile.advice for name in advice.changes}
 
@@ -46,8 +36,7 @@ def changed(profile):
 @pytest.mark.parametrize("seed", range(30))
 def test_the_peak_is_true_all_advice_is_accepted_and_the_first_helps(seed, tmp_path):
     profile = profiled(command := job(seed, tmp_path))
-    heights = highest_addresses(profile)
-    assert heights[profile.worst_tile.peak_moment] == heights.max()
+    peaks.check(profile, profile.worst_tile.ipu, profile.worst_tile.tile)
 
     first, *others = profile.advice
     assert profile.fits or first in profile.findings[0].advice
