@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ipusim.bench import Result
+from ipusim.cli.summary import print_guessed
 from ipusim.cli.terminal import print_table
 from ipusim.profile.phases import Cycles
 
@@ -20,8 +21,8 @@ def print_results(
         _print_rows(cases, varied, results, phases)
     else:
         _print_steps(results[0], phases)
-    if guessed := {name for result in results for name in result.profile.guessed}:
-        print(f"\nThis rests on {len(guessed)} guessed constants; `ipusim targets NAME` marks them.")
+    print()
+    print_guessed([result.profile for result in results])
 
 
 def _print_steps(result: Result, phases: Sequence[str]) -> None:

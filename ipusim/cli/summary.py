@@ -1,7 +1,7 @@
 """A profile in the terminal."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ipusim.cli.suggestions import print_findings
 from ipusim.cli.terminal import console, plain, print_table
@@ -63,10 +63,15 @@ def print_summary(whole: Profile | DecoderProfile) -> None:
         print_table(["stays in float, for", ">nodes", "names"], rows)
     out.print()
     out.print(f"{profile.measured_error.sentence}.", soft_wrap=True)
-    if guessed := profile.guessed:
+    print_guessed([profile])
+
+
+def print_guessed(profiles: Sequence[Profile]) -> None:
+    """They are of one target."""
+    if guessed := {name: None for profile in profiles for name in profile.guessed}:
         note = f"This rests on {counted(len(guessed), 'guessed constant')}: {listed(guessed, 4)}."
-        chip = profile.target.name if profile.target.name in builtin_names() else "FILE"
-        out.print(plain(f"{note} See `ipusim targets {chip}`."), style="dim", soft_wrap=True)
+        chip = name if (name := profiles[0].target.name) in builtin_names() else "FILE"
+        console().print(plain(f"{note} See `ipusim targets {chip}`."), style="dim", soft_wrap=True)
 
 
 def system_of(profile: Profile) -> str:
